@@ -1,0 +1,1 @@
+"""Turns a checkpoint into an artifact. `pipeline.py` lists the stages."""

@@ -1,0 +1,74 @@
+"""Reads a checkpoint's tensors one at a time, from safetensors or from PyTorch's `.bin` files."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from qcompile.errors import ModelError
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class Checkpoint:
+    """A file is mapped only while one of its tensors is alive, so memory follows the largest tensor."""
+
+    def __init__(self, shards: list[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._shards: dict[str, Path] = {}
+        self._unmapped: dict[Path, dict[str, torch.Tensor]] = {}
+        for shard in shards:
+            with _reading(shard):
+                if shard.suffix == ".safetensors":
+                    with safe_open(shard, "pt") as file:
+                        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+                else:
+                    shapes = {name: tensor.shape for name, tensor in self._load_bin(shard).items()}
+            self.shapes |= {name: tuple(shape) for name, shape in shapes.items()}
+            self._shards |= dict.fromkeys(shapes, shard)
+
+    def read(self, name: str) -> torch.Tensor:
+        shard = self._shards[name]
+        with _reading(shard):
+            if shard.suffix == ".safetensors":
+                with safe_open(shard, "pt") as file:
+                    tensor: torch.Tensor = file.get_tensor(name)
+            else:
+                tensor = self._load_bin(shard)[name].detach()
+        if tensor.dtype not in _FLOATS:
+            raise ModelError(f"{name} is stored as {tensor.dtype}. Use a checkpoint in fp32, fp16 or bf16")
+        return tensor
+
+    def equal(self, first: str, second: str) -> bool:
+        return first == second or torch.equal(self.read(first), self.read(second))
+
+    def _load_bin(self, shard: Path) -> dict[str, torch.Tensor]:
+        if shard in self._unmapped:
+            return self._unmapped[shard]
+        mappable = zipfile.is_zipfile(shard)
+        # weights_only reads tensors and plain containers, and refuses any pickle that would run code.
+        content = torch.load(shard, map_location="cpu", weights_only=True, mmap=mappable)
+        if not isinstance(content, dict):
+            raise ValueError("it holds no dictionary of tensors")
+        tensors = {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
+        if not mappable:  # The format from before PyTorch 1.6 can only be read whole: keep one such shard.
+            self._unmapped = {shard: tensors}
+        return tensors
+
+
+@contextmanager
+def _reading(shard: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{shard} is damaged, or holds pickled objects besides tensors, which qcompile does not run. "
+            "Use a safetensors copy of the model"
+        ) from error
+    except (SafetensorError, OSError, RuntimeError, ValueError, EOFError, LookupError) as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise ModelError(f"{shard} is truncated or damaged ({cause}). Download or copy it again") from error

@@ -1,0 +1,1 @@
+"""Tuned CPU kernels, generated as MLIR, and the pass that puts them in a model."""

@@ -1,0 +1,77 @@
+"""Kernels that write rows of activations, as floats or quantized for an integer matmul.
+
+A quantized row is `[groups, group_size / 4 + 2]` 32-bit words. A group holds its int8 codes, then its scale
+and the sum of its codes, both as f32.
+"""
+
+from qcompile.compiler.cpu.kernel import Buffer, Kernel
+from qcompile.compiler.cpu.vector_math import ROUNDING_OFFSET, fold
+from qcompile.compiler.layout import ceil_div
+from qcompile.compiler.mlir.builder import F32, I8, I32, Value
+from qcompile.compiler.mlir.tensors import Shape
+
+_FLOAT_CHUNK = 64
+ROWS_PER_TASK = 4
+
+
+def quantized_shape(width: int, group_size: int) -> tuple[int, int]:
+    return ceil_div(width, group_size), group_size // 4 + 2
+
+
+class RowWriter:
+    """A kernel's result, written in chunks: quantized in groups of `group_size`, or as floats if that is 0."""
+
+    def __init__(self, kernel: Kernel, width: int, group_size: int) -> None:
+        self.group_size = group_size
+        self.chunk = group_size or _FLOAT_CHUNK
+        if group_size:
+            self._buffer = kernel.output_rows(*quantized_shape(width, group_size), element=I32)
+        else:
+            self._buffer = kernel.output_rows(width)
+
+    def write(self, row: Value, column: Value, values: Value) -> None:
+        """Write one chunk. Its lanes past the end of the row must be zero."""
+        if not self.group_size:
+            self._buffer.store_chunk([row, column], values)
+            return
+        scale = fold(values.apply("math.absf"), Value.max).max(1e-30) * (1 / 127)
+        rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)
+        # The sum is taken in floats so that a NaN or an infinity reaches the matmul's result through it.
+        total = fold(rounded - ROUNDING_OFFSET, Value.__add__)
+        group, words = column // self.group_size, self.group_size // 4
+        self._buffer.store([row, group, 0], rounded.bitcast(I32).to(I8).bitcast(I32))
+        self._buffer.store([row, group, words], scale.bitcast(I32))
+        self._buffer.store([row, group, words + 1], total.bitcast(I32))
+
+    def copy_row(self, row: Value, source: Buffer) -> None:
+        with source.code.loop(0, source.width, self.chunk) as column:
+            self.write(row, column, source.load_chunk([row, column], self.chunk))
+
+
+def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> str:
+    """(rows) -> quantized rows"""
+    kernel = Kernel(name, leading)
+    source = kernel.input_rows(width)
+    writer = RowWriter(kernel, width, group_size)
+    with kernel.tasks(1, ROWS_PER_TASK) as (_, first, end), kernel.code.loop(first, end) as row:
+        writer.copy_row(row, source)
+    return kernel.finish()
+
+
+def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
+    """(rows, weight) -> normalized rows, quantized if there is a group size"""
+    kernel = Kernel(name, leading)
+    code = kernel.code
+    source, weight = kernel.input_rows(width), kernel.input_vector(width)
+    writer = RowWriter(kernel, width, group_size)
+    with kernel.tasks(1, ROWS_PER_TASK) as (_, first, end), code.loop(first, end) as row:
+        squares = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
+        with code.loop(0, width, _FLOAT_CHUNK, carry=squares) as column:
+            values = source.load_chunk([row, column], _FLOAT_CHUNK)
+            squares[0] = values.fma(values, squares[0])
+        root = fold(squares[0], Value.__add__).fma(1 / width, epsilon).apply("math.sqrt")
+        factor = root.like(1.0) / root
+        with code.loop(0, width, writer.chunk) as column:
+            values = source.load_chunk([row, column], writer.chunk) * factor
+            writer.write(row, column, values * weight.load_chunk([column], writer.chunk))
+    return kernel.finish()

@@ -1,0 +1,256 @@
+"""Causal attention over the paged KV cache, as three kernels: store, attend, combine.
+
+A sequence's positions are cut into segments, and the segments dealt in turn to `_SPLITS` splits. Each split
+keeps a running softmax, page by page, and the splits are then added in order. So one row of one head is
+enough work for several cores, memory does not grow with the context, and a result depends on nothing but
+its own query, position and keys.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qcompile.compiler.cpu.activations import ROWS_PER_TASK, RowWriter
+from qcompile.compiler.cpu.isa import InstructionSet
+from qcompile.compiler.cpu.kernel import Buffer, Kernel, tiles
+from qcompile.compiler.cpu.vector_math import LOG2_E, exp2, fold
+from qcompile.compiler.mlir.builder import F32, I32, INDEX, Code, Index, Type, Value, concatenate
+from qcompile.compiler.mlir.tensors import Shape, TensorType
+from qcompile.runtime.paging import PAGE_SIZE
+
+_SPLITS = 8
+_SEGMENT = 2 * PAGE_SIZE
+_QUERIES_PER_TASK = 48
+_MASKED = -1e30
+_KEYS, _VALUES = 0, 1
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+    cache_element: Type
+
+    @property
+    def cache(self) -> TensorType:
+        return TensorType((None, self.kv, 2, PAGE_SIZE * self.size), self.cache_element)
+
+    @property
+    def shared(self) -> int:
+        """Query heads per key head."""
+        return self.queries // self.kv
+
+    @property
+    def partial(self) -> tuple[int, int, int]:
+        """Per split and head: the weighted sum of values, the largest score, the sum of weights, padding."""
+        return _SPLITS, self.queries, self.size + 16
+
+
+class _Pages:
+    """The operands that say where each row belongs."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.positions = kernel.input(TensorType((None,), I32))
+        self.sequences = kernel.input(TensorType((None,), I32))
+        self.table = kernel.input(TensorType((None, None), I32))
+
+    def position(self, row: Value) -> Value:
+        return self.positions.load([row]).to(INDEX)
+
+    def page(self, row: Value, position: Value) -> Value:
+        return self.table.load([self.sequences.load([row]), position // PAGE_SIZE]).to(INDEX)
+
+
+def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: bool) -> str:
+    """(query, key, value, [cos, sin,] cache, positions, sequences, page table) -> (cache, scaled queries)
+
+    Rotates queries and keys if `rotary`, and writes keys and values into the cache in place.
+    """
+    kernel = Kernel(name, leading)
+    code, size = kernel.code, heads.size
+    query, key, value = (kernel.input_rows(count * size) for count in (heads.queries, heads.kv, heads.kv))
+    angles = [kernel.input_rows(size) for _ in range(2 if rotary else 0)]
+    cache = kernel.input(heads.cache, updated=True)
+    pages = _Pages(kernel)
+    queries = kernel.output_rows(heads.queries, size)
+    column = kernel.scratch(size)
+
+    def rotated(source: Buffer, row: Value, head: Value) -> Value:
+        vector = source.load([row, head * size], size)
+        if not rotary:
+            return vector
+        cos, sin = (angle.load([row, 0], size) for angle in angles)
+        first, second = vector.split(size // 2)
+        return vector.fma(cos, concatenate([-second, first]) * sin)
+
+    with kernel.tasks(heads.kv, PAGE_SIZE) as (head, first, end), code.loop(first, end) as row:
+        position = pages.position(row)
+        page, slot = pages.page(row, position), position % PAGE_SIZE
+        values = value.load([row, head * size], size).to(cache.element)
+        cache.store([page, head, _VALUES, slot * size], values)
+        column.store([0], rotated(key, row, head))
+        with code.loop(0, size) as channel:
+            cache.store(
+                [page, head, _KEYS, channel * PAGE_SIZE + slot], column.load([channel]).to(cache.element)
+            )
+        with code.loop(head * heads.shared, (head + 1) * heads.shared) as query_head:
+            queries.store([row, query_head, 0], rotated(query, row, query_head) * (scale * LOG2_E))
+    return kernel.finish()
+
+
+@dataclass(frozen=True)
+class _Query:
+    row: Value
+    head: Value
+
+
+class _Attend:
+    """(scaled queries, cache, positions, sequences, page table) -> each split's partial result
+
+    Neighbouring rows of one sequence, and the heads that share a key head, read each page together.
+    """
+
+    def __init__(self, name: str, isa: InstructionSet, leading: Shape, heads: Heads) -> None:
+        self.kernel = kernel = Kernel(name, leading)
+        self.code: Code = kernel.code
+        self.isa, self.heads = isa, heads
+        self.queries = kernel.input_rows(heads.queries, heads.size)
+        self.cache = kernel.input(heads.cache)
+        self.pages = _Pages(kernel)
+        self.partials = kernel.output_rows(*heads.partial)
+        self.weights = kernel.scratch(max(isa.attention_heights), PAGE_SIZE)
+        self.decays = kernel.scratch(max(isa.attention_heights))
+
+        rows = max(1, _QUERIES_PER_TASK // heads.shared)
+        with kernel.tasks(_SPLITS * heads.kv, rows, uneven=True) as (part, first, end):
+            self.split, self.kv_head = part // heads.kv, part % heads.kv
+            done = [first]
+            with self.code.loop(first, end, carry=done) as row:
+                run_end, last_position = self._run(row, end)
+                with self.code.when(row.equals(done[0]) & (self.split * _SEGMENT <= last_position)):
+                    self._attend_run(row, run_end, last_position)
+                done[0] = run_end
+
+    def _run(self, row: Value, end: Value) -> list[Value]:
+        """Where the rows of `row`'s sequence end, and the highest position among them."""
+        sequence = self.pages.sequences.load([row])
+        state = [row + 1, self.pages.position(row)]
+        with self.code.loop(row + 1, end, carry=state) as other:
+            run_end, last = state
+            joins = other.equals(run_end) & self.pages.sequences.load([other]).equals(sequence)
+            state[:] = (
+                joins.select(other + 1, run_end),
+                joins.select(last.max(self.pages.position(other)), last),
+            )
+        return state
+
+    def _query(self, index: Value) -> _Query:
+        return _Query(
+            index // self.heads.shared, self.kv_head * self.heads.shared + index % self.heads.shared
+        )
+
+    def _partial(self, query: _Query, column: Index) -> list[Index]:
+        return [query.row, self.split, query.head, column]
+
+    def _attend_run(self, row: Value, run_end: Value, last_position: Value) -> None:
+        code, size = self.code, self.heads.size
+        first, end = row * self.heads.shared, run_end * self.heads.shared
+        with code.loop(first, end) as index:
+            query = self._query(index)
+            self.partials.store(self._partial(query, 0), code.constant(0.0, F32 * size))
+            self.partials.store(self._partial(query, size), code.constant(_MASKED, F32))
+            self.partials.store(self._partial(query, size + 1), code.constant(0.0, F32))
+        with (
+            code.loop(self.split * _SEGMENT, last_position + 1, _SPLITS * _SEGMENT) as segment,
+            code.loop(segment, (segment + _SEGMENT).min(last_position + 1), PAGE_SIZE) as start,
+        ):
+            page = self.pages.page(row, start)
+            filled = (last_position + 1 - start).min(PAGE_SIZE)
+            for height, index in tiles(code, first, end, self.isa.attention_heights):
+                queries = [self._query(index + offset) for offset in range(height)]
+                self._score(queries, page)
+                with code.loop(0, height) as offset:
+                    self._soften(self._query(index + offset), offset, start)
+                self._mix(queries, page, filled)
+
+    def _tile_width(self, height: int) -> int:
+        """Fewer queries leave registers for wider tiles."""
+        spare = max(self.isa.attention_heights) // height
+        return min(PAGE_SIZE, self.isa.attention_width << (spare.bit_length() - 1))
+
+    def _score(self, queries: Sequence[_Query], page: Value) -> None:
+        code, width = self.code, self._tile_width(len(queries))
+        with code.loop(0, PAGE_SIZE, width) as slot:
+            scores = [code.constant(0.0, F32 * width)] * len(queries)
+            with code.loop(0, self.heads.size, carry=scores) as channel:
+                keys = self.cache.load([page, self.kv_head, _KEYS, channel * PAGE_SIZE + slot], width).to(F32)
+                for at, query in enumerate(queries):
+                    scores[at] = keys.fma(self.queries.load([query.row, query.head, channel]), scores[at])
+            for at, score in enumerate(scores):
+                self.weights.store([at, slot], score)
+
+    def _soften(self, query: _Query, at: Value, start: Value) -> None:
+        """Turn one query's scores into weights, and note how much its earlier pages now shrink."""
+        size = self.heads.size
+        visible = self.code.vector(range(PAGE_SIZE)) <= (self.pages.position(query.row) - start).to(I32)
+        scores = visible.select(self.weights.load([at, 0], PAGE_SIZE), _MASKED)
+        old_largest, old_sum = (self.partials.load(self._partial(query, size + field)) for field in range(2))
+        largest = fold(scores, Value.max).max(old_largest)
+        weights, decay = exp2(scores - largest), exp2(old_largest - largest)
+        self.weights.store([at, 0], weights)
+        self.decays.store([at], decay)
+        self.partials.store(self._partial(query, size), largest)
+        self.partials.store(self._partial(query, size + 1), old_sum.fma(decay, fold(weights, Value.__add__)))
+
+    def _mix(self, queries: Sequence[_Query], page: Value, filled: Value) -> None:
+        size, width = self.heads.size, self._tile_width(len(queries))
+        if size >= width:
+            with self.code.loop(0, size - size % width, width) as channel:
+                self._mix_channels(queries, page, filled, channel, width)
+        if size % width:
+            self._mix_channels(queries, page, filled, size - size % width, size % width)
+
+    def _mix_channels(
+        self, queries: Sequence[_Query], page: Value, filled: Value, channel: Index, width: int
+    ) -> None:
+        totals = [
+            self.partials.load(self._partial(query, channel), width) * self.decays.load([at])
+            for at, query in enumerate(queries)
+        ]
+        # Slots past `filled` hold whatever was there before, and zero times NaN is not zero.
+        with self.code.loop(0, filled, carry=totals) as slot:
+            values = self.cache.load([page, self.kv_head, _VALUES, slot * self.heads.size + channel], width)
+            for at in range(len(queries)):
+                totals[at] = values.to(F32).fma(self.weights.load([at, slot]), totals[at])
+        for query, total in zip(queries, totals, strict=True):
+            self.partials.store(self._partial(query, channel), total)
+
+
+def attend_kernel(name: str, isa: InstructionSet, leading: Shape, heads: Heads) -> str:
+    return _Attend(name, isa, leading, heads).kernel.finish()
+
+
+def combine_kernel(name: str, leading: Shape, heads: Heads, group_size: int) -> str:
+    """(partial results, positions) -> attention's result, and then its quantized form if there is a group size"""
+    kernel = Kernel(name, leading)
+    code, size = kernel.code, heads.size
+    partials = kernel.input_rows(*heads.partial)
+    positions = kernel.input(TensorType((None,), I32))
+    result = kernel.output_rows(heads.queries * size)
+    writer = RowWriter(kernel, result.width, group_size) if group_size else None
+
+    with kernel.tasks(1, ROWS_PER_TASK) as (_, first, end), code.loop(first, end) as row:
+        splits = (positions.load([row]).to(INDEX) // _SEGMENT + 1).min(_SPLITS)
+        with code.loop(0, heads.queries) as head:
+            largest = [code.constant(_MASKED, F32)]
+            with code.loop(0, splits, carry=largest) as split:
+                largest[0] = partials.load([row, split, head, size]).max(largest[0])
+            sums = [code.constant(0.0, F32 * size), code.constant(0.0, F32)]
+            with code.loop(0, splits, carry=sums) as split:
+                share = exp2(partials.load([row, split, head, size]) - largest[0])
+                sums[0] = partials.load([row, split, head, 0], size).fma(share, sums[0])
+                sums[1] = partials.load([row, split, head, size + 1]).fma(share, sums[1])
+            result.store([row, head * size], sums[0] * (sums[1].like(1.0) / sums[1]))
+        if writer:
+            writer.copy_row(row, result)
+    return kernel.finish()

@@ -1,0 +1,182 @@
+"""Replaces calls to reference functions with tuned kernels, and decides which ops share a dispatch.
+
+For a Llama block that gives nine dispatches::
+
+    rms_norm + quantize | q, k, v | rotary + cache write | attend | combine + quantize | o + residual
+    rms_norm + quantize | gate, up + activation + quantize | down + residual
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel
+from qcompile.compiler.cpu.attention import Heads, attend_kernel, combine_kernel, store_kernel
+from qcompile.compiler.cpu.isa import InstructionSet
+from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
+from qcompile.compiler.cpu.matmul import Output, Projection, is_tuned, matmul_kernel
+from qcompile.compiler.mlir.call_graph import Call, CallGraph
+from qcompile.compiler.mlir.calls import append_text
+from qcompile.runtime.paging import PAGE_SIZE
+
+
+@dataclass
+class _Chain:
+    """The calls that make one result of a matmul kernel."""
+
+    output: Output
+    matmuls: list[Call]
+    last: Call
+    biases: list[Any] = field(default_factory=list)
+    residuals: list[Any] = field(default_factory=list)
+
+    @property
+    def operands(self) -> list[Any]:
+        return [*(matmul.operands[1] for matmul in self.matmuls), *self.biases, *self.residuals]
+
+
+def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
+    append_text(graph.module, [WORKERS_INITIALIZER])
+    _Scheduler(graph, isa).run()
+    graph.remove_dead_code()
+
+
+def _is_tuned_matmul(call: Call | None) -> bool:
+    return call is not None and call.op.kind == "matmul" and is_tuned(call.op.matrix.format)
+
+
+class _Scheduler:
+    def __init__(self, graph: CallGraph, isa: InstructionSet) -> None:
+        self.graph, self.isa = graph, isa
+        self.scheduled: set[Call] = set()
+        self.quantized: dict[tuple[Any, int], Any] = {}
+
+    def run(self) -> None:
+        for call in self.graph.calls():
+            if call.op.kind == "rms_norm":
+                self._norm(call)
+            elif call.op.kind == "paged_attention":
+                self._attention(call)
+            elif _is_tuned_matmul(call) and call not in self.scheduled:
+                self._matmuls(call)
+
+    def _wanted_group_size(self, call: Call) -> int:
+        """The group size in which all users want this call's result quantized, or 0 if any wants floats."""
+        users = self.graph.users(call.result)
+        sizes = {user.op.matrix.format.group_size if user and _is_tuned_matmul(user) else 0 for user in users}
+        return sizes.pop() if len(sizes) == 1 else 0
+
+    def _provide(self, call: Call, result: Any, group_size: int) -> None:
+        if group_size:
+            self.quantized[call.result, group_size] = result
+        else:
+            call.result.replace_all_uses_with(result)
+
+    def _norm(self, call: Call) -> None:
+        rows, group_size = call.op.operands[0], self._wanted_group_size(call)
+        arguments = (rows.shape[:-1], rows.size(-1), call.op.number("epsilon"), group_size)
+        label = "rms_norm_quantize" if group_size else "rms_norm"
+        (result,) = self.graph.launch(label, rms_norm_kernel, arguments, call.operands)
+        self._provide(call, result, group_size)
+
+    def _attention(self, call: Call) -> None:
+        query, written, *places = call.operands
+        write = self.graph.producer(written, "cache_write")
+        if write is None:
+            return
+        cache, key, value = write.operands[:3]
+        rows, cache_type = call.op.operands[:2]
+        size = cache_type.size(-1) // PAGE_SIZE
+        leading, heads = (
+            rows.shape[:-1],
+            Heads(rows.size(-1) // size, cache_type.size(1), size, cache_type.element),
+        )
+
+        angles = []
+        turned_query, turned_key = (self.graph.producer(each, "rotary") for each in (query, key))
+        if turned_query and turned_key and turned_query.operands[1:] == turned_key.operands[1:]:
+            (query, *angles), key = turned_query.operands, turned_key.operands[0]
+        cache, queries = self.graph.launch(
+            "rotary_cache_write" if angles else "cache_write",
+            store_kernel,
+            (leading, heads, call.op.number("scale"), bool(angles)),
+            [query, key, value, *angles, cache, *places],
+        )
+        write.result.replace_all_uses_with(cache)
+        (partials,) = self.graph.launch(
+            "attend", attend_kernel, (self.isa, leading, heads), [queries, cache, *places]
+        )
+        group_size = self._wanted_group_size(call)
+        label = "combine_quantize" if group_size else "combine"
+        results = self.graph.launch(
+            label, combine_kernel, (leading, heads, group_size), [partials, places[0]]
+        )
+        self._provide(call, results[-1], group_size)
+
+    def _matmuls(self, first: Call) -> None:
+        """One dispatch for all the matmuls that read the same activations in the same form."""
+        source, rows = first.operands[0], first.op.operands[0]
+        group_size = first.op.matrix.format.group_size
+        siblings = [
+            user
+            for user in self.graph.users(source)
+            if user and _is_tuned_matmul(user) and user.op.matrix.format.group_size == group_size
+        ]
+        self.scheduled.update(siblings)
+        chains = list(self._gated([self._biased(matmul) for matmul in siblings]))
+        if len(chains) == 1:  # With several results, the residual could depend on one of the others.
+            self._add_residual(chains[0])
+        for chain in chains:
+            wanted = self._wanted_group_size(chain.last)
+            if wanted and chain.output.width % wanted == 0:
+                chain.output = replace(chain.output, group_size=wanted)
+
+        if group_size and (source, group_size) in self.quantized:
+            source = self.quantized[source, group_size]
+        elif group_size:
+            arguments = (rows.shape[:-1], rows.size(-1), group_size)
+            (source,) = self.graph.launch("quantize", quantize_kernel, arguments, [source])
+        outputs = tuple(chain.output for chain in chains)
+        operands = [source, *(operand for chain in chains for operand in chain.operands)]
+        results = self.graph.launch(
+            _label(outputs), matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands
+        )
+        for chain, result in zip(chains, results, strict=True):
+            self._provide(chain.last, result, chain.output.group_size)
+
+    def _biased(self, matmul: Call) -> _Chain:
+        add = self.graph.only_user(matmul.result, "bias_add")
+        output = Output((Projection(matmul.op.matrix, has_bias=add is not None),))
+        return _Chain(output, [matmul], add or matmul, add.operands[1:] if add else [])
+
+    def _gated(self, chains: list[_Chain]) -> Iterator[_Chain]:
+        by_result = {chain.last.result: chain for chain in chains}
+        for chain in chains:
+            gate = self.graph.only_user(chain.last.result, "gated_activation")
+            if not gate or not all(
+                side in by_result and self.graph.only_user(side, "gated_activation") for side in gate.operands
+            ):
+                yield chain
+            elif chain.last.result == gate.operands[0]:
+                up = by_result[gate.operands[1]]
+                output = Output(chain.output.projections + up.output.projections, gate.op.text("function"))
+                yield _Chain(output, chain.matmuls + up.matmuls, gate, chain.biases + up.biases)
+
+    def _add_residual(self, chain: _Chain) -> None:
+        add = self.graph.only_user(chain.last.result, "residual_add")
+        if add and add.operands[0] == chain.last.result:
+            chain.output = replace(chain.output, has_residual=True)
+            chain.last, chain.residuals = add, add.operands[1:]
+
+
+def _label(outputs: tuple[Output, ...]) -> str:
+    """Such as matmul_int4_576x1536x1536_silu_quantize: the inputs, each matrix's outputs, and what follows."""
+    matrices = [projection.matrix for output in outputs for projection in output.projections]
+    words = ["matmul", *dict.fromkeys(matrix.format.precision for matrix in matrices)]
+    words.append("x".join(map(str, [matrices[0].inputs, *(matrix.outputs for matrix in matrices)])))
+    extras = (
+        word
+        for output in outputs
+        for word in (output.activation, output.has_residual and "residual", output.group_size and "quantize")
+    )
+    return "_".join([*words, *dict.fromkeys(word for word in extras if isinstance(word, str))])

@@ -1,0 +1,46 @@
+"""Float functions of vectors. Each has one fixed order of operations, so equal inputs give equal bits."""
+
+import math
+from collections.abc import Callable
+
+from qcompile.compiler.mlir.builder import F32, I32, Value
+
+LOG2_E = math.log2(math.e)
+
+ROUNDING_OFFSET = 1.5 * 2**23
+"""Adding this to a small float rounds it to the nearest integer, and leaves that in the low bits."""
+
+
+def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine all lanes by halves. Their number is a power of two."""
+    while vector.type.lanes > 1:
+        vector = combine(*vector.split(vector.type.lanes // 2))
+    return vector.lane(0)
+
+
+def exp2(power: Value) -> Value:
+    """2 ** power, within 3e-7 for powers up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
+    power = (power < -127.0).select(power.like(-127.0), power)  # Unlike max(), this keeps a NaN.
+    rounded = power + ROUNDING_OFFSET
+    fraction = power - (rounded - ROUNDING_OFFSET)
+    *lower, highest = (math.log(2) ** order / math.factorial(order) for order in range(7))
+    series = power.like(highest)
+    for coefficient in reversed(lower):
+        series = series.fma(fraction, coefficient)
+    return series * ((rounded.bitcast(I32) + 127) << 23).bitcast(F32)
+
+
+def _times_sigmoid(value: Value, argument: Value) -> Value:
+    return value / (exp2((argument * -LOG2_E).min(126.0)) + 1.0)
+
+
+def _silu(value: Value) -> Value:
+    return _times_sigmoid(value, value)
+
+
+def _gelu_tanh(value: Value) -> Value:
+    factor = 2 * math.sqrt(2 / math.pi)
+    return _times_sigmoid(value, value * (value * value).fma(factor * 0.044715, factor))
+
+
+ACTIVATIONS = {"silu": _silu, "gelu_tanh": _gelu_tanh}

@@ -1,0 +1,94 @@
+"""Decides whether an artifact must be made, and puts it in place. A cache hit imports no torch."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from qcompile.compiler import store
+from qcompile.compiler.job import Job, Stages
+from qcompile.compiler.options import compiler_versions, make_build_options
+from qcompile.compiler.source import locate
+from qcompile.errors import ArtifactError, InputError
+from qcompile.report import summary
+from qcompile.runtime.manifest import IR_FILES, BuildOptions, Recipe, file_sizes, is_artifact, read_manifest
+
+_log = logging.getLogger("qcompile")
+
+
+def make_job(
+    model: str | os.PathLike[str],
+    revision: str | None,
+    recipe: Recipe,
+    build: BuildOptions,
+    template: str | None,
+) -> Job:
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"the model must be a hub id, a folder or an alias, not {type(model).__name__}")
+    if is_artifact(Path(model)):
+        raise InputError(f"{model} is already an artifact. Use `qcompile run` or `qcompile rebuild` on it")
+    source = locate(model if isinstance(model, str) else Path(model), revision)
+    return Job(source, recipe, build, template, compiler_versions())
+
+
+def ensure_artifact(job: Job, output: Path, force: bool) -> None:
+    folder, stages = output.resolve(), Stages()
+    store.check_replaceable(output)
+    if force or not is_artifact(folder) or job.difference_from(folder):
+        with stages("fetch"):
+            source_folder = job.model.fetch()  # A wrong name is reported at once, and leaves nothing behind.
+        with store.locked(folder):
+            # Judged again under the lock: another process may just have made the same artifact.
+            if not is_artifact(folder):
+                _compile(job, source_folder, folder, stages)
+            elif reason := "--force was given" if force else job.difference_from(folder):
+                _log.info("rebuilding %s: %s", output, reason)
+                _compile(job, source_folder, folder, stages)
+    _report(output, stages)
+
+
+def _compile(job: Job, source_folder: Path, folder: Path, stages: Stages) -> None:
+    with stages("import"):
+        from qcompile.compiler.pipeline import run_pipeline
+    with store.staged(folder) as staging:
+        run_pipeline(job, source_folder, staging, stages).write(staging)
+
+
+def rebuild_artifact(
+    artifact: Path, target_cpu: str, kernels: str | None, iree_flags: Sequence[str], dump_executables: bool
+) -> None:
+    """A new vmfb from the artifact's linalg IR. Kernels and IREE flags stay as they were unless given."""
+    from qcompile.compiler.backend import EXECUTABLES, build_vmfb
+
+    folder, stages = artifact.resolve(), Stages()
+    read_manifest(artifact)  # No lock file appears beside something that is not an artifact.
+    with store.locked(folder), stages("build"):
+        manifest = read_manifest(folder)
+        old = manifest.builds[0]
+        kernels, iree_flags = kernels or old.options.kernels, iree_flags or old.options.iree_flags
+        options = make_build_options(old.options.target, target_cpu, kernels, iree_flags, dump_executables)
+        kept = [
+            name for name in manifest.files if not name.startswith((old.vmfb, old.compiled_ir, EXECUTABLES))
+        ]
+        if damage := manifest.damage(folder, kept):
+            raise ArtifactError(
+                f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`"
+            )
+        with store.staged(folder) as staging:
+            for name in kept:
+                store.carry_over(name, folder, staging)
+            build = build_vmfb((folder / IR_FILES["linalg"]).read_text(encoding="utf-8"), options, staging)
+            msgspec.structs.replace(manifest, builds=[build], files=file_sizes(staging)).write(staging)
+    _report(artifact, stages)
+
+
+def _report(folder: Path, stages: Stages) -> None:
+    manifest = read_manifest(folder)
+    if "build" in stages.seconds:
+        _log.info("%s", summary(manifest, stages.seconds))
+    else:
+        _log.info("%s is up to date: using the cached artifact", folder)
+    for note in manifest.builds[0].notes:
+        _log.warning("%s", note)

@@ -1,0 +1,56 @@
+"""One request to compile, and the record of its stages."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from qcompile.compiler.source import ModelSource
+from qcompile.errors import ArtifactError
+from qcompile.runtime.manifest import BuildOptions, Recipe, read_manifest
+
+_log = logging.getLogger("qcompile")
+
+
+@dataclass(frozen=True)
+class Job:
+    model: ModelSource
+    recipe: Recipe
+    build: BuildOptions
+    chat_template: str | None
+    versions: dict[str, str]
+
+    def difference_from(self, folder: Path) -> str | None:
+        """Why the artifact in `folder` is not what this job would make, or None if it is."""
+        try:
+            old = read_manifest(folder)
+        except ArtifactError:
+            return "its manifest is damaged, or from another format version"
+        old_settings = _settings(old.recipe, old.builds[0].options, old.versions)
+        for name, value in _settings(self.recipe, self.build, self.versions).items():
+            if old_settings.get(name) != value and (name, value) != ("dump_executables", False):
+                return f"{name.replace('_', ' ')} changed from {old_settings.get(name)} to {value}"
+        return self.model.change_since(old.source) or old.damage(folder)
+
+
+def _settings(recipe: Recipe, build: BuildOptions, versions: dict[str, str]) -> dict[str, object]:
+    packages = {f"{package}'s version": version for package, version in versions.items()}
+    return msgspec.structs.asdict(recipe) | msgspec.structs.asdict(build) | packages
+
+
+@dataclass
+class Stages:
+    """`with stages("name"):` announces a stage and times it."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        _log.info("%s ...", name)
+        start = time.perf_counter()
+        yield
+        self.seconds[name] = time.perf_counter() - start

@@ -1,0 +1,269 @@
+"""Typed values with operators, and loops as context managers, that print as MLIR.
+
+A generator written with these reads like the loop that it emits::
+
+    total = [code.constant(0.0, F32 * 16)]
+    with code.loop(0, width, 16, carry=total) as column:
+        total[0] += source.load([row, column], 16)
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Type:
+    """A scalar, or a vector of `lanes` scalars: `F32 * 16` is `vector<16xf32>`."""
+
+    element: str
+    lanes: int = 0
+
+    def __str__(self) -> str:
+        return f"vector<{self.lanes}x{self.element}>" if self.lanes else self.element
+
+    def __mul__(self, lanes: int) -> Type:
+        return Type(self.element, lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in ("f16", "bf16", "f32")
+
+    @property
+    def bits(self) -> int:
+        """The width of one element."""
+        return int(self.element.lstrip("bfi"))
+
+
+INDEX, I1, I8, I16, I32, I64 = map(Type, ("index", "i1", "i8", "i16", "i32", "i64"))
+F16, BF16, F32 = map(Type, ("f16", "bf16", "f32"))
+
+Operand: TypeAlias = "Value | int | float"
+Index: TypeAlias = "Value | int"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An SSA value. Python numbers and scalars are broadcast to the other operand's type."""
+
+    code: Code
+    name: str
+    type: Type
+
+    def __str__(self) -> str:
+        return self.name
+
+    def like(self, other: Operand) -> Value:
+        """`other`, with this value's type."""
+        if not isinstance(other, Value):
+            return self.code.constant(other, self.type)
+        return other if other.type == self.type else other.broadcast(self.type.lanes)
+
+    def apply(self, op: str, *others: Operand) -> Value:
+        """An elementwise op whose operands and result all have this value's type."""
+        operands = ", ".join(str(self.like(operand)) for operand in (self, *others))
+        return self.code.value(f"{op} {operands} : {self.type}", self.type)
+
+    def _arith(self, integer: str, floating: str, other: Operand) -> Value:
+        return self.apply(f"arith.{floating if self.type.is_float else integer}", other)
+
+    def __add__(self, other: Operand) -> Value:
+        return self._arith("addi", "addf", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._arith("subi", "subf", other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._arith("muli", "mulf", other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.apply("arith.divf", other)
+
+    def __floordiv__(self, other: Index) -> Value:
+        return self.apply("arith.divui", other)
+
+    def __mod__(self, other: Index) -> Value:
+        return self.apply("arith.remui", other)
+
+    def __and__(self, other: Index) -> Value:
+        return self.apply("arith.andi", other)
+
+    def __xor__(self, other: Index) -> Value:
+        return self.apply("arith.xori", other)
+
+    def __rshift__(self, other: Index) -> Value:
+        return self.apply("arith.shrui", other)
+
+    def __lshift__(self, other: Index) -> Value:
+        return self.apply("arith.shli", other)
+
+    def __neg__(self) -> Value:
+        return self.apply("arith.negf")
+
+    def _compare(self, integer: str, floating: str, other: Operand) -> Value:
+        op = f"arith.cmpf {floating}" if self.type.is_float else f"arith.cmpi {integer}"
+        return self.code.value(f"{op}, {self}, {self.like(other)} : {self.type}", I1 * self.type.lanes)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("slt", "olt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("sle", "ole", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare("sgt", "ogt", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("eq", "oeq", other)
+
+    def select(self, chosen: Value, otherwise: Operand) -> Value:
+        """`chosen` where this condition holds."""
+        operands = f"{self}, {chosen}, {chosen.like(otherwise)}"
+        return self.code.value(f"arith.select {operands} : {self.type}, {chosen.type}", chosen.type)
+
+    def max(self, other: Operand) -> Value:
+        """A compare and a select, which is one instruction; a NaN gives `other`."""
+        return (self > other).select(self, other)
+
+    def min(self, other: Operand) -> Value:
+        return (self < other).select(self, other)
+
+    def ceil_div(self, divisor: Index) -> Value:
+        return (self + divisor - 1) // divisor
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        """`self * factor + addend`, rounded once."""
+        return self.apply("math.fma", factor, addend)
+
+    def _cast(self, op: str, target: Type) -> Value:
+        return self.code.value(f"{op} {self} : {self.type} to {target}", target)
+
+    def broadcast(self, lanes: int) -> Value:
+        return self._cast("vector.broadcast", self.type * lanes)
+
+    def to(self, element: Type) -> Value:
+        """Convert each element's value. Integers are signed."""
+        source, target = self.type, element * self.type.lanes
+        if source == target:
+            return self
+        if "index" in (source.element, target.element):
+            return self._cast("arith.index_cast", target)
+        if source.is_float != target.is_float:
+            return self._cast("arith.fptosi" if source.is_float else "arith.sitofp", target)
+        wider, narrower = ("extf", "truncf") if source.is_float else ("extsi", "trunci")
+        return self._cast(f"arith.{wider if target.bits > source.bits else narrower}", target)
+
+    def bitcast(self, element: Type) -> Value:
+        """The same bits, as elements of another type."""
+        if not self.type.lanes:
+            return self._cast("arith.bitcast", element)
+        return self._cast("vector.bitcast", element * (self.type.lanes * self.type.bits // element.bits))
+
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """Pick lanes from this vector followed by `other`."""
+        other = other or self
+        text = f"vector.shuffle {self}, {other} {list(lanes)} : {self.type}, {other.type}"
+        return self.code.value(text, self.type * len(lanes))
+
+    def split(self, lanes: int) -> list[Value]:
+        if lanes == self.type.lanes:
+            return [self]
+        return [self.shuffle(range(start, start + lanes)) for start in range(0, self.type.lanes, lanes)]
+
+    def lane(self, index: int) -> Value:
+        scalar = self.type * 0
+        return self.code.value(f"vector.extract {self}[{index}] : {scalar} from {self.type}", scalar)
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    left, right = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    return left.shuffle(range(left.type.lanes + right.type.lanes), right)
+
+
+def _literal(number: float, element: Type) -> str:
+    # Hexadecimal keeps every bit of a float, and can spell infinity.
+    return f"0x{struct.pack('>f', number).hex()}" if element.is_float else str(number)
+
+
+class Code:
+    """The body of one function, collected line by line."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._count = 0
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+    def name(self) -> str:
+        self._count += 1
+        return f"%v{self._count}"
+
+    def emit(self, line: str) -> None:
+        self.lines.append(line)
+
+    def define(self, op: str) -> str:
+        """Emit an op with one result, and return that result's name."""
+        name = self.name()
+        self.emit(f"{name} = {op}")
+        return name
+
+    def value(self, op: str, result: Type) -> Value:
+        return Value(self, self.define(op), result)
+
+    def constant(self, number: float, type: Type) -> Value:
+        literal = _literal(number, type)
+        return self.value(f"arith.constant {f'dense<{literal}>' if type.lanes else literal} : {type}", type)
+
+    def vector(self, numbers: Sequence[int], element: Type = I32) -> Value:
+        type = element * len(numbers)
+        return self.value(f"arith.constant dense<{list(numbers)}> : {type}", type)
+
+    def index(self, index: Index) -> Value:
+        return index.to(INDEX) if isinstance(index, Value) else self.constant(index, INDEX)
+
+    def indices(self, indices: Sequence[Index]) -> str:
+        return ", ".join(str(self.index(index)) for index in indices)
+
+    def intrinsic(self, name: str, result: Type, *operands: Value) -> Value:
+        names = ", ".join(map(str, operands))
+        types = ", ".join(str(operand.type) for operand in operands)
+        return self.value(f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {result}', result)
+
+    @contextmanager
+    def loop(
+        self, start: Index, stop: Index, step: Index = 1, carry: list[Value] | None = None
+    ) -> Iterator[Value]:
+        """A counted loop. Assign to the items of `carry` inside; afterwards they hold the results."""
+        index = Value(self, self.name(), INDEX)
+        head = f"scf.for {index} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"
+        if not carry:
+            with self._region(head):
+                yield index
+            return
+        results = self.name()
+        types = ", ".join(str(value.type) for value in carry)
+        initial = carry[:]
+        carry[:] = [Value(self, self.name(), value.type) for value in initial]
+        bound = ", ".join(f"{inner} = {outer}" for inner, outer in zip(carry, initial, strict=True))
+        with self._region(f"{results}:{len(carry)} = {head} iter_args({bound}) -> ({types})"):
+            yield index
+            self.emit(f"scf.yield {', '.join(map(str, carry))} : {types}")
+        carry[:] = [Value(self, f"{results}#{at}", value.type) for at, value in enumerate(initial)]
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self._region(f"scf.if {condition}"):
+            yield
+
+    @contextmanager
+    def _region(self, head: str) -> Iterator[None]:
+        self.emit(head + " {")
+        yield
+        self.emit("}")

@@ -1,0 +1,61 @@
+"""The custom ops of an exported model. They only have shapes here; `reference.py` gives their meaning.
+
+Rows of activations are `[1, rows, width]`, with all heads side by side in the last dimension.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _define(name: str, schema: str, result: Callable[..., Tensor]) -> Any:
+    torch.library.define(name, f"({schema}) -> Tensor")
+    torch.library.register_fake(name, result)
+    namespace, op = name.split("::")
+    return getattr(getattr(torch.ops, namespace), op).default
+
+
+def _like_first(first: Tensor, *_: object) -> Tensor:
+    return first.new_empty(first.shape)
+
+
+def _product(lhs: Tensor, rhs: Tensor, *_: object) -> Tensor:
+    return lhs.new_empty(*lhs.shape[:-1], rhs.shape[0])
+
+
+def _looked_up(tokens: Tensor, table: Tensor, *_: object) -> Tensor:
+    return table.new_empty(*tokens.shape, table.shape[1], dtype=torch.float32)
+
+
+def _selected(rows: Tensor, chosen: Tensor) -> Tensor:
+    return rows.new_empty(1, chosen.shape[0], rows.shape[-1])
+
+
+_GROUPS = "Tensor scale, Tensor zero_point, int bit_width, int group_size"
+_PAGES = "Tensor positions, Tensor sequences, Tensor page_table"
+
+# rhs holds one unsigned code per weight, [outputs, inputs]; scale and zero_point are [outputs, groups, 1].
+quantized_matmul = _define("quant::matmul_rhs_group_quant", f"Tensor lhs, Tensor rhs, {_GROUPS}", _product)
+quantized_embedding = _define(
+    "quant::embedding_group_quant", f"Tensor tokens, Tensor rhs, {_GROUPS}", _looked_up
+)
+float_matmul = _define("qcompile::matmul", "Tensor lhs, Tensor rhs", _product)
+float_embedding = _define("qcompile::embedding", "Tensor tokens, Tensor rhs", _looked_up)
+
+bias_add = _define("qcompile::bias_add", "Tensor rows, Tensor bias", _like_first)
+residual_add = _define("qcompile::residual_add", "Tensor rows, Tensor residual", _like_first)
+rms_norm = _define("qcompile::rms_norm", "Tensor rows, Tensor weight, float epsilon", _like_first)
+gated_activation = _define("qcompile::gated_activation", "Tensor gate, Tensor up, str function", _like_first)
+rotary = _define("qcompile::rotary", "Tensor rows, Tensor cos, Tensor sin", _like_first)
+select_rows = _define("qcompile::select_rows", "Tensor rows, Tensor chosen", _selected)
+cache_write = _define(
+    "qcompile::cache_write", f"Tensor cache, Tensor key, Tensor value, {_PAGES}", _like_first
+)
+paged_attention = _define(
+    "qcompile::paged_attention", f"Tensor query, Tensor cache, {_PAGES}, float scale", _like_first
+)
+
+MATMULS = (quantized_matmul, float_matmul)
+EMBEDDINGS = (quantized_embedding, float_embedding)

@@ -1,0 +1,61 @@
+"""Renders a chat template as transformers does, in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from qcompile.errors import InputError
+
+Message = Mapping[str, Any]
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is just its content."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
+        try:
+            self._template = environment.from_string(source, {**names, **special_tokens})
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(
+                f"the chat template has an error in line {error.lineno}: {error.message}"
+            ) from error
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation, up to the start of the assistant's answer."""
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
+        except Exception as error:  # A template can fail in any way that Python can.
+            raise InputError(
+                f"the chat template rejects these messages: {error}. Change them, or use --raw"
+            ) from error

@@ -1,0 +1,76 @@
+"""Turns tokens into text as they come. The pieces always join to exactly the decode of all the tokens."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_CONTEXT_TOKENS = 8
+
+
+class Detokenizer:
+    """Decodes each new token after the ones before it, because its text can depend on them.
+
+    With `preceding` tokens the text continues theirs: a SentencePiece model then keeps its first space.
+    """
+
+    def __init__(self, tokenizer: Any, preceding: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._settled = list(preceding[-_CONTEXT_TOKENS:])
+        self._settled_text: str = tokenizer.decode(self._settled)
+        self._pending: list[int] = []
+        if self._settled and (self._settled_text.endswith("\ufffd") or self._is_byte(self._settled[-1])):
+            # New bytes could change how the prompt's last ones decode, so continue some plain text instead.
+            self._settled = tokenizer.encode(".", add_special_tokens=False).ids
+            self._settled_text = tokenizer.decode(self._settled)
+
+    def _is_byte(self, token: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
+
+    def add(self, token: int) -> str:
+        """The text that can no longer change."""
+        self._pending.append(token)
+        # One invalid byte turns a whole run of byte tokens into replacement characters, and a skipped
+        # special token does not end a run. So a run is held back until a token with text of its own.
+        if self._is_byte(token) or (len(self._pending) > 1 and not self._tokenizer.decode([token])):
+            return ""
+        text = self.pending_text()
+        if not text or text.endswith("\ufffd"):
+            return ""
+        self._settled, self._pending = self._pending, []
+        self._settled_text = self._tokenizer.decode(self._settled)
+        return text
+
+    def pending_text(self) -> str:
+        """What is held back, as it would read if no token followed."""
+        if not self._pending:
+            return ""
+        text: str = self._tokenizer.decode(self._settled + self._pending)
+        return text[len(self._settled_text) :]
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, and holds back what could be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def would_stop(self, more: str) -> bool:
+        return any(stop in self._held + more for stop in self._stops)
+
+    def add(self, piece: str, *, is_last: bool = False) -> str:
+        text = self._held + piece
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        starts = (
+            at
+            for stop in self._stops
+            for at in range(max(0, len(text) - len(stop) + 1), len(text))
+            if stop.startswith(text[at:])
+        )
+        safe = len(text) if is_last else min(starts, default=len(text))
+        self._held = text[safe:]
+        return text[:safe]

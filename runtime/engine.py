@@ -1,0 +1,116 @@
+"""One loop for every sequence: schedule rows, run the model, hand each sequence its logits."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from qcompile.errors import GenerationError
+from qcompile.runtime.paging import PagePool, pages_for
+from qcompile.runtime.sampling import Logits
+
+ROWS_PER_STEP = 256
+
+
+class Job:
+    """A sequence of tokens that the engine feeds to the model. `receive` may append more."""
+
+    wants_every_row = False
+
+    def __init__(self, tokens: list[int], longest: int) -> None:
+        self.tokens = tokens
+        self.longest = longest
+        """The most tokens that it will ever have in the cache."""
+        self.cached = 0
+        self.pages: list[int] = []
+        self.done = False
+        self.error: GenerationError | None = None
+
+    def receive(self, logits: Logits) -> None:
+        """Called with the last token's logits once all are cached, or with each chunk's if it wants every row."""
+        raise NotImplementedError
+
+
+class Engine:
+    """A job starts when pages are free for all that it may need, in order of arrival, and leaves when done."""
+
+    def __init__(self, model: Callable[..., Logits], pages: int) -> None:
+        self._model = model
+        self.pool = PagePool(pages)
+        self.rows_per_step = ROWS_PER_STEP
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+        self._lock = threading.Lock()
+
+    def add(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def cancel(self, job: Job) -> None:
+        """Takes no lock, because the garbage collector may call it by closing a stream in mid-step."""
+        job.done = True
+
+    def step(self) -> None:
+        with self._lock:
+            self._admit()
+            plan = self._schedule()
+            if plan:
+                self._deliver(plan, self._run(plan))
+            self._retire()
+
+    def _retire(self) -> None:
+        for job in [job for job in self._running if job.done]:
+            self._running.remove(job)
+            self.pool.release(job.pages)
+
+    def _admit(self) -> None:
+        self._retire()
+        while self._waiting and len(self._running) < self.rows_per_step:
+            job = self._waiting[0]
+            if not job.done:
+                if pages_for(job.longest) > self.pool.available:
+                    break
+                job.pages = self.pool.take(pages_for(job.longest))
+                self._running.append(job)
+            self._waiting.popleft()
+
+    def _schedule(self) -> list[tuple[Job, int]]:
+        """How many rows each job gets. Older jobs come first, so those that are decoding never wait."""
+        plan, room = [], self.rows_per_step
+        for job in self._running:
+            if count := min(room, len(job.tokens) - job.cached):
+                plan.append((job, count))
+                room -= count
+        return plan
+
+    def _run(self, plan: list[tuple[Job, int]]) -> Logits:
+        tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        logit_rows: list[int] = []
+        table = np.zeros((len(plan), max(pages_for(job.cached + count) for job, count in plan)), np.int32)
+        for sequence, (job, count) in enumerate(plan):
+            tokens += job.tokens[job.cached : job.cached + count]
+            positions += range(job.cached, job.cached + count)
+            sequences += [sequence] * count
+            logit_rows += range(len(tokens) - _wanted_rows(job, count), len(tokens))
+            table[sequence, : len(job.pages)] = job.pages[: table.shape[1]]
+        return self._model(tokens, positions, sequences, table, logit_rows or [0])
+
+    def _deliver(self, plan: list[tuple[Job, int]], logits: Logits) -> None:
+        for job, count in plan:
+            wanted = _wanted_rows(job, count)
+            job.cached += count
+            try:
+                if wanted:
+                    job.receive(logits[:wanted])
+            except GenerationError as error:
+                job.error, job.done = error, True
+            except BaseException:  # Interrupted halfway, the job could neither go on nor end.
+                job.error, job.done = GenerationError("this generation was interrupted"), True
+                raise
+            logits = logits[wanted:]
+
+
+def _wanted_rows(job: Job, count: int) -> int:
+    return count if job.wants_every_row else int(job.cached + count == len(job.tokens))

@@ -1,0 +1,195 @@
+"""`manifest.json`: what an artifact is, where it came from, and what it needs. See docs/artifacts.md."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from qcompile.errors import ArtifactError
+from qcompile.runtime.formats import Precision, WeightFormat, ZeroPoint
+
+MANIFEST = "manifest.json"
+FORMAT = "qcompile-artifact"
+FORMAT_VERSION = 1
+
+TOKENIZER = "tokenizer.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+IR_FILES = {"torch": "ir/torch.mlir", "linalg": "ir/linalg.mlir"}
+LINALG_BYTECODE = "ir/linalg.mlirbc"
+
+ENTRY_POINT = "step"
+PARAMETER_SCOPE = "model"
+
+
+class Source(msgspec.Struct, frozen=True):
+    model: str
+    """A hub id or an absolute path."""
+    requested_revision: str | None
+    revision: str | None
+    """The hub's commit."""
+    files: dict[str, str]
+    """A fingerprint of each file that was read."""
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    precision: Precision
+    group_size: int
+    zero_point: ZeroPoint
+    lm_head: Precision
+    chat_template: str | None
+    """The SHA-256 of a template that replaced the model's."""
+
+    def format(self, precision: Precision) -> WeightFormat:
+        if precision.startswith("int"):
+            return WeightFormat(precision, self.group_size, self.zero_point)
+        return WeightFormat(precision)
+
+
+class CacheShape(msgspec.Struct, frozen=True):
+    heads: int
+    head_size: int
+    dtype: Literal["float16", "float32"]
+
+
+class Layer(msgspec.Struct, frozen=True):
+    """One stored weight matrix."""
+
+    name: str
+    outputs: int
+    inputs: int
+    format: WeightFormat
+    bytes: int
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    architecture: str
+    parameters: int
+    vocabulary: int
+    context: int
+    """The length that the model's config states."""
+    longest_context: int
+    caches: list[CacheShape]
+    layers: list[Layer]
+
+
+class TextInfo(msgspec.Struct, frozen=True):
+    eos_ids: list[int]
+    special_tokens: dict[str, str]
+    """Variables of the chat template, such as `bos_token`."""
+    sampling: dict[str, int | float]
+    """The model's own defaults for generation."""
+
+
+class BuildOptions(msgspec.Struct, frozen=True):
+    """Everything that decides a vmfb, besides the linalg IR."""
+
+    target: str
+    cpu: str
+    architecture: str
+    cpu_features: list[str]
+    """What the CPU must have, by LLVM's names."""
+    kernels: Literal["tuned", "reference"]
+    iree_flags: list[str]
+    iree_version: str
+    dump_executables: bool
+
+
+class Build(msgspec.Struct, frozen=True):
+    options: BuildOptions
+    vmfb: str
+    weights: str
+    compiled_ir: str
+    dispatches: int
+    layer_kernels: dict[str, str]
+    """The kernel that reads each weight matrix, or "reference"."""
+    tuned_kernels: dict[str, int]
+    """How often a step launches each kind of tuned kernel."""
+    generated_ops: dict[str, int]
+    """The ops for which IREE generated the code."""
+    notes: list[str]
+    """Why something missed the tuned kernels."""
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: str
+    format_version: int
+    versions: dict[str, str]
+    """The packages that made the weights and the linalg IR."""
+    source: Source
+    recipe: Recipe
+    model: ModelInfo
+    text: TextInfo
+    builds: Annotated[list[Build], msgspec.Meta(min_length=1)]
+    files: dict[str, int]
+    """The size of each other file in the folder."""
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
+
+    def compile_command(self, folder: Path) -> str:
+        """The command that makes this artifact again from its source model."""
+        recipe, revision = self.recipe, self.source.requested_revision
+        words = [
+            "qcompile",
+            "compile",
+            self.source.model,
+            "--precision",
+            recipe.precision,
+            "--lm-head",
+            recipe.lm_head,
+        ]
+        if "int" in recipe.precision + recipe.lm_head:
+            words += ["--group-size", str(recipe.group_size)]
+            words += ["--symmetric"] if recipe.zero_point == "none" else ["--zero-point", recipe.zero_point]
+        words += ["--revision", revision] if revision else []
+        words += ["--chat-template", str(folder / CHAT_TEMPLATE)] if recipe.chat_template else []
+        return shlex.join([*words, "-o", str(folder), "--force"])
+
+    def damage(self, folder: Path, names: list[str] | None = None) -> str | None:
+        """What is wrong with the named files, or with any file, if something is."""
+        for name, size in self.files.items():
+            if names is not None and name not in names:
+                continue
+            if not (folder / name).is_file():
+                return f"{name} is missing"
+            if (found := (folder / name).stat().st_size) != size:
+                return f"{name} has {found} bytes instead of {size}"
+        return None
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {
+        str(path.relative_to(folder)): path.stat().st_size
+        for path in sorted(folder.rglob("*"))
+        if path.is_file()
+    }
+
+
+class _Header(msgspec.Struct):
+    format: str
+    format_version: int
+
+
+def is_artifact(folder: Path) -> bool:
+    """Whether qcompile wrote this folder, in any version, even if the manifest has since been cut short."""
+    return (folder / MANIFEST).is_file() and f'"{FORMAT}"'.encode() in (folder / MANIFEST).read_bytes()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not is_artifact(folder):
+        problem = f"it has no {MANIFEST} from qcompile" if folder.exists() else "there is no such folder"
+        raise ArtifactError(f"{folder} is not an artifact: {problem}. Make one with `qcompile MODEL`")
+    content = (folder / MANIFEST).read_bytes()
+    try:
+        version = msgspec.json.decode(content, type=_Header).format_version
+        if version != FORMAT_VERSION:
+            raise ArtifactError(
+                f"{folder} has format version {version}, and this qcompile reads version {FORMAT_VERSION}. "
+                "Upgrade qcompile, or rebuild it with `qcompile compile MODEL --force`"
+            )
+        return msgspec.json.decode(content, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise ArtifactError(
+            f"{folder / MANIFEST} is damaged ({error}). Rebuild it with `qcompile compile MODEL --force`"
+        ) from error

@@ -1,0 +1,111 @@
+"""Turns what a caller gives into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from qcompile.errors import ArtifactError, InputError
+from qcompile.runtime.chat import ChatTemplate, Message
+from qcompile.runtime.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
+
+Prompt = str | Sequence[Message] | Sequence[int]
+"""Text, chat messages, or token ids."""
+
+LONGEST_PROMPT = 2**24
+"""In characters: far more than any context holds."""
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    tokens: list[int]
+    is_chat: bool
+
+
+class PromptEncoder:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._vocabulary = manifest.model.vocabulary
+        self._special_tokens = manifest.text.special_tokens
+        self._template_source = None
+        self.tokenizer: Any = None
+        try:
+            if TOKENIZER in manifest.files:
+                self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+            if CHAT_TEMPLATE in manifest.files:
+                self._template_source = (folder / CHAT_TEMPLATE).read_text(encoding="utf-8")
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            remedy = manifest.compile_command(folder)
+            raise ArtifactError(f"the tokenizer in {folder} is damaged ({error}). Run `{remedy}`") from error
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self._template_source is None:
+            raise InputError(
+                "this model has no chat template, so it takes no messages or system prompt. "
+                "Give plain text, or compile it with --chat-template FILE"
+            )
+        return ChatTemplate(self._template_source, self._special_tokens)
+
+    def encode(self, prompt: Prompt, raw: bool, system: str | None) -> EncodedPrompt:
+        if not isinstance(prompt, str | Sequence | np.ndarray) or isinstance(prompt, bytes):
+            raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
+        is_text = isinstance(prompt, str)
+        is_messages = not is_text and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        if raw and (is_messages or system is not None):
+            raise InputError("a raw prompt has no messages or system prompt. Drop one or the other")
+        if not is_text and not is_messages:
+            if system is not None:
+                raise InputError("token ids take no system prompt. Give text or messages")
+            return EncodedPrompt(self.checked(prompt), is_chat=False)
+        if isinstance(prompt, str) and system is None and (raw or self._template_source is None):
+            return EncodedPrompt(self._tokenize(prompt, is_chat=False), is_chat=False)
+
+        messages: list[Any] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        for number, message in enumerate(messages, 1):
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            ):
+                raise InputError(f'message {number} must have a "role" and a "content", both text')
+        return EncodedPrompt(self._tokenize(self._template.render(messages), is_chat=True), is_chat=True)
+
+    def _tokenize(self, text: str, is_chat: bool) -> list[int]:
+        """Starts with one BOS if the tokenizer or the text supplies one, and with one still if both do."""
+        if self.tokenizer is None:
+            raise InputError(
+                "this model was compiled without a tokenizer. Give token ids, or add one and compile again"
+            )
+        if len(text) > LONGEST_PROMPT:
+            raise InputError(
+                f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it"
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the prompt is not valid UTF-8 (character {error.start}). Convert it"
+            ) from error
+        encoding = self.tokenizer.encode(text)
+        tokens, added = encoding.ids, encoding.special_tokens_mask
+        while is_chat and len(tokens) > 1 and added[len(tokens) - 1]:  # The answer must not follow an EOS.
+            tokens.pop()
+        if len(tokens) > 1 and added[0] and tokens[0] == tokens[1]:
+            del tokens[0]
+        return self.checked(tokens)
+
+    def checked(self, token_ids: Any) -> list[int]:
+        """The compiled model does not check its indices, so nothing reaches it without passing here."""
+        try:
+            tokens = np.asarray(token_ids)
+        except ValueError as error:
+            raise InputError("token ids must be a flat list of integers") from error
+        if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+            raise InputError("token ids must be a flat list of integers")
+        if len(outside := tokens[(tokens < 0) | (tokens >= self._vocabulary)]):
+            raise InputError(f"token id {outside[0]} is outside the model's vocabulary of {self._vocabulary}")
+        return [int(token) for token in tokens]

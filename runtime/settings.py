@@ -1,0 +1,48 @@
+"""The settings of one generation."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from qcompile.errors import InputError
+
+_StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    max_new_tokens: Annotated[int, Meta(ge=0)] = 256
+    temperature: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    """0 is greedy."""
+    top_k: Annotated[int, Meta(ge=0)] = 0
+    """0 is off."""
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    seed: Annotated[int, Meta(ge=0)] | None = None
+    stop: Annotated[tuple[_StopString, ...], Meta(max_length=64)] = ()
+    ignore_eos: bool = False
+    raw: bool = False
+    """Use a text prompt as it is, without the chat template."""
+    system: str | None = None
+
+
+def make_settings(*layers: Mapping[str, Any]) -> Settings:
+    """Later layers override earlier ones. None means not given."""
+    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    if unknown := given.keys() - set(Settings.__struct_fields__):
+        raise InputError(
+            f"unknown setting {min(unknown)!r}. Choose from {', '.join(Settings.__struct_fields__)}"
+        )
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    for name, value in given.items():
+        given[name] = value = value.item() if isinstance(value, np.generic) else value
+        try:
+            msgspec.convert({name: value}, Settings)
+        except msgspec.ValidationError as error:
+            expected = str(error).partition(" - at ")[0].replace("`", "").lower()
+            raise InputError(f"{name} cannot be {repr(value)[:40]}: {expected}") from error
+    return msgspec.convert(given, Settings)

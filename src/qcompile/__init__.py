@@ -1,0 +1,89 @@
+"""An ahead-of-time compiler for quantized language models.
+
+The names in `__all__` are the public API, and docs/api.md describes them. Submodules are internal.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qcompile.errors import (
+    ArtifactError,
+    CompileError,
+    GenerationError,
+    InputError,
+    ModelError,
+    QcompileError,
+    compiler_needed,
+)
+
+if TYPE_CHECKING:
+    from qcompile.runtime.jobs import Result, Timings
+    from qcompile.runtime.model import Model, Stream
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArtifactError",
+    "CompileError",
+    "GenerationError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "QcompileError",
+    "Result",
+    "Stream",
+    "Timings",
+    "compile",
+    "load",
+]
+
+# Everything heavy is imported on first use, so that `qcompile --help` is instant.
+_LAZY = {"Model": "model", "Stream": "model", "Result": "jobs", "Timings": "jobs"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"qcompile.runtime.{_LAZY[name]}"), name)
+
+
+def compile(
+    model: str | os.PathLike[str],
+    precision: str = "int4",
+    target: str = "llvm-cpu",
+    output: str | os.PathLike[str] | None = None,
+    *,
+    group_size: int | None = None,
+    symmetric: bool = False,
+    zero_point: str | None = None,
+    lm_head: str | None = None,
+    target_cpu: str = "host",
+    kernels: str = "tuned",
+    iree_flags: Sequence[str] = (),
+    revision: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    dump_executables: bool = False,
+    force: bool = False,
+) -> Path:
+    """Compile a hub id, a local folder or an alias, unless that is already done, and return the artifact's folder."""
+    with compiler_needed():
+        from qcompile.compiler import driver, options
+
+        template = None if chat_template is None else options.read_chat_template(Path(chat_template))
+        recipe = options.make_recipe(precision, group_size, symmetric, zero_point, lm_head, template)
+        build = options.make_build_options(target, target_cpu, kernels, iree_flags, dump_executables)
+        job = driver.make_job(model, revision, recipe, build, template)
+        folder = Path(output).expanduser() if output else options.default_folder(job, target_cpu)
+        driver.ensure_artifact(job, folder, force)
+        return folder
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None, context: int | None = None) -> Model:
+    """Load an artifact. By default it uses every physical core, and the model's context up to 4,096 tokens."""
+    from qcompile.runtime.model import Model
+
+    return Model(Path(path).expanduser(), threads, context)

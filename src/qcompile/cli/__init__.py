@@ -1,0 +1,56 @@
+"""The `qcompile` command. These modules only parse and print, and import the rest when a command runs."""
+
+import logging
+from typing import Any
+
+import click
+
+from qcompile import __version__
+from qcompile.cli.compile import compile_command, rebuild_command
+from qcompile.cli.inspect import inspect_command
+from qcompile.cli.run import run_command
+from qcompile.errors import QcompileError
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), err=True)
+
+
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
+            args = ["compile", *args]
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log = logging.getLogger("qcompile")
+        handler, level = _Stderr(), log.level
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False  # A library that we import adds a handler to the root logger.
+        try:
+            return super().invoke(ctx)
+        except QcompileError as error:
+            raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise  # click ends quietly when a pager or `head` stops reading.
+        except OSError as error:
+            raise click.ClickException(f"{error.filename or 'a file'}: {error.strerror or error}") from error
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(level)
+            log.propagate = True
+
+
+@click.group(
+    cls=_Commands,
+    commands=[compile_command, run_command, inspect_command, rebuild_command],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="qcompile")
+def main() -> None:
+    """Compile a quantized language model ahead of time, and generate text from it.
+
+    `qcompile MODEL` is short for `qcompile compile MODEL`.
+    """

@@ -1,0 +1,93 @@
+"""`qcompile compile` and `qcompile rebuild`."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+import qcompile
+from qcompile.errors import compiler_needed
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several options as one decorator."""
+
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) -> None:
+    if verbose:
+        logging.getLogger("qcompile").setLevel(logging.DEBUG)
+
+
+PRECISION = choice("int4", "int8", "fp16", "bf16", "fp32")
+_build_options = options(
+    click.option(
+        "--target-cpu",
+        metavar="CPU",
+        default="host",
+        help="A level (avx512-vnni, avx-vnni, avx2, arm-i8mm, arm-dotprod) or an LLVM CPU name.  [default: host]",
+    ),
+    click.option(
+        "--kernels", type=choice("tuned", "reference"), help="reference is plain linalg.  [default: tuned]"
+    ),
+    click.option(
+        "--iree-flag", "iree_flags", metavar="FLAG", multiple=True, help="For iree-compile. Repeatable."
+    ),
+    click.option("--dump-executables", is_flag=True, help="Keep each kernel's source and assembly in ir/."),
+    click.option(
+        "-v",
+        "--verbose",
+        is_flag=True,
+        expose_value=False,
+        callback=_be_verbose,
+        help="Show each command that runs.",
+    ),
+)
+
+
+@click.command("compile")
+@click.argument("model")
+@click.option("--precision", type=PRECISION, default="int4", show_default=True, help="Of the linear layers.")
+@click.option("--group-size", type=int, help="Weights that share a scale.  [default: 64]")
+@click.option("--symmetric", is_flag=True, help="Store no zero points.")
+@click.option("--zero-point", type=choice("int", "float"), help="[default: int]")
+@click.option(
+    "--lm-head", type=PRECISION, help="Of the head and embedding.  [default: int8, or a float --precision]"
+)
+@click.option("--target", metavar="TARGET", default="llvm-cpu", show_default=True)
+@_build_options
+@click.option("--revision", help="A branch, tag or commit of a hub model.")
+@click.option(
+    "--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Replaces the model's."
+)
+@click.option("-o", "--output", metavar="DIR", help="[default: artifacts/NAME-PRECISION-TARGET]")
+@click.option("--force", is_flag=True, help="Compile even if the artifact is up to date.")
+def compile_command(model: str, **given: Any) -> None:
+    """Compile MODEL: a hub id, a local folder, or an alias such as llama-7b."""
+    click.echo(qcompile.compile(model, **{name: value for name, value in given.items() if value is not None}))
+
+
+@click.command("rebuild")
+@click.argument("artifact", type=click.Path(path_type=Path))
+@_build_options
+def rebuild_command(artifact: Path, **given: Any) -> None:
+    """Make a new vmfb from ARTIFACT alone, for another CPU or IREE release."""
+    with compiler_needed():
+        from qcompile.compiler.driver import rebuild_artifact
+
+        rebuild_artifact(artifact, **given)
+    click.echo(artifact)

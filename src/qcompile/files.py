@@ -1,0 +1,31 @@
+"""Reads the text files that users give, as their editors save them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from qcompile.errors import InputError
+
+LARGEST_TEXT_FILE = 256 * 2**20
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, with or without a byte-order mark, and with any line ending."""
+    try:
+        if path.stat().st_size > LARGEST_TEXT_FILE:
+            raise InputError(f"{path} is larger than the limit of {LARGEST_TEXT_FILE >> 20} MiB. Split it")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Repair it, or get it again") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, not {type(content).__name__}")
+    return content
