@@ -37,8 +37,7 @@ def build_vmfb(linalg: str, options: BuildOptions, folder: Path) -> Build:
     ]
     if options.dump_executables:
         outputs += [
-            f"--iree-hal-dump-executable-{kind}-to={folder / EXECUTABLES}"
-            for kind in ("sources", "intermediates")
+            f"--iree-hal-dump-executable-{kind}-to={folder / EXECUTABLES}" for kind in ("sources", "intermediates")
         ]
     overridden = {flag.partition("=")[0] for flag in options.iree_flags}
     defaults = [flag for flag in IREE_FLAGS if flag.partition("=")[0] not in overridden]
@@ -46,9 +45,7 @@ def build_vmfb(linalg: str, options: BuildOptions, folder: Path) -> Build:
     run_tool("iree-compile", compiled, flags, outputs)
     dispatches = json.loads(statistics.read_bytes())["stream-aggregate"]["execution"]["dispatch-count"]
     statistics.unlink()
-    return Build(
-        options, _VMFB, WEIGHTS, _COMPILED_IR, dispatches, matrices, dict(tuned), dict(generated), notes
-    )
+    return Build(options, _VMFB, WEIGHTS, _COMPILED_IR, dispatches, matrices, dict(tuned), dict(generated), notes)
 
 
 def _choose_kernels(graph: CallGraph, options: BuildOptions) -> list[str]:
@@ -63,7 +60,5 @@ def _choose_kernels(graph: CallGraph, options: BuildOptions) -> list[str]:
     use_tuned_kernels(graph, INSTRUCTION_SETS[options.cpu])
     if missed := list(graph.matrix_readers().values()).count("reference"):
         sizes = ", ".join(map(str, TUNED_GROUP_SIZES))
-        return [
-            f"{missed} layers use the much slower reference path: tuned kernels need a group size of {sizes}"
-        ]
+        return [f"{missed} layers use the much slower reference path: tuned kernels need a group size of {sizes}"]
     return []

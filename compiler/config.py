@@ -25,9 +25,7 @@ def load_config(folder: Path) -> Any:
             f"model type {model_type!r} is not supported. Use a model whose type is {', '.join(_MODEL_TYPES)}"
         )
     if "AutoModelForCausalLM" in (settings.get("auto_map") or {}):
-        raise ModelError(
-            "this model needs its own code (auto_map), which qcompile does not run. Use a plain Llama"
-        )
+        raise ModelError("this model needs its own code (auto_map), which qcompile does not run. Use a plain Llama")
     try:
         config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
     except Exception as error:  # transformers' validators raise errors of several kinds.
@@ -36,7 +34,5 @@ def load_config(folder: Path) -> Any:
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise ModelError("num_attention_heads is no multiple of num_key_value_heads. Correct config.json")
     if config.head_dim % 2:
-        raise ModelError(
-            f"rotary embedding needs an even head size, not {config.head_dim}. Correct config.json"
-        )
+        raise ModelError(f"rotary embedding needs an even head size, not {config.head_dim}. Correct config.json")
     return config

@@ -19,11 +19,7 @@ _log = logging.getLogger("qcompile")
 
 
 def make_job(
-    model: str | os.PathLike[str],
-    revision: str | None,
-    recipe: Recipe,
-    build: BuildOptions,
-    template: str | None,
+    model: str | os.PathLike[str], revision: str | None, recipe: Recipe, build: BuildOptions, template: str | None
 ) -> Job:
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the model must be a hub id, a folder or an alias, not {type(model).__name__}")
@@ -69,13 +65,9 @@ def rebuild_artifact(
         old = manifest.builds[0]
         kernels, iree_flags = kernels or old.options.kernels, iree_flags or old.options.iree_flags
         options = make_build_options(old.options.target, target_cpu, kernels, iree_flags, dump_executables)
-        kept = [
-            name for name in manifest.files if not name.startswith((old.vmfb, old.compiled_ir, EXECUTABLES))
-        ]
+        kept = [name for name in manifest.files if not name.startswith((old.vmfb, old.compiled_ir, EXECUTABLES))]
         if damage := manifest.damage(folder, kept):
-            raise ArtifactError(
-                f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`"
-            )
+            raise ArtifactError(f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`")
         with store.staged(folder) as staging:
             for name in kept:
                 store.carry_over(name, folder, staging)

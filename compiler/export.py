@@ -83,20 +83,10 @@ def export_step(model: nn.Module, ropes: list[Rope], caches: list[CacheShape]) -
 
     # Example sizes differ from each other and from 1, or export would take them to be equal or constant.
     cache_examples = [
-        torch.empty(
-            (7, cache.heads, 2, PAGE_SIZE * cache.head_size), dtype=getattr(torch, cache.dtype), device="meta"
-        )
+        torch.empty((7, cache.heads, 2, PAGE_SIZE * cache.head_size), dtype=getattr(torch, cache.dtype), device="meta")
         for cache in caches
     ]
-    examples = (
-        integers(5),
-        integers(5),
-        integers(5),
-        integers(2, 3),
-        integers(4),
-        integers(1),
-        cache_examples,
-    )
+    examples = (integers(5), integers(5), integers(5), integers(2, 3), integers(4), integers(1), cache_examples)
     rows, pages = {0: Dim("rows")}, {0: Dim("pages")}
     table, chosen = {0: Dim("sequences"), 1: Dim("table_width")}, {0: Dim("logit_rows")}
     dynamic = (rows, rows, rows, table, chosen, None, [pages] * len(caches))

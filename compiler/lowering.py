@@ -39,9 +39,7 @@ def import_program(program: ExportedProgram, stored_name: Callable[[str], str]) 
     function = module.body.operations[0]
     with module.context, ir.Location.unknown():
         targets = (spec.target for spec in program.graph_signature.input_specs)
-        marks = [
-            {PARAMETER_ATTRIBUTE: ir.StringAttr.get(stored_name(name))} if name else {} for name in targets
-        ]
+        marks = [{PARAMETER_ATTRIBUTE: ir.StringAttr.get(stored_name(name))} if name else {} for name in targets]
         function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks])
         # torch.export has checked the broadcasts, so torch-mlir need not check them again at run time.
         function.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
@@ -79,9 +77,7 @@ def lower_to_linalg(torch_ir: str, matrices: Mapping[str, PackedMatrix]) -> str:
         for op in _custom_ops(function):
             _replace_with_call(module, op, matrices, declared)
         _drop_unused_parameters(function)
-        pipeline = str(
-            PassManager.parse("builtin.module(torch-backend-to-linalg-on-tensors-backend-pipeline)")
-        )
+        pipeline = str(PassManager.parse("builtin.module(torch-backend-to-linalg-on-tensors-backend-pipeline)"))
     # The pipeline ends with a verifier that allows no calls.
     pipeline = pipeline.replace(",torch-verify-linalg-on-tensors-backend-contract", "")
     return run_tool("torch-mlir-opt", str(module), [f"--pass-pipeline={pipeline}"])
@@ -96,9 +92,7 @@ def _name(op: Any) -> str:
     return str(ir.StringAttr(op.attributes["name"]).value)
 
 
-def _replace_with_call(
-    module: Any, op: Any, matrices: Mapping[str, PackedMatrix], declared: dict[str, str]
-) -> None:
+def _replace_with_call(module: Any, op: Any, matrices: Mapping[str, PackedMatrix], declared: dict[str, str]) -> None:
     name, operands = _name(op), list(op.operands)
     settings: dict[str, Setting]
     if name in _WEIGHT_OPS:

@@ -38,9 +38,7 @@ _PAGES = "Tensor positions, Tensor sequences, Tensor page_table"
 
 # rhs holds one unsigned code per weight, [outputs, inputs]; scale and zero_point are [outputs, groups, 1].
 quantized_matmul = _define("quant::matmul_rhs_group_quant", f"Tensor lhs, Tensor rhs, {_GROUPS}", _product)
-quantized_embedding = _define(
-    "quant::embedding_group_quant", f"Tensor tokens, Tensor rhs, {_GROUPS}", _looked_up
-)
+quantized_embedding = _define("quant::embedding_group_quant", f"Tensor tokens, Tensor rhs, {_GROUPS}", _looked_up)
 float_matmul = _define("qcompile::matmul", "Tensor lhs, Tensor rhs", _product)
 float_embedding = _define("qcompile::embedding", "Tensor tokens, Tensor rhs", _looked_up)
 
@@ -50,9 +48,7 @@ rms_norm = _define("qcompile::rms_norm", "Tensor rows, Tensor weight, float epsi
 gated_activation = _define("qcompile::gated_activation", "Tensor gate, Tensor up, str function", _like_first)
 rotary = _define("qcompile::rotary", "Tensor rows, Tensor cos, Tensor sin", _like_first)
 select_rows = _define("qcompile::select_rows", "Tensor rows, Tensor chosen", _selected)
-cache_write = _define(
-    "qcompile::cache_write", f"Tensor cache, Tensor key, Tensor value, {_PAGES}", _like_first
-)
+cache_write = _define("qcompile::cache_write", f"Tensor cache, Tensor key, Tensor value, {_PAGES}", _like_first)
 paged_attention = _define(
     "qcompile::paged_attention", f"Tensor query, Tensor cache, {_PAGES}, float scale", _like_first
 )

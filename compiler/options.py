@@ -45,9 +45,7 @@ def make_recipe(
 ) -> Recipe:
     body = _choice("--precision", precision, PRECISION_BITS)
     head = _choice("--lm-head", lm_head or _default_head(body), PRECISION_BITS)
-    if not (body.startswith("int") or head.startswith("int")) and (
-        group_size is not None or symmetric or zero_point
-    ):
+    if not (body.startswith("int") or head.startswith("int")) and (group_size is not None or symmetric or zero_point):
         raise InputError(
             f"--group-size, --symmetric and --zero-point do not apply to {body}. Drop them, or use int4 or int8"
         )
@@ -79,10 +77,7 @@ def make_build_options(
             raise InputError(f"IREE flags are a list of items like --name=value, not {flag!r}")
         if flag.lstrip("-").startswith(_TARGET_FLAGS):
             raise InputError(f"{flag} would defeat the CPU check at load. Use --target or --target-cpu")
-    target, kernels = (
-        _choice("--target", target, TARGETS),
-        _choice("--kernels", kernels, ("tuned", "reference")),
-    )
+    target, kernels = (_choice("--target", target, TARGETS), _choice("--kernels", kernels, ("tuned", "reference")))
     level = cpu_level(target_cpu.lower())
     return BuildOptions(
         target=target,

@@ -67,14 +67,9 @@ def run_pipeline(job: Job, source_folder: Path, folder: Path, stages: Stages) ->
         context=config.max_position_embeddings,
         longest_context=longest_context(config),
         caches=skeleton.caches,
-        layers=[
-            Layer(name, each.outputs, each.inputs, each.format, sizes[name])
-            for name, each in matrices.items()
-        ],
+        layers=[Layer(name, each.outputs, each.inputs, each.format, sizes[name]) for name, each in matrices.items()],
     )
-    return Manifest(
-        FORMAT, FORMAT_VERSION, job.versions, source, job.recipe, model, text, [build], file_sizes(folder)
-    )
+    return Manifest(FORMAT, FORMAT_VERSION, job.versions, source, job.recipe, model, text, [build], file_sizes(folder))
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def _stored_scale(exact: Tensor) -> Tensor:
 def quantize(rows: Tensor, format: WeightFormat) -> QuantizedWeight:
     """Quantize f32 `[rows, inputs]`. Each group's range includes zero, so its zero point is within the codes'."""
     padded = nn.functional.pad(rows, (0, -rows.shape[1] % format.group_size))
-    groups = padded.unflatten(1, (-1, format.group_size))
+    groups = padded.reshape(len(rows), -1, format.group_size)
     quantizer = IntQuant(narrow_range=False, signed=False, input_view_impl=nn.Identity())
     bits, zero = torch.tensor(float(format.bits)), torch.tensor(0.0)
 

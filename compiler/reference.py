@@ -26,7 +26,7 @@ def _field(weights: Tensor, row: Value, group: Value, offset: int, bits: int) ->
     """A row's item in an array of 16 that starts at word `offset` of its record."""
     bit = row % PANEL * bits
     word = weights.at(row // PANEL, group, bit // 32 + offset)
-    return (word >> (bit % 32).to(I32)) & (2**bits - 1)
+    return (word >> (bit % 32).to(I32)) & ((1 << bits) - 1)
 
 
 def _weight(matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) -> Value:
@@ -37,10 +37,10 @@ def _weight(matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) ->
     group, inside = column // format.group_size, column % format.group_size
     word = weights.at(row // PANEL, group, inside // (32 // format.bits) * PANEL + row % PANEL)
     shift = inside % 4 * 8 + inside // 4 % 2 * 4 if format.bits == 4 else inside % 4 * 8
-    code = ((word >> shift.to(I32)) & (2**format.bits - 1)).to(F32)
+    code = ((word >> shift.to(I32)) & ((1 << format.bits) - 1)).to(F32)
     scale = _field(weights, row, group, matrix.scale_offset, 16).to(I16).bitcast(F16).to(F32)
     if format.zero_point == "none":
-        return (code - 2 ** (format.bits - 1)) * scale
+        return (code - (1 << format.bits - 1)) * scale
     point = _field(weights, row, group, matrix.zero_point_offset, matrix.zero_point_bits)
     return (code - (point if format.zero_point == "int" else point.to(I16).bitcast(F16)).to(F32)) * scale
 
@@ -110,13 +110,7 @@ def _cache_index(is_value: Value, position: Value, channel: Value, head_size: in
 
 
 def _cache_write(
-    op: Operation,
-    cache: Tensor,
-    key: Tensor,
-    value: Tensor,
-    positions: Tensor,
-    sequences: Tensor,
-    table: Tensor,
+    op: Operation, cache: Tensor, key: Tensor, value: Tensor, positions: Tensor, sequences: Tensor, table: Tensor
 ) -> Tensor:
     code, width = cache.code, key.type.size(-1)
     size = width // cache.type.size(1)
@@ -124,9 +118,7 @@ def _cache_write(
 
     def element(index: Value) -> Value:
         row, is_value, column = index // (2 * width), index // width % 2, index % width
-        return (
-            is_value.equals(1).select(value.at(0, row, column), key.at(0, row, column)).to(cache.type.element)
-        )
+        return is_value.equals(1).select(value.at(0, row, column), key.at(0, row, column)).to(cache.type.element)
 
     def coordinate(index: Value, axis: Value) -> Value:
         row, is_value, column = index // (2 * width), index // width % 2, index % width
@@ -181,10 +173,7 @@ def _paged_attention(
         "rhp->rh", [scores], filled(code, [rows, heads], -1e30), lambda x, m: x.apply("arith.maximumf", m)
     )
     weights = generic(
-        "rhp,rh->rhp",
-        [scores, largest],
-        empty(code, [rows, heads, span]),
-        lambda x, m: (x - m).apply("math.exp"),
+        "rhp,rh->rhp", [scores, largest], empty(code, [rows, heads, span]), lambda x, m: (x - m).apply("math.exp")
     )
     sums = generic("rhp->rh", [weights], filled(code, [rows, heads], 0.0), Value.__add__)
     mixed = generic("rhp->rhd", [weights], filled(code, [rows, heads, size], 0.0), add_value)

@@ -23,12 +23,16 @@ class Rope:
         """What the artifact stores for this module."""
         self._for_context: Callable[[Tensor], Tensor] | None = None
         rope_type, self.module.rope_type = self.module.rope_type, "default"
-        frequencies = ROPE_INIT_FUNCTIONS.get(rope_type)
         if rope_type == "dynamic":
-            self._for_context = lambda context: frequencies(config, context.device, seq_len=context)[0]
+            # Past the model's length its base grows, which scales each frequency by a power of one stretch.
+            factor, length = config.rope_parameters["factor"], config.max_position_embeddings
+            self.tensors["powers"] = torch.linspace(0, -1, len(self.module.inv_freq))
+            self._for_context = lambda context: self.module.original_inv_freq * torch.pow(
+                (context.float() * (factor / length) - (factor - 1)).clamp_min(1), self.module.powers
+            )
         elif rope_type == "longrope":
             limit = config.rope_parameters["original_max_position_embeddings"]
-            self.tensors["long_inv_freq"] = frequencies(config, seq_len=limit + 1)[0]
+            self.tensors["long_inv_freq"] = ROPE_INIT_FUNCTIONS[rope_type](config, seq_len=limit + 1)[0]
             self._for_context = lambda context: torch.where(
                 context > limit, self.module.long_inv_freq, self.module.original_inv_freq
             )

@@ -1,5 +1,6 @@
 """Builds transformers' model without weights, and decides how each of its tensors is stored."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,9 +53,7 @@ def build_skeleton(config: Any, checkpoint: Checkpoint, recipe: Recipe) -> Skele
                 config, dtype=torch.float32, attn_implementation=ATTENTION, trust_remote_code=False
             ).eval()
     except Exception as error:  # A bad value in the config surfaces as whatever Python makes of it.
-        raise ModelError(
-            f"transformers cannot build this model ({error!r}). Check its config.json"
-        ) from error
+        raise ModelError(f"transformers cannot build this model ({error!r}). Check its config.json") from error
 
     tensors = dict(model.named_parameters(remove_duplicate=False))
     parameters = _find_sources(tensors, checkpoint, model.base_model_prefix)
@@ -72,9 +71,7 @@ def build_skeleton(config: Any, checkpoint: Checkpoint, recipe: Recipe) -> Skele
         elif hasattr(module, "inv_freq"):
             ropes.append(rope := Rope(name, module))
             model.set_submodule(name, rope.module)
-            parameters |= {
-                f"{name}.{key}": Parameter(f"{name}.{key}", value) for key, value in rope.tensors.items()
-            }
+            parameters |= {f"{name}.{key}": Parameter(f"{name}.{key}", value) for key, value in rope.tensors.items()}
 
     cache = CacheShape(
         config.num_key_value_heads, config.head_dim, "float32" if recipe.precision == "fp32" else "float16"
@@ -86,9 +83,7 @@ def _stand_in(module: nn.Linear | nn.Embedding, matrix: PackedMatrix) -> PackedL
     return PackedLinear(matrix, module.bias) if isinstance(module, nn.Linear) else PackedEmbedding(matrix)
 
 
-def _find_sources(
-    tensors: dict[str, nn.Parameter], checkpoint: Checkpoint, prefix: str
-) -> dict[str, Parameter]:
+def _find_sources(tensors: dict[str, nn.Parameter], checkpoint: Checkpoint, prefix: str) -> dict[str, Parameter]:
     """Where each tensor is in the checkpoint.
 
     A tied tensor may be saved under either name. If it is saved under both with different values, the two
@@ -96,9 +91,7 @@ def _find_sources(
     """
 
     def saved_as(name: str) -> str | None:
-        return next(
-            (each for each in (name, name.removeprefix(f"{prefix}.")) if each in checkpoint.shapes), None
-        )
+        return next((each for each in (name, name.removeprefix(f"{prefix}.")) if each in checkpoint.shapes), None)
 
     aliases: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
@@ -120,4 +113,8 @@ def _find_sources(
         for name in names:
             tied = name not in saved or checkpoint.equal(first, saved[name])
             parameters[name] = Parameter(names[0], first) if tied else Parameter(name, saved[name])
+    used = {saved_as(name) for name in tensors}
+    if unused := [name for name, shape in checkpoint.shapes.items() if name not in used and len(shape) == 2]:
+        message = "config.json has no use for %d matrices of the checkpoint, such as %s: they are left out"
+        logging.getLogger("qcompile").warning(message, len(unused), unused[0])
     return parameters

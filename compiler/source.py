@@ -81,9 +81,7 @@ class LocalModel:
         files = [*(folder / name for name in _SMALL_FILES), *self.fetch_shards(folder)]
         # The change time also catches a file that was replaced and given its old modification time.
         stats = {file.name: file.stat() for file in files if file.is_file()}
-        marks = {
-            name: f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for name, stat in stats.items()
-        }
+        marks = {name: f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for name, stat in stats.items()}
         return Source(str(folder), None, None, marks)
 
     def change_since(self, old: Source) -> str | None:
@@ -116,9 +114,7 @@ class HubModel:
             names = _shard_names(folder, weights)
             if not all((folder / name).is_file() for name in names):
                 with self._explained():
-                    huggingface_hub.snapshot_download(
-                        self.repository, revision=folder.name, allow_patterns=names
-                    )
+                    huggingface_hub.snapshot_download(self.repository, revision=folder.name, allow_patterns=names)
             if any((folder / name).is_file() for name in names):
                 break
         return LocalModel(folder).fetch_shards(folder)
@@ -131,12 +127,8 @@ class HubModel:
         if old.model != self.repository:
             return f"the model changed from {old.model} to {self.repository}"
         if old.requested_revision != self.revision:
-            return (
-                f"the revision changed from {old.requested_revision or 'main'} to {self.revision or 'main'}"
-            )
-        config = huggingface_hub.try_to_load_from_cache(
-            self.repository, "config.json", revision=self.revision
-        )
+            return f"the revision changed from {old.requested_revision or 'main'} to {self.revision or 'main'}"
+        config = huggingface_hub.try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
         if isinstance(config, str) and (commit := Path(config).parent.name) != old.revision:
             return f"the model's commit changed from {old.revision} to {commit}"
         return None
@@ -159,9 +151,7 @@ class HubModel:
         except Exception as error:  # The hub's client also lets its HTTP library's errors through.
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:160]
             remedy = "Check the name, the network and your access, or give a local folder"
-            raise ModelError(
-                f"{name} is not a folder, and cannot be downloaded ({cause}). {remedy}"
-            ) from error
+            raise ModelError(f"{name} is not a folder, and cannot be downloaded ({cause}). {remedy}") from error
 
 
 ModelSource = LocalModel | HubModel

@@ -47,9 +47,7 @@ def locked(folder: Path) -> Iterator[None]:
             lock.release()
     except OSError as error:
         cause = error.strerror or error
-        raise CompileError(
-            f"cannot write {folder}: {cause}. Free some space, or choose another -o"
-        ) from error
+        raise CompileError(f"cannot write {folder}: {cause}. Free some space, or choose another -o") from error
 
 
 @contextmanager

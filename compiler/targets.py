@@ -60,9 +60,7 @@ def cpu_level(name: str) -> CpuLevel:
     if name == "host":
         return _best(host.architecture(), host.cpu_features())
     for architecture in ("x86_64", "aarch64"):
-        probe = try_tool(
-            "iree-compile", "module {}", [*_flags(architecture, name), "--compile-to=preprocessing"]
-        )
+        probe = try_tool("iree-compile", "module {}", [*_flags(architecture, name), "--compile-to=preprocessing"])
         if probe.returncode == 0 and not probe.stderr:
             return _best(architecture, frozenset(re.findall(r"\+([\w.-]+)", probe.stdout)))
     raise InputError(
@@ -75,6 +73,4 @@ def _best(architecture: str, features: frozenset[str]) -> CpuLevel:
     for level in CPU_LEVELS.values():
         if level.architecture == architecture and features.issuperset(level.features):
             return level
-    raise InputError(
-        f"{architecture} CPUs are not supported. Pass --target-cpu to compile for x86-64 or aarch64"
-    )
+    raise InputError(f"{architecture} CPUs are not supported. Pass --target-cpu to compile for x86-64 or aarch64")

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import sentencepiece
 import transformers
 
 from qcompile.errors import ModelError
@@ -26,9 +27,7 @@ def save_text_assets(source: Path, config: Any, chat_template: str | None, folde
         backend.no_padding()
         (folder / TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
         eos_ids += _as_list(tokenizer.eos_token_id)
-        special_tokens = {
-            name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
-        }
+        special_tokens = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
         own = tokenizer.chat_template
         chat_template = chat_template or (own.get("default") if isinstance(own, dict) else own)
     else:
@@ -40,6 +39,8 @@ def save_text_assets(source: Path, config: Any, chat_template: str | None, folde
 
 def _load_tokenizer(source: Path, config: Any) -> tuple[Any, Any]:
     try:
+        if (source / "tokenizer.model").is_file() and not (source / "tokenizer.json").is_file():
+            sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model"))  # transformers accepts half of one.
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=False)
         return tokenizer, tokenizer.backend_tokenizer
     except Exception as error:  # The tokenizers library raises plain Exceptions.

@@ -43,6 +43,4 @@ def run_tool(tool: str, source: str, flags: Sequence[str], outputs: Sequence[str
         shutil.rmtree(kept)
         raise
     again = shlex.join([str(tool_path(tool)), *flags, str(kept / "input.mlir"), "-o", str(kept / "output")])
-    raise CompileError(
-        f"{tool} failed: {cause}\nIts input and messages are in {kept}. To reproduce:\n  {again}"
-    )
+    raise CompileError(f"{tool} failed: {cause}\nIts input and messages are in {kept}. To reproduce:\n  {again}")

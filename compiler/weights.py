@@ -39,9 +39,7 @@ def write_weights(path: Path, parameters: list[Parameter], checkpoint: Checkpoin
         index, handle = rt.ParameterIndex(), rt.FileHandle.wrap_fd(spool.fileno())
         for parameter in parameters:
             start = spool.tell()
-            tensor = (
-                checkpoint.read(parameter.source) if isinstance(parameter.source, str) else parameter.source
-            )
+            tensor = checkpoint.read(parameter.source) if isinstance(parameter.source, str) else parameter.source
             if parameter.matrix:
                 for chunk in _packed_chunks(parameter.name, tensor, parameter.matrix):
                     spool.write(chunk.view(np.uint8).data)
@@ -68,7 +66,7 @@ def _finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 def _packed_chunks(name: str, tensor: torch.Tensor, matrix: PackedMatrix) -> Iterator[NDArray[Any]]:
     format = matrix.format
-    for rows in tensor.split(max(1, _WEIGHTS_PER_CHUNK // matrix.inputs // ROW_PADDING) * ROW_PADDING):
+    for rows in torch.split(tensor, max(1, _WEIGHTS_PER_CHUNK // matrix.inputs // ROW_PADDING) * ROW_PADDING):
         rows = _finite(name, rows)
         if format.is_quantized:
             quantized = quantize(rows, format)
@@ -76,7 +74,5 @@ def _packed_chunks(name: str, tensor: torch.Tensor, matrix: PackedMatrix) -> Ite
         else:
             packed = stored_floats = pack_float(rows.numpy(), format)
         if not np.isfinite(stored_floats).all():
-            raise ModelError(
-                f"{name} has values too large for {format.precision}. Use --precision bf16 or fp32"
-            )
+            raise ModelError(f"{name} has values too large for {format.precision}. Use --precision bf16 or fp32")
         yield packed

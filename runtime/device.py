@@ -27,8 +27,7 @@ def _cpu_device(threads: int) -> Any:
 
 def cache_bytes(caches: Sequence[CacheShape], pages: int) -> int:
     return sum(
-        pages * cache.heads * 2 * PAGE_SIZE * cache.head_size * np.dtype(cache.dtype).itemsize
-        for cache in caches
+        pages * cache.heads * 2 * PAGE_SIZE * cache.head_size * np.dtype(cache.dtype).itemsize for cache in caches
     )
 
 
@@ -41,11 +40,10 @@ class CompiledStep:
         parameters.load(str(weights))
         module = rt.VmModule.copy_buffer(instance, vmfb.read_bytes())
         provider = rt.create_io_parameters_module(instance, parameters.create_provider(scope=PARAMETER_SCOPE))
-        self._context = rt.VmContext(
-            instance, [provider, rt.create_hal_module(instance, self._device), module]
-        )
+        self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, self._device), module])
         self._function = module.lookup_function(ENTRY_POINT)
-        self._state = [self._integers([context]), *(self._cache(cache, pages) for cache in caches)]
+        self.caches = [self._cache(cache, pages) for cache in caches]
+        self._state = [self._integers([context]), *self.caches]
 
     def _integers(self, values: ArrayLike) -> Any:
         array = np.ascontiguousarray(values, np.int32)
@@ -74,4 +72,4 @@ class CompiledStep:
         self._context.invoke(self._function, inputs, outputs)
         logits = outputs.get_as_object(0, rt.HalBufferView)
         mapped: NDArray[np.float32] = logits.map().asarray(logits.shape[1:], np.dtype(np.float32))
-        return mapped
+        return mapped.copy()  # Freeing the mapping after its device would crash.

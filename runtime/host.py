@@ -10,13 +10,7 @@ import psutil
 from qcompile.errors import QcompileError
 
 _CPUINFO = Path("/proc/cpuinfo")
-_LLVM_NAMES = {
-    "abm": "lzcnt",
-    "asimddp": "dotprod",
-    "avx512_vnni": "avx512vnni",
-    "avx_vnni": "avxvnni",
-    "bmi1": "bmi",
-}
+_LLVM_NAMES = {"abm": "lzcnt", "asimddp": "dotprod", "avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "bmi1": "bmi"}
 
 
 def architecture() -> str:

@@ -39,12 +39,7 @@ class Result:
 
 class Generation(Job):
     def __init__(
-        self,
-        prompt: EncodedPrompt,
-        settings: Settings,
-        context: int,
-        eos_ids: Collection[int],
-        tokenizer: Any,
+        self, prompt: EncodedPrompt, settings: Settings, context: int, eos_ids: Collection[int], tokenizer: Any
     ) -> None:
         self._prompt_length = len(prompt.tokens)
         self._limit = min(context, self._prompt_length + settings.max_new_tokens)

@@ -130,15 +130,7 @@ class Manifest(msgspec.Struct, frozen=True):
     def compile_command(self, folder: Path) -> str:
         """The command that makes this artifact again from its source model."""
         recipe, revision = self.recipe, self.source.requested_revision
-        words = [
-            "qcompile",
-            "compile",
-            self.source.model,
-            "--precision",
-            recipe.precision,
-            "--lm-head",
-            recipe.lm_head,
-        ]
+        words = ["qcompile", "compile", self.source.model, "--precision", recipe.precision, "--lm-head", recipe.lm_head]
         if "int" in recipe.precision + recipe.lm_head:
             words += ["--group-size", str(recipe.group_size)]
             words += ["--symmetric"] if recipe.zero_point == "none" else ["--zero-point", recipe.zero_point]
@@ -159,11 +151,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    return {
-        str(path.relative_to(folder)): path.stat().st_size
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-    }
+    return {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
 class _Header(msgspec.Struct):

@@ -46,9 +46,7 @@ class Stream(Iterator[str]):
     @property
     def result(self) -> Result:
         if not self._job.done:
-            raise InputError(
-                "the stream has not ended. Read it to its end, or close it, before using `result`"
-            )
+            raise InputError("the stream has not ended. Read it to its end, or close it, before using `result`")
         return self._job.result()
 
 
@@ -92,9 +90,7 @@ class Model:
             )
         self._encoder = PromptEncoder(folder, manifest)
         try:
-            step = CompiledStep(
-                folder / build.vmfb, folder / build.weights, info.caches, pages, context, threads
-            )
+            step = CompiledStep(folder / build.vmfb, folder / build.weights, info.caches, pages, context, threads)
         except (RuntimeError, ValueError, IndexError) as error:
             cause = str(error).partition("\n")[0][:200]
             raise ArtifactError(
@@ -127,20 +123,14 @@ class Model:
     def _generation(self, prompt: Prompt, *given: dict[str, Any]) -> Generation:
         settings = make_settings(self._manifest.text.sampling, *given)
         if settings.stop and not self._encoder.tokenizer:
-            raise InputError(
-                "this model was compiled without a tokenizer, so it cannot look for stop strings"
-            )
+            raise InputError("this model was compiled without a tokenizer, so it cannot look for stop strings")
         encoded = self._encoder.encode(prompt, settings.raw, settings.system)
         self._check_length(len(encoded.tokens), self.context - 1)
-        return Generation(
-            encoded, settings, self.context, self._manifest.text.eos_ids, self._encoder.tokenizer
-        )
+        return Generation(encoded, settings, self.context, self._manifest.text.eos_ids, self._encoder.tokenizer)
 
     def _check_length(self, length: int, most: int) -> None:
         if not 1 <= length <= most:
-            remedy = (
-                "Shorten it, or raise the context (--context)" if length else "It is empty: give some text"
-            )
+            remedy = "Shorten it, or raise the context (--context)" if length else "It is empty: give some text"
             raise InputError(
                 f"the prompt has {length} tokens, and a context of {self.context} takes 1 to {most}. {remedy}"
             )

@@ -81,15 +81,11 @@ class PromptEncoder:
                 "this model was compiled without a tokenizer. Give token ids, or add one and compile again"
             )
         if len(text) > LONGEST_PROMPT:
-            raise InputError(
-                f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it"
-            )
+            raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InputError(
-                f"the prompt is not valid UTF-8 (character {error.start}). Convert it"
-            ) from error
+            raise InputError(f"the prompt is not valid UTF-8 (character {error.start}). Convert it") from error
         encoding = self.tokenizer.encode(text)
         tokens, added = encoding.ids, encoding.special_tokens_mask
         while is_chat and len(tokens) > 1 and added[len(tokens) - 1]:  # The answer must not follow an EOS.

@@ -33,9 +33,7 @@ def make_settings(*layers: Mapping[str, Any]) -> Settings:
     """Later layers override earlier ones. None means not given."""
     given = {name: value for layer in layers for name, value in layer.items() if value is not None}
     if unknown := given.keys() - set(Settings.__struct_fields__):
-        raise InputError(
-            f"unknown setting {min(unknown)!r}. Choose from {', '.join(Settings.__struct_fields__)}"
-        )
+        raise InputError(f"unknown setting {min(unknown)!r}. Choose from {', '.join(Settings.__struct_fields__)}")
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
     for name, value in given.items():

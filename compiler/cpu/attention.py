@@ -90,9 +90,7 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         cache.store([page, head, _VALUES, slot * size], values)
         column.store([0], rotated(key, row, head))
         with code.loop(0, size) as channel:
-            cache.store(
-                [page, head, _KEYS, channel * PAGE_SIZE + slot], column.load([channel]).to(cache.element)
-            )
+            cache.store([page, head, _KEYS, channel * PAGE_SIZE + slot], column.load([channel]).to(cache.element))
         with code.loop(head * heads.shared, (head + 1) * heads.shared) as query_head:
             queries.store([row, query_head, 0], rotated(query, row, query_head) * (scale * LOG2_E))
     return kernel.finish()
@@ -138,16 +136,11 @@ class _Attend:
         with self.code.loop(row + 1, end, carry=state) as other:
             run_end, last = state
             joins = other.equals(run_end) & self.pages.sequences.load([other]).equals(sequence)
-            state[:] = (
-                joins.select(other + 1, run_end),
-                joins.select(last.max(self.pages.position(other)), last),
-            )
+            state[:] = (joins.select(other + 1, run_end), joins.select(last.max(self.pages.position(other)), last))
         return state
 
     def _query(self, index: Value) -> _Query:
-        return _Query(
-            index // self.heads.shared, self.kv_head * self.heads.shared + index % self.heads.shared
-        )
+        return _Query(index // self.heads.shared, self.kv_head * self.heads.shared + index % self.heads.shared)
 
     def _partial(self, query: _Query, column: Index) -> list[Index]:
         return [query.row, self.split, query.head, column]
@@ -210,9 +203,7 @@ class _Attend:
         if size % width:
             self._mix_channels(queries, page, filled, size - size % width, size % width)
 
-    def _mix_channels(
-        self, queries: Sequence[_Query], page: Value, filled: Value, channel: Index, width: int
-    ) -> None:
+    def _mix_channels(self, queries: Sequence[_Query], page: Value, filled: Value, channel: Index, width: int) -> None:
         totals = [
             self.partials.load(self._partial(query, channel), width) * self.decays.load([at])
             for at, query in enumerate(queries)

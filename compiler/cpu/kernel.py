@@ -69,9 +69,7 @@ class Buffer:
             return self.load(indices, lanes)
         type, mask = self.element * lanes, self._inside(indices[-1], lanes)
         operands = f"{self._place(indices)}, {mask}, {self.code.constant(0, type)}"
-        return self.code.value(
-            f"vector.maskedload {operands} : {self.type}, {mask.type}, {type} into {type}", type
-        )
+        return self.code.value(f"vector.maskedload {operands} : {self.type}, {mask.type}, {type} into {type}", type)
 
     def store_chunk(self, indices: Sequence[Index], value: Value) -> None:
         """Store at a multiple of the value's width inside a row. Lanes past the row's end are dropped."""
@@ -147,11 +145,7 @@ class Kernel:
         workgroups = code.value("stream.dispatch.workgroup.count[0] : index", INDEX)
         row_blocks = self.rows.ceil_div(rows)
         total = row_blocks * parts
-        share = (
-            (me, total, workgroups)
-            if uneven
-            else (me * total // workgroups, (me + 1) * total // workgroups, 1)
-        )
+        share = (me, total, workgroups) if uneven else (me * total // workgroups, (me + 1) * total // workgroups, 1)
         with code.loop(*share) as task:
             first = task % row_blocks * rows
             yield task // row_blocks, first, (first + rows).min(self.rows)
@@ -180,9 +174,7 @@ class Kernel:
         arguments = [f"{operand}: !stream.binding" for operand in self._operands]
         arguments += ["%rows: index", *(f"{size}: index" for _, size in self._sizes)]
         arguments += [
-            f"%out{at}: !stream.binding"
-            for at, result in enumerate(self._results)
-            if isinstance(result, TensorType)
+            f"%out{at}: !stream.binding" for at, result in enumerate(self._results) if isinstance(result, TensorType)
         ]
         return f"""
 stream.executable private @{self.name}_kernel {{
@@ -216,8 +208,7 @@ stream.executable private @{self.name}_kernel {{
         types = [f"{operand.type}{_dynamic(operand.sizes)}" for operand in self._operands]
         types += ["index"] * len(sizes)
         returned = [
-            f"{result}{_dynamic(result.sizes if isinstance(result, Tensor) else leading)}"
-            for result in self._results
+            f"{result}{_dynamic(result.sizes if isinstance(result, Tensor) else leading)}" for result in self._results
         ]
         host.emit(
             f"%results:{len(returned)} = flow.dispatch @{self.name}_kernel::@{self.name}[{workgroups}]"

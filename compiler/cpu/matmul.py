@@ -63,9 +63,7 @@ def matmul_kernel(name: str, isa: InstructionSet, leading: Shape, outputs: Seque
     code = kernel.code
     matrix = outputs[0].projections[0].matrix
     if matrix.format.is_quantized:
-        activations = kernel.input_rows(
-            *quantized_shape(matrix.inputs, matrix.format.group_size), element=I32
-        )
+        activations = kernel.input_rows(*quantized_shape(matrix.inputs, matrix.format.group_size), element=I32)
     else:
         activations = kernel.input_rows(matrix.inputs)
     operands = [_declare(kernel, output) for output in outputs]
@@ -118,13 +116,7 @@ def _multiply(
 
 
 def _finish(
-    output: Output,
-    operands: _Operands,
-    writer: RowWriter,
-    products: Buffer,
-    top: Value,
-    count: Value,
-    column: Value,
+    output: Output, operands: _Operands, writer: RowWriter, products: Buffer, top: Value, count: Value, column: Value
 ) -> None:
     """Apply the biases, the gate and the residual to `products`, and write the result."""
     code, chunk = products.code, writer.chunk

@@ -87,10 +87,7 @@ class _Scheduler:
         cache, key, value = write.operands[:3]
         rows, cache_type = call.op.operands[:2]
         size = cache_type.size(-1) // PAGE_SIZE
-        leading, heads = (
-            rows.shape[:-1],
-            Heads(rows.size(-1) // size, cache_type.size(1), size, cache_type.element),
-        )
+        leading, heads = (rows.shape[:-1], Heads(rows.size(-1) // size, cache_type.size(1), size, cache_type.element))
 
         angles = []
         turned_query, turned_key = (self.graph.producer(each, "rotary") for each in (query, key))
@@ -103,14 +100,10 @@ class _Scheduler:
             [query, key, value, *angles, cache, *places],
         )
         write.result.replace_all_uses_with(cache)
-        (partials,) = self.graph.launch(
-            "attend", attend_kernel, (self.isa, leading, heads), [queries, cache, *places]
-        )
+        (partials,) = self.graph.launch("attend", attend_kernel, (self.isa, leading, heads), [queries, cache, *places])
         group_size = self._wanted_group_size(call)
         label = "combine_quantize" if group_size else "combine"
-        results = self.graph.launch(
-            label, combine_kernel, (leading, heads, group_size), [partials, places[0]]
-        )
+        results = self.graph.launch(label, combine_kernel, (leading, heads, group_size), [partials, places[0]])
         self._provide(call, results[-1], group_size)
 
     def _matmuls(self, first: Call) -> None:
@@ -138,9 +131,7 @@ class _Scheduler:
             (source,) = self.graph.launch("quantize", quantize_kernel, arguments, [source])
         outputs = tuple(chain.output for chain in chains)
         operands = [source, *(operand for chain in chains for operand in chain.operands)]
-        results = self.graph.launch(
-            _label(outputs), matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands
-        )
+        results = self.graph.launch(_label(outputs), matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands)
         for chain, result in zip(chains, results, strict=True):
             self._provide(chain.last, result, chain.output.group_size)
 

@@ -70,10 +70,7 @@ class Tile:
             with code.loop(start // 8, (start + run) // 8, carry=sums) as step:
                 weights = [self._codes(dot, panel, group, step) for panel in self.panels]
                 activations = [
-                    (
-                        self.activations.load([row, group, step * 2]),
-                        self.activations.load([row, group, step * 2 + 1]),
-                    )
+                    (self.activations.load([row, group, step * 2]), self.activations.load([row, group, step * 2 + 1]))
                     for row in self.rows
                 ]
                 dot.add(sums, weights, activations)

@@ -7,12 +7,7 @@ generates the code. A target's scheduler then decides which of the named ops sha
 from torch.fx import GraphModule
 
 from qcompile.compiler.fusion.cleanup import cancel_reshapes, drop_identities, hoist_row_selection
-from qcompile.compiler.fusion.patterns import (
-    fuse_gated_activation,
-    fuse_residual_add,
-    fuse_rms_norm,
-    fuse_rotary,
-)
+from qcompile.compiler.fusion.patterns import fuse_gated_activation, fuse_residual_add, fuse_rms_norm, fuse_rotary
 
 _REWRITES = (
     drop_identities,

@@ -25,11 +25,7 @@ def drop_identities(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target == aten._assert_tensor_metadata.default:
             graph.erase_node(node)
-        elif (
-            node.target in (*_COPIES, aten.slice.Tensor)
-            and shape(node)
-            and shape(node) == shape(node.args[0])
-        ):
+        elif node.target in (*_COPIES, aten.slice.Tensor) and shape(node) and shape(node) == shape(node.args[0]):
             node.replace_all_uses_with(node.args[0])
 
 

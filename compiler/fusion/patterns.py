@@ -15,12 +15,7 @@ def fuse_rms_norm(graph: Graph) -> None:
     normalized = (aten.mul.Tensor, _X, (aten.rsqrt.default, (aten.add.Tensor, variance, Name("epsilon"))))
     for node, found in matches(graph, (aten.mul.Tensor, Name("weight"), normalized)):
         rows = shape(found["x"])
-        if (
-            rows
-            and len(rows) > 1
-            and shape(found["weight"]) == rows[-1:]
-            and isinstance(found["epsilon"], float)
-        ):
+        if rows and len(rows) > 1 and shape(found["weight"]) == rows[-1:] and isinstance(found["epsilon"], float):
             replace(node, ops.rms_norm, found["x"], found["weight"], found["epsilon"])
 
 
@@ -50,9 +45,9 @@ def fuse_rotary(graph: Graph) -> None:
         if not source or not heads or shape(source["rows"]) != shape(node) or len(found["halves"]) != 2:
             continue
         halves = match((aten.neg.default, second), found["halves"][0]), match(first, found["halves"][1])
-        if halves[0] == halves[1] == {"x": found["x"], "half": int(heads[3]) / 2} and shape(
-            found["cos"]
-        ) == shape(found["sin"]) == (1, *heads[2:]):
+        if halves[0] == halves[1] == {"x": found["x"], "half": int(heads[3]) / 2} and shape(found["cos"]) == shape(
+            found["sin"]
+        ) == (1, *heads[2:]):
             replace(node, ops.rotary, source["rows"], found["cos"], found["sin"])
 
 

@@ -237,9 +237,7 @@ class Code:
         return self.value(f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {result}', result)
 
     @contextmanager
-    def loop(
-        self, start: Index, stop: Index, step: Index = 1, carry: list[Value] | None = None
-    ) -> Iterator[Value]:
+    def loop(self, start: Index, stop: Index, step: Index = 1, carry: list[Value] | None = None) -> Iterator[Value]:
         """A counted loop. Assign to the items of `carry` inside; afterwards they hold the results."""
         index = Value(self, self.name(), INDEX)
         head = f"scf.for {index} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"

@@ -9,14 +9,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
-from qcompile.compiler.mlir.calls import (
-    FORWARD,
-    OP_ATTRIBUTE,
-    Operation,
-    append_text,
-    functions,
-    parameter_names,
-)
+from qcompile.compiler.mlir.calls import FORWARD, OP_ATTRIBUTE, Operation, append_text, functions, parameter_names
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,9 @@ class Call:
         return self.operation.result
 
 
-_program_order = cmp_to_key(lambda first, second: -1 if first.is_before_in_block(second) else 1)
+@cmp_to_key
+def _program_order(first: Any, second: Any) -> int:
+    return -1 if first.is_before_in_block(second) else 1
 
 
 class CallGraph:
@@ -44,9 +39,7 @@ class CallGraph:
         defined = functions(module)
         self._forward = defined[FORWARD]
         self._block = self._forward.regions[0].blocks[0]
-        self._ops = {
-            name: Operation.of(each) for name, each in defined.items() if OP_ATTRIBUTE in each.attributes
-        }
+        self._ops = {name: Operation.of(each) for name, each in defined.items() if OP_ATTRIBUTE in each.attributes}
         self._kernels: dict[tuple[object, ...], Any] = {}
 
     def _call(self, operation: Any) -> Call | None:
@@ -102,9 +95,7 @@ class CallGraph:
 
     def generated_ops(self) -> Counter[str]:
         """What is left to IREE's code generation: custom ops by kind, and all other linalg ops."""
-        others = (
-            op.operation.name for op in self._block.operations if op.operation.name.startswith("linalg.")
-        )
+        others = (op.operation.name for op in self._block.operations if op.operation.name.startswith("linalg."))
         return Counter([*(call.op.kind for call in self.calls()), *others])
 
     def matrix_readers(self) -> dict[str, str]:

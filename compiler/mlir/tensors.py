@@ -59,9 +59,7 @@ def define_tensor(code: Code, op: str, type: TensorType) -> Tensor:
     return Tensor(code, code.define(op), type)
 
 
-def function_text(
-    name: str, arguments: Sequence[Tensor], results: Sequence[Tensor], attributes: str = ""
-) -> str:
+def function_text(name: str, arguments: Sequence[Tensor], results: Sequence[Tensor], attributes: str = "") -> str:
     """A private function whose body is the code that computed `results`."""
     signature = ", ".join(f"{argument}: {argument.type}" for argument in arguments)
     types = ", ".join(str(result.type) for result in results)
@@ -119,8 +117,5 @@ def loop_index(code: Code, position: int) -> Value:
 def tabulate(code: Code, sizes: Sequence[Index], body: Callable[..., Value], element: Type = F32) -> Tensor:
     """The tensor whose element at each index is `body(*index)`."""
     return generic(
-        "->...",
-        [],
-        empty(code, sizes, element),
-        lambda: body(*(loop_index(code, at) for at in range(len(sizes)))),
+        "->...", [], empty(code, sizes, element), lambda: body(*(loop_index(code, at) for at in range(len(sizes))))
     )

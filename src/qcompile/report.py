@@ -11,9 +11,7 @@ from qcompile.runtime.manifest import Build, Manifest
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Columns aligned to the left."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows
-    )
+    lines = ("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
 
 
@@ -70,10 +68,7 @@ def as_text(manifest: Manifest) -> str:
     build, source = manifest.builds[0], manifest.source
     facts = [
         ("model", source.model + (f" at {source.revision}" if source.revision else "")),
-        (
-            "target",
-            f"{build.options.target}, {build.options.architecture}, IREE {build.options.iree_version}",
-        ),
+        ("target", f"{build.options.target}, {build.options.architecture}, IREE {build.options.iree_version}"),
         *_overview(manifest),
         *(("note", note) for note in build.notes),
     ]
@@ -91,7 +86,7 @@ def as_text(manifest: Manifest) -> str:
         )
         for each in manifest.model.layers
     ]
-    sections = (
+    sections: tuple[Sequence[Sequence[object]], ...] = (
         facts,
         [("op", "per step", "code"), *work],
         [("layer", "shape", "precision", "size", "kernel"), *layers],

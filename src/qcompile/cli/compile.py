@@ -41,20 +41,11 @@ _build_options = options(
         default="host",
         help="A level (avx512-vnni, avx-vnni, avx2, arm-i8mm, arm-dotprod) or an LLVM CPU name.  [default: host]",
     ),
-    click.option(
-        "--kernels", type=choice("tuned", "reference"), help="reference is plain linalg.  [default: tuned]"
-    ),
-    click.option(
-        "--iree-flag", "iree_flags", metavar="FLAG", multiple=True, help="For iree-compile. Repeatable."
-    ),
+    click.option("--kernels", type=choice("tuned", "reference"), help="reference is plain linalg.  [default: tuned]"),
+    click.option("--iree-flag", "iree_flags", metavar="FLAG", multiple=True, help="For iree-compile. Repeatable."),
     click.option("--dump-executables", is_flag=True, help="Keep each kernel's source and assembly in ir/."),
     click.option(
-        "-v",
-        "--verbose",
-        is_flag=True,
-        expose_value=False,
-        callback=_be_verbose,
-        help="Show each command that runs.",
+        "-v", "--verbose", is_flag=True, expose_value=False, callback=_be_verbose, help="Show each command that runs."
     ),
 )
 
@@ -65,15 +56,11 @@ _build_options = options(
 @click.option("--group-size", type=int, help="Weights that share a scale.  [default: 64]")
 @click.option("--symmetric", is_flag=True, help="Store no zero points.")
 @click.option("--zero-point", type=choice("int", "float"), help="[default: int]")
-@click.option(
-    "--lm-head", type=PRECISION, help="Of the head and embedding.  [default: int8, or a float --precision]"
-)
+@click.option("--lm-head", type=PRECISION, help="Of the head and embedding.  [default: int8, or a float --precision]")
 @click.option("--target", metavar="TARGET", default="llvm-cpu", show_default=True)
 @_build_options
 @click.option("--revision", help="A branch, tag or commit of a hub model.")
-@click.option(
-    "--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Replaces the model's."
-)
+@click.option("--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Replaces the model's.")
 @click.option("-o", "--output", metavar="DIR", help="[default: artifacts/NAME-PRECISION-TARGET]")
 @click.option("--force", is_flag=True, help="Compile even if the artifact is up to date.")
 def compile_command(model: str, **given: Any) -> None:

@@ -24,9 +24,7 @@ def inspect_command(artifact: Path, stage: str | None, as_json: bool) -> None:
     if stage:
         name = IR_FILES.get(stage, manifest.builds[0].compiled_ir)
         if damage := manifest.damage(artifact, [name]):
-            raise ArtifactError(
-                f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`"
-            )
+            raise ArtifactError(f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`")
         click.echo((artifact / name).read_bytes(), nl=False)
     else:
         click.echo(json.dumps(report.as_json(manifest), indent=1) if as_json else report.as_text(manifest))

@@ -14,9 +14,7 @@ from qcompile.cli.compile import PRECISION, options
 from qcompile.errors import InputError
 
 load_options = options(
-    click.option(
-        "--context", type=int, help="Tokens of prompt and answer.  [default: the model's, at most 4096]"
-    ),
+    click.option("--context", type=int, help="Tokens of prompt and answer.  [default: the model's, at most 4096]"),
     click.option("--threads", type=int, help="[default: one per physical core]"),
 )
 
@@ -35,12 +33,8 @@ load_options = options(
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
 @click.option("--stop", metavar="TEXT", multiple=True, help="End before this text. Repeatable.")
 @load_options
-@click.option(
-    "--precision", type=PRECISION, help="If a model is given: what to compile it to.  [default: int4]"
-)
-@click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON object at the end, instead of streaming."
-)
+@click.option("--precision", type=PRECISION, help="If a model is given: what to compile it to.  [default: int4]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end, instead of streaming.")
 def run_command(
     artifact_or_model: str,
     prompt: str | None,
@@ -81,9 +75,7 @@ def _artifact(name: str, precision: str | None) -> Path:
     if not is_artifact or (path / "config.json").exists():
         return qcompile.compile(name, precision or "int4")
     if precision:
-        raise InputError(
-            f"{name} is already compiled, so --precision does not apply. Drop it, or give the model"
-        )
+        raise InputError(f"{name} is already compiled, so --precision does not apply. Drop it, or give the model")
     return path
 
 

@@ -1,0 +1,68 @@
+import shutil
+
+import hypothesis
+import pytest
+from click.testing import CliRunner
+
+import qcompile
+from qcompile.cli import main
+from tiny import save_llama, save_sentencepiece
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Llama with a SentencePiece tokenizer, a chat template and two EOS ids."""
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    save_llama(folder, eos_token_id=[2, 7], max_position_embeddings=2048)
+    save_sentencepiece(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_artifact(tiny_model, tmp_path_factory):
+    """The default recipe. Shared by all tests: change only `artifact_copy`."""
+    return qcompile.compile(tiny_model, output=tmp_path_factory.mktemp("artifacts") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_artifact):
+    return qcompile.load(tiny_artifact)
+
+
+@pytest.fixture
+def artifact_copy(tiny_artifact, tmp_path):
+    return shutil.copytree(tiny_artifact, tmp_path / "artifact")
+
+
+@pytest.fixture
+def model_copy(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs the command in an empty folder, and checks its exit status. A traceback fails the test."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0, stdin=None):
+        result = CliRunner().invoke(main, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli):
+    """Runs a command that must fail, and returns its message, which must be one line."""
+
+    def run(*arguments, stdin=None):
+        result = cli(*arguments, status=1, stdin=stdin)
+        message = result.stderr.splitlines()[-1]
+        assert message.startswith("Error: ") and not result.stdout
+        return message
+
+    return run

@@ -1,0 +1,68 @@
+"""Compiles generated kernels on their own, and runs them on NumPy arrays."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+import iree.runtime as rt
+import numpy as np
+import pytest
+from iree.compiler import ir
+
+from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
+from qcompile.compiler.mlir.calls import append_text, functions
+from qcompile.compiler.targets import CPU_LEVELS
+from qcompile.compiler.tools import run_tool
+from qcompile.runtime import host
+
+ARM_RUNNER = shlex.split(os.environ.get("QCOMPILE_TEST_ARM_RUNNER", ""))
+"""A command that runs an aarch64 `iree-run-module` under emulation. `.ci/run` sets one up."""
+
+
+def host_runs(level):
+    level = CPU_LEVELS[level]
+    return level.architecture == host.architecture() and host.cpu_features() >= set(level.features)
+
+
+class Kernels:
+    """Always compiles. Calling a kernel skips the test if nothing here can run it."""
+
+    def __init__(self, level, texts):
+        with ir.Context(), ir.Location.unknown():
+            module = ir.Module.parse(WORKERS_INITIALIZER)
+            for text in texts:
+                append_text(module, [text])
+            for function in functions(module).values():
+                del function.attributes["sym_visibility"]
+            self._source = str(module)
+        self._folder = tempfile.TemporaryDirectory()
+        self._compile(level)
+        if level == "avx-vnni" and not host_runs(level) and host_runs("avx512-vnni"):
+            self._compile("avx512-vnni")  # It has the same 256-bit instruction, in another encoding.
+
+    def _compile(self, level):
+        self._level, self._vmfb = level, Path(self._folder.name, f"{level}.vmfb")
+        run_tool("iree-compile", self._source, CPU_LEVELS[level].iree_flags, [f"-o={self._vmfb}"])
+
+    def __call__(self, name, *arrays, results=1):
+        arrays = [np.ascontiguousarray(array) for array in arrays]
+        if host_runs(self._level):
+            module = rt.load_vm_flatbuffer(self._vmfb.read_bytes(), driver="local-task")
+            found = module[name](*arrays)
+            found = [np.array(each.to_host()) for each in (found if results > 1 else [found])]
+        elif ARM_RUNNER and CPU_LEVELS[self._level].architecture == "aarch64":
+            found = self._emulate(name, arrays, results)
+        else:
+            pytest.skip(f"compiled for {self._level}, which this CPU cannot run")
+        return found if results > 1 else found[0]
+
+    def _emulate(self, name, arrays, results):
+        paths = [Path(self._folder.name, f"{at}.npy") for at in range(len(arrays) + results)]
+        for path, array in zip(paths, arrays, strict=False):
+            np.save(path, array)
+        flags = [f"--module={self._vmfb}", f"--function={name}", "--device=local-sync"]
+        flags += [f"--{'input' if at < len(arrays) else 'output'}=@{path}" for at, path in enumerate(paths)]
+        subprocess.run([*ARM_RUNNER, *flags], check=True, stdout=subprocess.DEVNULL)
+        return [np.load(path) for path in paths[len(arrays) :]]

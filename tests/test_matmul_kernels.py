@@ -1,0 +1,118 @@
+"""The tuned matmul and norm kernels against NumPy, on every instruction set."""
+
+import numpy as np
+import pytest
+
+from kernel_harness import Kernels
+from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel
+from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
+from qcompile.compiler.cpu.matmul import Output, Projection, matmul_kernel
+from qcompile.compiler.layout import PackedMatrix, QuantizedWeight, pack_float, pack_quantized
+from qcompile.runtime.formats import WeightFormat
+
+INT4, INT8 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int")
+FORMATS = [
+    INT4,
+    WeightFormat("int4", 32, "float"),
+    WeightFormat("int4", 128, "none"),
+    INT8,
+    WeightFormat("int8", 32, "none"),
+    WeightFormat("int8", 128, "float"),
+    WeightFormat("fp16"),
+]
+OUTPUTS, INPUTS, ROWS = 100, 200, (None,)
+
+
+def random_weight(matrix, random):
+    """The packed matrix, and the floats that it stands for. Codes and zero points use their whole range."""
+    format = matrix.format
+    if not format.is_quantized:
+        dense = random.normal(size=(matrix.outputs, matrix.inputs)).astype(np.float16).astype(np.float32)
+        return pack_float(dense, format), dense
+    top, groups = 2**format.bits - 1, (matrix.outputs, matrix.groups)
+    codes = random.integers(0, top + 1, (*groups, format.group_size), np.uint8)
+    codes[0], codes[1] = 0, top
+    scale = (random.uniform(0.5, 2, groups) / top).astype(np.float16)
+    points = {
+        "int": random.integers(0, top + 1, groups),
+        "float": random.uniform(0, top, groups),
+        "none": np.full(groups, (top + 1) // 2),
+    }[format.zero_point].astype(np.float16)
+    dense = (codes - points[..., None].astype(np.float64)) * scale[..., None]
+    packed = pack_quantized(QuantizedWeight(codes, scale, points), format)
+    return packed, dense.reshape(matrix.outputs, -1)[:, : matrix.inputs]
+
+
+def rounded(rows, group_size):
+    """Rows as a matmul sees them: in int8, with a scale for each group."""
+    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % group_size)))
+    groups = padded.reshape(len(rows), -1, group_size).astype(np.float64)
+    scale = np.abs(groups).max(-1, keepdims=True).clip(1e-30) / 127
+    return (np.rint(groups / scale) * scale).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def assert_close(found, expected, tolerance):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def plain_matmul(level, matrix):
+    group = matrix.format.group_size
+    texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, [Output((Projection(matrix),))])]
+    kernels = Kernels(level, [*texts, quantize_kernel("quantize", ROWS, matrix.inputs, group)] if group else texts)
+    return lambda rows, packed: kernels("matmul", kernels("quantize", rows) if group else rows, packed)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def level(request):
+    return request.param
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_matmul(level, format):
+    random, matrix, group = np.random.default_rng(0), PackedMatrix(format, OUTPUTS, INPUTS), format.group_size
+    multiply = plain_matmul(level, matrix)
+    packed, dense = random_weight(matrix, random)
+
+    # 79 rows use every tile height. Rows of equal extremes would saturate a 16-bit sum.
+    rows = random.normal(size=(79, INPUTS)).astype(np.float32)
+    rows[0], rows[1], rows[2] = 3, -3, 0
+    product = multiply(rows, packed)
+    assert_close(product, (rounded(rows, group) if group else rows) @ dense.T, 1e-5)
+    assert_close(multiply(np.eye(INPUTS, dtype=np.float32), packed), dense.T, 1e-5)
+    for count in (1, 3, 6):
+        np.testing.assert_array_equal(multiply(rows[5 : 5 + count], packed), product[5 : 5 + count])
+
+    rows[0, 70], rows[1, 199] = np.nan, np.inf  # Rounding to int8 must not hide these.
+    assert np.isfinite(multiply(rows[:3], packed)).sum(axis=1).tolist() == [0, 0, OUTPUTS]
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_fused_mlp(level, activation):
+    """norm + quantize | gate, up, biases, activation + quantize | down + residual"""
+    random, isa, hidden = np.random.default_rng(1), INSTRUCTION_SETS[level], 192
+    matrices = PackedMatrix(INT4, hidden, INPUTS), PackedMatrix(INT8, hidden, INPUTS)
+    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, group_size=64)
+    down = Output((Projection(PackedMatrix(INT4, INPUTS, hidden)),), has_residual=True)
+    kernels = Kernels(
+        level,
+        [
+            rms_norm_kernel("norm", ROWS, INPUTS, 0.1, 64),
+            matmul_kernel("gated", isa, ROWS, [gated]),
+            matmul_kernel("down", isa, ROWS, [down]),
+        ],
+    )
+    (gate_packed, gate), (up_packed, up) = (random_weight(each, random) for each in matrices)
+    down_packed, down_dense = random_weight(down.projections[0].matrix, random)
+    shapes = (11, INPUTS), INPUTS, hidden, hidden
+    rows, weight, gate_bias, up_bias = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    quantized = kernels("gated", kernels("norm", rows, weight), gate_packed, up_packed, gate_bias, up_bias)
+    found = kernels("down", quantized, down_packed, rows * 100)
+
+    normed = rounded(rows / np.sqrt((rows**2).mean(-1, keepdims=True) + 0.1) * weight, 64)
+    x = normed @ gate.T + gate_bias
+    if activation == "silu":
+        activated = x / (1 + np.exp(-x))
+    else:
+        activated = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    assert_close(found, rounded(activated * (normed @ up.T + up_bias), 64) @ down_dense.T + rows * 100, 1e-3)
