@@ -27,8 +27,9 @@ class Rope:
             # Past the model's length its base grows, which scales each frequency by a power of one stretch.
             factor, length = config.rope_parameters["factor"], config.max_position_embeddings
             self.tensors["powers"] = torch.linspace(0, -1, len(self.module.inv_freq))
-            self._for_context = lambda context: self.module.original_inv_freq * torch.pow(
-                (context.float() * (factor / length) - (factor - 1)).clamp_min(1), self.module.powers
+            self._for_context = lambda context: (
+                self.module.original_inv_freq
+                * torch.pow((context.float() * (factor / length) - (factor - 1)).clamp_min(1), self.module.powers)
             )
         elif rope_type == "longrope":
             limit = config.rope_parameters["original_max_position_embeddings"]

@@ -13,6 +13,7 @@ from qcompile.runtime import host
 
 TARGETS = ("llvm-cpu",)
 _DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
+_STACK_FLAG = "--iree-llvmcpu-stack-allocation-limit=128kib"  # A worker's stack. A matmul uses up to 82 KiB.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,11 @@ class CpuLevel:
     @property
     def iree_flags(self) -> list[str]:
         features = ",".join(f"+{feature}" for feature in self.features)
-        return [*_flags(self.architecture, self.llvm_cpu), f"--iree-llvmcpu-target-cpu-features={features}"]
+        return [
+            *_flags(self.architecture, self.llvm_cpu),
+            _STACK_FLAG,
+            f"--iree-llvmcpu-target-cpu-features={features}",
+        ]
 
 
 def _flags(architecture: str, cpu: str) -> list[str]:

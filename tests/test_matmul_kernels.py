@@ -7,6 +7,7 @@ from kernel_harness import Kernels
 from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.cpu.matmul import Output, Projection, matmul_kernel
+from qcompile.compiler.cpu.panels import activation_group_size
 from qcompile.compiler.layout import PackedMatrix, QuantizedWeight, pack_float, pack_quantized
 from qcompile.runtime.formats import WeightFormat
 
@@ -56,7 +57,7 @@ def assert_close(found, expected, tolerance):
 
 
 def plain_matmul(level, matrix):
-    group = matrix.format.group_size
+    group = activation_group_size(matrix.format)
     texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, [Output((Projection(matrix),))])]
     kernels = Kernels(level, [*texts, quantize_kernel("quantize", ROWS, matrix.inputs, group)] if group else texts)
     return lambda rows, packed: kernels("matmul", kernels("quantize", rows) if group else rows, packed)
@@ -69,17 +70,21 @@ def level(request):
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_matmul(level, format):
-    random, matrix, group = np.random.default_rng(0), PackedMatrix(format, OUTPUTS, INPUTS), format.group_size
+    random, matrix, group = (
+        np.random.default_rng(0),
+        PackedMatrix(format, OUTPUTS, INPUTS),
+        activation_group_size(format),
+    )
     multiply = plain_matmul(level, matrix)
     packed, dense = random_weight(matrix, random)
 
-    # 79 rows use every tile height. Rows of equal extremes would saturate a 16-bit sum.
+    # 79 rows are two tasks, the second with a short last tile. Rows of equal extremes would saturate a 16-bit sum.
     rows = random.normal(size=(79, INPUTS)).astype(np.float32)
     rows[0], rows[1], rows[2] = 3, -3, 0
     product = multiply(rows, packed)
     assert_close(product, (rounded(rows, group) if group else rows) @ dense.T, 1e-5)
     assert_close(multiply(np.eye(INPUTS, dtype=np.float32), packed), dense.T, 1e-5)
-    for count in (1, 3, 6):
+    for count in (1, 3, 7, 8, 9):
         np.testing.assert_array_equal(multiply(rows[5 : 5 + count], packed), product[5 : 5 + count])
 
     rows[0, 70], rows[1, 199] = np.nan, np.inf  # Rounding to int8 must not hide these.
@@ -90,7 +95,7 @@ def test_matmul(level, format):
 def test_fused_mlp(level, activation):
     """norm + quantize | gate, up, biases, activation + quantize | down + residual"""
     random, isa, hidden = np.random.default_rng(1), INSTRUCTION_SETS[level], 192
-    matrices = PackedMatrix(INT4, hidden, INPUTS), PackedMatrix(INT8, hidden, INPUTS)
+    matrices = PackedMatrix(INT4, hidden, INPUTS), PackedMatrix(WeightFormat("int4", 64, "float"), hidden, INPUTS)
     gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, group_size=64)
     down = Output((Projection(PackedMatrix(INT4, INPUTS, hidden)),), has_residual=True)
     kernels = Kernels(

@@ -53,7 +53,7 @@ def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> s
     kernel = Kernel(name, leading)
     source = kernel.input_rows(width)
     writer = RowWriter(kernel, width, group_size)
-    with kernel.tasks(1, ROWS_PER_TASK) as (_, first, end), kernel.code.loop(first, end) as row:
+    with kernel.tasks(1, ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
         writer.copy_row(row, source)
     return kernel.finish()
 
@@ -64,7 +64,7 @@ def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group
     code = kernel.code
     source, weight = kernel.input_rows(width), kernel.input_vector(width)
     writer = RowWriter(kernel, width, group_size)
-    with kernel.tasks(1, ROWS_PER_TASK) as (_, first, end), code.loop(first, end) as row:
+    with kernel.tasks(1, ROWS_PER_TASK) as task, code.loop(task.first, task.end) as row:
         squares = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
         with code.loop(0, width, _FLOAT_CHUNK, carry=squares) as column:
             values = source.load_chunk([row, column], _FLOAT_CHUNK)

@@ -20,6 +20,8 @@ from qcompile.runtime.paging import PAGE_SIZE
 _SPLITS = 8
 _SEGMENT = 2 * PAGE_SIZE
 _QUERIES_PER_TASK = 48
+_LINE_BITS = 512
+_KEYS_AHEAD = 16 * PAGE_SIZE
 _MASKED = -1e30
 _KEYS, _VALUES = 0, 1
 
@@ -73,7 +75,7 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
     cache = kernel.input(heads.cache, updated=True)
     pages = _Pages(kernel)
     queries = kernel.output_rows(heads.queries, size)
-    column = kernel.scratch(size)
+    column = kernel.scratch(size, element=cache.element)
 
     def rotated(source: Buffer, row: Value, head: Value) -> Value:
         vector = source.load([row, head * size], size)
@@ -83,14 +85,17 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         first, second = vector.split(size // 2)
         return vector.fma(cos, concatenate([-second, first]) * sin)
 
-    with kernel.tasks(heads.kv, PAGE_SIZE) as (head, first, end), code.loop(first, end) as row:
-        position = pages.position(row)
+    with kernel.tasks(heads.kv, PAGE_SIZE) as task, code.loop(task.first, task.end) as row:
+        head, position = task.part, pages.position(row)
         page, slot = pages.page(row, position), position % PAGE_SIZE
+        for source, count in ((query, heads.shared), (key, 1), (value, 1)):
+            with code.loop(head * count * size, (head + 1) * count * size, _LINE_BITS // F32.bits) as channel:
+                source.prefetch([row + 2, channel])
         values = value.load([row, head * size], size).to(cache.element)
         cache.store([page, head, _VALUES, slot * size], values)
-        column.store([0], rotated(key, row, head))
+        column.store([0], rotated(key, row, head).to(cache.element))
         with code.loop(0, size) as channel:
-            cache.store([page, head, _KEYS, channel * PAGE_SIZE + slot], column.load([channel]).to(cache.element))
+            cache.store([page, head, _KEYS, channel * PAGE_SIZE + slot], column.load([channel]))
         with code.loop(head * heads.shared, (head + 1) * heads.shared) as query_head:
             queries.store([row, query_head, 0], rotated(query, row, query_head) * (scale * LOG2_E))
     return kernel.finish()
@@ -120,11 +125,11 @@ class _Attend:
         self.decays = kernel.scratch(max(isa.attention_heights))
 
         rows = max(1, _QUERIES_PER_TASK // heads.shared)
-        with kernel.tasks(_SPLITS * heads.kv, rows, uneven=True) as (part, first, end):
-            self.split, self.kv_head = part // heads.kv, part % heads.kv
-            done = [first]
-            with self.code.loop(first, end, carry=done) as row:
-                run_end, last_position = self._run(row, end)
+        with kernel.tasks(_SPLITS * heads.kv, rows, uneven=True) as task:
+            self.split, self.kv_head = task.part // heads.kv, task.part % heads.kv
+            done = [task.first]
+            with self.code.loop(task.first, task.end, carry=done) as row:
+                run_end, last_position = self._run(row, task.end)
                 with self.code.when(row.equals(done[0]) & (self.split * _SEGMENT <= last_position)):
                     self._attend_run(row, run_end, last_position)
                 done[0] = run_end
@@ -176,7 +181,12 @@ class _Attend:
         with code.loop(0, PAGE_SIZE, width) as slot:
             scores = [code.constant(0.0, F32 * width)] * len(queries)
             with code.loop(0, self.heads.size, carry=scores) as channel:
-                keys = self.cache.load([page, self.kv_head, _KEYS, channel * PAGE_SIZE + slot], width).to(F32)
+                offset = channel * PAGE_SIZE + slot
+                keys = self.cache.load([page, self.kv_head, _KEYS, offset], width).to(F32)
+                if len(queries) < max(self.isa.attention_heights):  # A full tile waits on arithmetic instead.
+                    for line in range(0, width, _LINE_BITS // self.cache.element.bits):
+                        self.cache.prefetch([page, self.kv_head, _KEYS, offset + (line + _KEYS_AHEAD)])
+                        self.cache.prefetch([page, self.kv_head, _VALUES, offset + line])
                 for at, query in enumerate(queries):
                     scores[at] = keys.fma(self.queries.load([query.row, query.head, channel]), scores[at])
             for at, score in enumerate(scores):
@@ -230,7 +240,7 @@ def combine_kernel(name: str, leading: Shape, heads: Heads, group_size: int) -> 
     result = kernel.output_rows(heads.queries * size)
     writer = RowWriter(kernel, result.width, group_size) if group_size else None
 
-    with kernel.tasks(1, ROWS_PER_TASK) as (_, first, end), code.loop(first, end) as row:
+    with kernel.tasks(1, ROWS_PER_TASK) as task, code.loop(task.first, task.end) as row:
         splits = (positions.load([row]).to(INDEX) // _SEGMENT + 1).min(_SPLITS)
         with code.loop(0, heads.queries) as head:
             largest = [code.constant(_MASKED, F32)]

@@ -19,7 +19,7 @@ class Dot:
     signed_bytes = False
     """Whether 8-bit codes must be given as `code - 128`."""
     longest_run: int | None = None
-    """How many 4-bit inputs may be added before `finish`, if there is a limit."""
+    """How many inputs may be added before `finish`, if there is a limit."""
 
     def __init__(self, code: Code, lanes: int, bits: int, rows: int, panels: int) -> None:
         self.code, self.lanes, self.bits, self.rows, self.panels = code, lanes, bits, rows, panels
@@ -124,6 +124,8 @@ class InstructionSet:
     dot: type[Dot]
     matmul_tiles: dict[int, int]
     """Panels per tile for each number of rows, tallest first, chosen to fit the registers."""
+    staged_tile: tuple[int, int]
+    """Rows and panels per tile when there are more rows than that."""
     attention_heights: tuple[int, ...]
     """Queries per tile, tallest first."""
     attention_width: int
@@ -134,9 +136,9 @@ _TILES_16_REGISTERS = {4: 1, 2: 2, 1: 4}
 _TILES_NEON = {4: 1, 2: 2, 1: 2}
 
 INSTRUCTION_SETS = {
-    "avx512-vnni": InstructionSet(16, Vnni, {8: 2, 4: 4, 2: 4, 1: 4}, (6, 4, 3, 2, 1), 64),
-    "avx-vnni": InstructionSet(8, Vnni, _TILES_16_REGISTERS, (6, 3, 2, 1), 16),
-    "avx2": InstructionSet(8, Avx2, _TILES_16_REGISTERS, (6, 3, 2, 1), 16),
-    "arm-i8mm": InstructionSet(4, Smmla, _TILES_NEON, (6, 3, 2, 1), 16),
-    "arm-dotprod": InstructionSet(4, Sdot, _TILES_NEON, (6, 3, 2, 1), 16),
+    "avx512-vnni": InstructionSet(16, Vnni, {8: 2, 4: 4, 2: 4, 1: 4}, (4, 4), (6, 4, 3, 2, 1), 64),
+    "avx-vnni": InstructionSet(8, Vnni, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16),
+    "avx2": InstructionSet(8, Avx2, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16),
+    "arm-i8mm": InstructionSet(4, Smmla, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16),
+    "arm-dotprod": InstructionSet(4, Sdot, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16),
 }

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from qcompile.compiler.cpu.tasks import Split, Task
 from qcompile.compiler.mlir.builder import F32, I1, INDEX, Code, Index, Type, Value
 from qcompile.compiler.mlir.tensors import Shape, Tensor, TensorType, function_text, shape_text
 
@@ -105,7 +106,7 @@ class Kernel:
         self._operands: list[Tensor] = []
         self._results: list[TensorType | Tensor] = []
         self._sizes: list[tuple[Value, Value]] = []
-        self._tasks = (1, 1)
+        self._split = Split(1, 1)
 
     def input_rows(self, *shape: int, element: Type = F32) -> Buffer:
         self._add_operand(TensorType((*self._leading, *shape), element))
@@ -126,29 +127,27 @@ class Kernel:
         self._results.append(TensorType((*self._leading, *shape), element))
         return self._bind(f"%out{len(self._results) - 1}", (self.rows, *shape), element)
 
-    def scratch(self, *shape: int) -> Buffer:
-        """Floats on the worker's stack, of which IREE allows 32 KiB."""
-        type = f"memref<{shape_text(shape, F32)}>"
+    def scratch(self, *shape: int, element: Type = F32) -> Buffer:
+        """Memory on the worker's stack. `targets.py` has the limit."""
+        type = f"memref<{shape_text(shape, element)}>"
         name = self.code.define(f"memref.alloca() alignment = 64 : {type}")
-        return Buffer(self.code, name, shape, F32)
+        return Buffer(self.code, name, shape, element)
 
     @contextmanager
-    def tasks(self, parts: int, rows: int, *, uneven: bool = False) -> Iterator[tuple[Value, Value, Value]]:
-        """Share out `parts` tasks for every `rows` rows. Yields a task's part, first row and end row.
+    def tasks(self, parts: int, rows: int, *, uneven: bool = False, slices: int = 1) -> Iterator[Task]:
+        """Share out the work as `Split` describes.
 
         A workgroup takes neighbouring tasks, so that it reads memory in order, or, if their cost is
         `uneven`, every nth. No result depends on which workgroup computes it.
         """
-        self._tasks = (parts, rows)
-        code = self.code
+        self._split = split = Split(parts, rows, slices)
+        code, workers = self.code, Value(self.code, "%workers", INDEX)
         me = code.value("stream.dispatch.workgroup.id[0] : index", INDEX)
         workgroups = code.value("stream.dispatch.workgroup.count[0] : index", INDEX)
-        row_blocks = self.rows.ceil_div(rows)
-        total = row_blocks * parts
+        total = split.count(self.rows, workers)
         share = (me, total, workgroups) if uneven else (me * total // workgroups, (me + 1) * total // workgroups, 1)
-        with code.loop(*share) as task:
-            first = task % row_blocks * rows
-            yield task // row_blocks, first, (first + rows).min(self.rows)
+        with code.loop(*share) as index:
+            yield split.task(index, self.rows, workers)
 
     def _add_operand(self, type: TensorType) -> Tensor:
         self._operands.append(Tensor(self._host, f"%in{len(self._operands)}", type))
@@ -172,7 +171,7 @@ class Kernel:
 
     def _executable(self) -> str:
         arguments = [f"{operand}: !stream.binding" for operand in self._operands]
-        arguments += ["%rows: index", *(f"{size}: index" for _, size in self._sizes)]
+        arguments += ["%rows: index", "%workers: index", *(f"{size}: index" for _, size in self._sizes)]
         arguments += [
             f"%out{at}: !stream.binding" for at, result in enumerate(self._results) if isinstance(result, TensorType)
         ]
@@ -199,11 +198,10 @@ stream.executable private @{self.name}_kernel {{
         rows = host.index(1)
         for size in leading:
             rows *= size
-        parts, task_rows = self._tasks
         workers = host.value("util.global.load @workers : index", INDEX)
-        workgroups = (rows.ceil_div(task_rows) * parts).min(workers * _WORKGROUPS_PER_WORKER)
+        workgroups = self._split.count(rows, workers).min(workers * _WORKGROUPS_PER_WORKER)
 
-        sizes = [rows, *(size for size, _ in self._sizes)]
+        sizes = [rows, workers, *(size for size, _ in self._sizes)]
         operands = ", ".join(map(str, [*self._operands, *sizes]))
         types = [f"{operand.type}{_dynamic(operand.sizes)}" for operand in self._operands]
         types += ["index"] * len(sizes)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from qcompile.compiler.cpu.activations import RowWriter, quantized_shape
 from qcompile.compiler.cpu.isa import InstructionSet
-from qcompile.compiler.cpu.kernel import Buffer, Kernel, tiles
-from qcompile.compiler.cpu.tiles import Tile
+from qcompile.compiler.cpu.kernel import Buffer, Kernel
+from qcompile.compiler.cpu.panels import activation_group_size, make_stage
+from qcompile.compiler.cpu.tasks import Task
+from qcompile.compiler.cpu.tiles import Block
 from qcompile.compiler.cpu.vector_math import ACTIVATIONS
 from qcompile.compiler.layout import PANEL, ROW_PADDING, PackedMatrix, ceil_div
 from qcompile.compiler.mlir.builder import I32, Value
@@ -15,6 +17,7 @@ from qcompile.runtime.formats import WeightFormat
 
 TUNED_GROUP_SIZES = (32, 64, 128)
 _ROWS_PER_TASK = 64
+_ENOUGH_TASKS = 128
 
 
 def is_tuned(format: WeightFormat) -> bool:
@@ -54,78 +57,65 @@ class _Operands:
     residual: Buffer | None
 
 
+class _Matmul:
+    def __init__(self, name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> None:
+        self.kernel = kernel = Kernel(name, leading)
+        self.isa, code = isa, kernel.code
+        matrix = outputs[0].projections[0].matrix
+        if group_size := activation_group_size(matrix.format):
+            self.activations = kernel.input_rows(*quantized_shape(matrix.inputs, group_size), element=I32)
+        else:
+            self.activations = kernel.input_rows(matrix.inputs)
+        operands = [self._declare(output) for output in outputs]
+        writers = [RowWriter(kernel, output.width, output.group_size) for output in outputs]
+        widest = max(output.block for output in outputs)
+        self.products = kernel.scratch(max(len(output.projections) for output in outputs), _ROWS_PER_TASK, widest)
+        self.stage = make_stage(kernel, widest // PANEL, group_size)
+
+        blocks = [ceil_div(output.width, output.block) for output in outputs]
+        # Quantizing a result needs its whole group in one task.
+        sliced = sum(blocks) < _ENOUGH_TASKS and not any(output.group_size for output in outputs)
+        with kernel.tasks(sum(blocks), _ROWS_PER_TASK, slices=widest // PANEL if sliced else 1) as task:
+            for at, output in enumerate(outputs):
+                block = task.part - sum(blocks[:at])
+                parts, column = (output, operands[at], writers[at], task), block * output.block
+                with code.when((block > -1) & (block < blocks[at])):
+                    with code.when(task.is_slice.equals(0)):
+                        self._compute(*parts, column, output.block)
+                    if sliced:
+                        column += task.slice * PANEL
+                        with code.when(task.is_slice & (column < output.width)):
+                            self._compute(*parts, column, PANEL)
+
+    def _declare(self, output: Output) -> _Operands:
+        return _Operands(
+            [self.kernel.input(projection.matrix.type) for projection in output.projections],
+            [self.kernel.input_vector(output.width) if each.has_bias else None for each in output.projections],
+            self.kernel.input_rows(output.width) if output.has_residual else None,
+        )
+
+    def _compute(
+        self, output: Output, operands: _Operands, writer: RowWriter, task: Task, column: Value, columns: int
+    ) -> None:
+        """Multiply into `products`, then apply the biases, the gate and the residual, and write the result."""
+        code, top, count, chunk = self.kernel.code, task.first, task.end - task.first, min(writer.chunk, columns)
+        for side, (projection, weights) in enumerate(zip(output.projections, operands.weights, strict=True)):
+            panels = projection.matrix, weights, column // PANEL, columns // PANEL
+            Block(self.isa, *panels, self.activations, top, count, self.products, side).multiply(self.stage)
+        with code.loop(0, count) as row, code.loop(0, columns, chunk) as offset:
+            sides = [self.products.load([side, row, offset], chunk) for side in range(len(output.projections))]
+            for side, bias in enumerate(operands.biases):
+                if bias:
+                    sides[side] += bias.load_chunk([column + offset], chunk)
+            values = ACTIVATIONS[output.activation](sides[0]) * sides[1] if output.activation else sides[0]
+            if operands.residual:
+                values += operands.residual.load_chunk([top + row, column + offset], chunk)
+            writer.write(top + row, column + offset, values)
+
+
 def matmul_kernel(name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> str:
     """(activations, then for each output: its weights, its biases, its residual) -> one result per output
 
-    The activations are quantized if the weights are, in groups of the same size.
+    The activations are quantized if the weights are, in groups of `activation_group_size`.
     """
-    kernel = Kernel(name, leading)
-    code = kernel.code
-    matrix = outputs[0].projections[0].matrix
-    if matrix.format.is_quantized:
-        activations = kernel.input_rows(*quantized_shape(matrix.inputs, matrix.format.group_size), element=I32)
-    else:
-        activations = kernel.input_rows(matrix.inputs)
-    operands = [_declare(kernel, output) for output in outputs]
-    writers = [RowWriter(kernel, output.width, output.group_size) for output in outputs]
-    tallest = max(isa.matmul_tiles)
-    products = kernel.scratch(2, tallest, max(output.block for output in outputs))
-
-    blocks = [ceil_div(output.width, output.block) for output in outputs]
-    with kernel.tasks(sum(blocks), _ROWS_PER_TASK) as (block, first_row, end_row):
-        for at, output in enumerate(outputs):
-            own_block = block - sum(blocks[:at])
-            with code.when((own_block > -1) & (own_block < blocks[at])):
-                column = own_block * output.block
-                with code.loop(first_row, end_row, tallest) as top:
-                    count = (end_row - top).min(tallest)
-                    _multiply(isa, output, operands[at], activations, products, top, count, column)
-                    _finish(output, operands[at], writers[at], products, top, count, column)
-    return kernel.finish()
-
-
-def _declare(kernel: Kernel, output: Output) -> _Operands:
-    return _Operands(
-        [kernel.input(projection.matrix.type) for projection in output.projections],
-        [kernel.input_vector(output.width) if each.has_bias else None for each in output.projections],
-        kernel.input_rows(output.width) if output.has_residual else None,
-    )
-
-
-def _multiply(
-    isa: InstructionSet,
-    output: Output,
-    operands: _Operands,
-    activations: Buffer,
-    products: Buffer,
-    top: Value,
-    count: Value,
-    column: Value,
-) -> None:
-    """Fill `products` with one block of columns, for `count` rows from `top`."""
-    code = products.code
-    for side, (projection, weights) in enumerate(zip(output.projections, operands.weights, strict=True)):
-        for height, row in tiles(code, 0, count, list(isa.matmul_tiles)):
-            width = isa.matmul_tiles[height]
-            with code.loop(0, output.block // PANEL, width) as panel:
-                rows = [top + row + offset for offset in range(height)]
-                panels = [column // PANEL + panel + offset for offset in range(width)]
-                results = Tile(isa, projection.matrix, weights, activations, rows, panels).multiply()
-                for at, result in enumerate(results):
-                    products.store([side, row + at // width, (panel + at % width) * PANEL], result)
-
-
-def _finish(
-    output: Output, operands: _Operands, writer: RowWriter, products: Buffer, top: Value, count: Value, column: Value
-) -> None:
-    """Apply the biases, the gate and the residual to `products`, and write the result."""
-    code, chunk = products.code, writer.chunk
-    with code.loop(0, count) as row, code.loop(0, output.block, chunk) as offset:
-        sides = [products.load([side, row, offset], chunk) for side in range(len(output.projections))]
-        for side, bias in enumerate(operands.biases):
-            if bias:
-                sides[side] += bias.load_chunk([column + offset], chunk)
-        values = ACTIVATIONS[output.activation](sides[0]) * sides[1] if output.activation else sides[0]
-        if operands.residual:
-            values += operands.residual.load_chunk([top + row, column + offset], chunk)
-        writer.write(top + row, column + offset, values)
+    return _Matmul(name, isa, leading, outputs).kernel.finish()

@@ -15,6 +15,7 @@ from qcompile.compiler.cpu.attention import Heads, attend_kernel, combine_kernel
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.cpu.matmul import Output, Projection, is_tuned, matmul_kernel
+from qcompile.compiler.cpu.panels import activation_group_size
 from qcompile.compiler.mlir.call_graph import Call, CallGraph
 from qcompile.compiler.mlir.calls import append_text
 from qcompile.runtime.paging import PAGE_SIZE
@@ -45,6 +46,10 @@ def _is_tuned_matmul(call: Call | None) -> bool:
     return call is not None and call.op.kind == "matmul" and is_tuned(call.op.matrix.format)
 
 
+def _input_group_size(matmul: Call) -> int:
+    return activation_group_size(matmul.op.matrix.format)
+
+
 class _Scheduler:
     def __init__(self, graph: CallGraph, isa: InstructionSet) -> None:
         self.graph, self.isa = graph, isa
@@ -63,7 +68,7 @@ class _Scheduler:
     def _wanted_group_size(self, call: Call) -> int:
         """The group size in which all users want this call's result quantized, or 0 if any wants floats."""
         users = self.graph.users(call.result)
-        sizes = {user.op.matrix.format.group_size if user and _is_tuned_matmul(user) else 0 for user in users}
+        sizes = {_input_group_size(user) if user and _is_tuned_matmul(user) else 0 for user in users}
         return sizes.pop() if len(sizes) == 1 else 0
 
     def _provide(self, call: Call, result: Any, group_size: int) -> None:
@@ -109,11 +114,11 @@ class _Scheduler:
     def _matmuls(self, first: Call) -> None:
         """One dispatch for all the matmuls that read the same activations in the same form."""
         source, rows = first.operands[0], first.op.operands[0]
-        group_size = first.op.matrix.format.group_size
+        group_size = _input_group_size(first)
         siblings = [
             user
             for user in self.graph.users(source)
-            if user and _is_tuned_matmul(user) and user.op.matrix.format.group_size == group_size
+            if user and _is_tuned_matmul(user) and _input_group_size(user) == group_size
         ]
         self.scheduled.update(siblings)
         chains = list(self._gated([self._biased(matmul) for matmul in siblings]))

@@ -1,105 +1,127 @@
-"""The inner loops of a matmul: a few rows of activations times a few panels of weights, over all inputs.
+"""The inner loops of a matmul: some rows of activations times a block of panels, a register tile at a time.
 
 Each output has its own lane and is summed input by input, or group by group, whatever the tile's shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.cpu.isa import Dot, InstructionSet, Quads
-from qcompile.compiler.cpu.kernel import Buffer
-from qcompile.compiler.layout import PANEL, SCALE_WORDS, PackedMatrix
-from qcompile.compiler.mlir.builder import F16, F32, I32, Value
-
-_PREFETCH_BYTES = 1024
-_LOW_NIBBLES = 0x0F0F0F0F
-_SIGN_BITS = 0x80808080 - 2**32
+from qcompile.compiler.cpu.isa import InstructionSet
+from qcompile.compiler.cpu.kernel import Buffer, tiles
+from qcompile.compiler.cpu.panels import PackedPanel, Panel, StagedPanel, activation_group_size
+from qcompile.compiler.layout import PANEL, PackedMatrix, ceil_div
+from qcompile.compiler.mlir.builder import F32, Code, Index, Value
 
 
 @dataclass(frozen=True)
-class Tile:
+class Block:
+    """`panels` panels from `first_panel`, times `count` rows from `top`, into `products[side]`."""
+
     isa: InstructionSet
     matrix: PackedMatrix
     weights: Buffer
+    first_panel: Value
+    panels: int
     activations: Buffer
-    rows: Sequence[Value]
-    panels: Sequence[Value]
+    top: Value
+    count: Value
+    products: Buffer
+    side: int
 
-    def multiply(self) -> list[Value]:
-        """One vector of 16 results per row and panel, row by row."""
-        code = self.weights.code
-        totals = [code.constant(0.0, F32 * PANEL)] * (len(self.rows) * len(self.panels))
+    @property
+    def _code(self) -> Code:
+        return self.weights.code
+
+    @property
+    def _group_size(self) -> int:
+        return activation_group_size(self.matrix.format)
+
+    @property
+    def _groups(self) -> int:
+        return ceil_div(self.matrix.inputs, self._group_size)
+
+    def multiply(self, stage: Buffer) -> None:
+        code, done = self._code, self._code.index(0)
+        if self.panels == 1:
+            self._multiply_directly(done, {1: 1})
+            return
         if self.matrix.format.is_quantized:
-            with code.loop(0, self.matrix.groups, carry=totals) as group:
-                self._add_group(totals, group)
-        else:
-            with code.loop(0, self.matrix.inputs, carry=totals) as column:
-                self._add_column(totals, column)
-        return totals
+            many = self.count > max(self.isa.matmul_tiles)
+            done = many.select(self.count - self.count % self.isa.staged_tile[0], 0)
+            with code.when(many):
+                self._multiply_staged(stage, done)
+        self._multiply_directly(done, self.isa.matmul_tiles)
 
-    def _add_column(self, totals: list[Value], column: Value) -> None:
-        weights = [self.weights.load([panel, column, 0], PANEL).to(F32) for panel in self.panels]
-        for index, row in enumerate(self.rows):
+    def _places(self, row: Value, height: int, panel: Value, width: int) -> list[list[Index]]:
+        """Where a tile's results go, row by row."""
+        return [[self.side, row + down, (panel + across) * PANEL] for down in range(height) for across in range(width)]
+
+    def _packed(self, panel: Value, group: Value) -> Panel:
+        return PackedPanel(self.matrix, self.weights, self.first_panel + panel, group, self.isa.dot.signed_bytes)
+
+    def _multiply_directly(self, first: Value, widths: dict[int, int]) -> None:
+        """For few rows, which wait on memory: weights stream through the registers, and the totals stay there."""
+        code = self._code
+        for height, row in tiles(code, first, self.count, list(widths)):
+            width = widths[height]
+            with code.loop(0, self.panels, width) as panel:
+                rows = [self.top + row + down for down in range(height)]
+                panels = [panel + across for across in range(width)]
+                totals = [code.constant(0.0, F32 * PANEL)] * (height * width)
+                if self.matrix.format.is_quantized:
+                    with code.loop(0, self._groups, carry=totals) as group:
+                        terms = self._terms(rows, [self._packed(each, group) for each in panels], group)
+                        totals[:] = [dot.fma(scale, total) for (dot, scale), total in zip(terms, totals, strict=True)]
+                else:
+                    with code.loop(0, self.matrix.inputs, carry=totals) as column:
+                        self._add_column(totals, rows, panels, column)
+                for place, total in zip(self._places(row, height, panel, width), totals, strict=True):
+                    self.products.store(place, total)
+
+    def _multiply_staged(self, stage: Buffer, count: Value) -> None:
+        """For many rows, which wait on arithmetic: each group of weights is unpacked once for all of them."""
+        code, (height, width) = self._code, self.isa.staged_tile
+        with code.loop(0, count) as row:
+            self.products.store([self.side, row, 0], code.constant(0.0, F32 * (self.panels * PANEL)))
+        with code.loop(0, self._groups) as group:
+            with code.loop(0, self.panels) as panel:
+                StagedPanel(stage, panel).fill(self._packed(panel, group), self._group_size)
+            with code.loop(0, self.panels, width) as panel, code.loop(0, count, height) as row:
+                rows = [self.top + row + down for down in range(height)]
+                for each in rows:  # The next tile's rows lie too far apart for the hardware to guess.
+                    self.activations.prefetch([each + height, group, self._group_size // 4])
+                terms = self._terms(rows, [StagedPanel(stage, panel + across) for across in range(width)], group)
+                for place, (dot, scale) in zip(self._places(row, height, panel, width), terms, strict=True):
+                    self.products.store(place, dot.fma(scale, self.products.load(place, PANEL)))
+
+    def _add_column(self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value], column: Value) -> None:
+        weights = [self.weights.load([self.first_panel + panel, column, 0], PANEL).to(F32) for panel in panels]
+        for index, row in enumerate(rows):
             activation = self.activations.load([row, column])
             for at, weight in enumerate(weights, index * len(weights)):
                 totals[at] = weight.fma(activation, totals[at])
 
-    def _add_group(self, totals: list[Value], group: Value) -> None:
-        """total += (dot(codes, activations) - zero_point * sum(activations)) * both scales"""
-        format = self.matrix.format
-        dot = self.isa.dot(group.code, self.isa.lanes, format.bits, len(self.rows), len(self.panels))
-        dots = self._dots(dot, group)
-        for index, panel in enumerate(self.panels):
-            scale = self.weights.load([panel, group, self.matrix.scale_offset], SCALE_WORDS)
-            scale = scale.bitcast(F16).to(F32)
-            minus_zero_point = -self._zero_point(dot, panel, group)
-            for row, at in zip(self.rows, range(index, len(totals), len(self.panels)), strict=True):
-                row_scale, row_sum = (
-                    self.activations.load([row, group, format.group_size // 4 + field]).bitcast(F32)
-                    for field in range(2)
-                )
-                centred = minus_zero_point.fma(row_sum, dots[at].to(F32))
-                totals[at] = centred.fma(scale * row_scale, totals[at])
+    def _terms(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> Iterator[tuple[Value, Value]]:
+        """For each result, `dot(codes, activations) - zero_point * sum(activations)` and both scales' product."""
+        dots = iter(self._dots(rows, panels, group))
+        factors = [(panel.scale(), panel.minus_zero_point()) for panel in panels]
+        for row in rows:
+            row_scale, row_sum = (
+                self.activations.load([row, group, self._group_size // 4 + field]).bitcast(F32) for field in range(2)
+            )
+            for scale, minus_zero_point in factors:
+                yield minus_zero_point.fma(row_sum, next(dots).to(F32)), scale * row_scale
 
-    def _dots(self, dot: Dot, group: Value) -> list[Value]:
-        format, code = self.matrix.format, group.code
-        run = (dot.longest_run if format.bits == 4 else None) or format.group_size
+    def _dots(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> list[Value]:
+        code, bits = self._code, self.matrix.format.bits
+        dot = self.isa.dot(code, self.isa.lanes, bits, len(rows), len(panels))
+        run = dot.longest_run or self._group_size
         dots: list[Value] = []
-        for start in range(0, format.group_size, run):
+        for start in range(0, self._group_size, run):
             sums = dot.start()
             with code.loop(start // 8, (start + run) // 8, carry=sums) as step:
-                weights = [self._codes(dot, panel, group, step) for panel in self.panels]
-                activations = [
-                    (self.activations.load([row, group, step * 2]), self.activations.load([row, group, step * 2 + 1]))
-                    for row in self.rows
-                ]
-                dot.add(sums, weights, activations)
+                words = [[self.activations.load([row, group, step * 2 + half]) for half in range(2)] for row in rows]
+                dot.add(sums, [panel.codes(step) for panel in panels], [(first, second) for first, second in words])
             finished = dot.finish(sums)
             dots = [old + new for old, new in zip(dots, finished, strict=True)] if dots else finished
         return dots
-
-    def _codes(self, dot: Dot, panel: Value, group: Value, step: Value) -> Quads:
-        """Eight inputs of a panel's rows, a byte each."""
-        if self.matrix.format.bits == 4:
-            words = self._vector(panel, group, step)
-            return words & _LOW_NIBBLES, (words >> 4) & _LOW_NIBBLES
-        first, second = (self._vector(panel, group, step * 2 + half) for half in range(2))
-        return (first ^ _SIGN_BITS, second ^ _SIGN_BITS) if dot.signed_bytes else (first, second)
-
-    def _vector(self, panel: Value, group: Value, index: Value) -> Value:
-        self.weights.prefetch([panel, group, index * PANEL + _PREFETCH_BYTES // 4])
-        return self.weights.load([panel, group, index * PANEL], PANEL)
-
-    def _zero_point(self, dot: Dot, panel: Value, group: Value) -> Value:
-        format, bits = self.matrix.format, self.matrix.zero_point_bits
-        if format.zero_point == "none":
-            point = group.code.constant(2 ** (format.bits - 1), F32 * PANEL)
-        else:
-            words = self.weights.load([panel, group, self.matrix.zero_point_offset], PANEL * bits // 32)
-            if format.zero_point == "float":
-                point = words.bitcast(F16).to(F32)
-            else:
-                spread = words.shuffle([lane * bits // 32 for lane in range(PANEL)])
-                shifts = group.code.vector([lane * bits % 32 for lane in range(PANEL)], I32)
-                point = ((spread >> shifts) & (2**bits - 1)).to(F32)
-        return point - 128.0 if format.bits == 8 and dot.signed_bytes else point
