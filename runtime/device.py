@@ -1,5 +1,8 @@
 """Runs the compiled entry point through IREE, and owns the KV cache's memory."""
 
+import contextlib
+import math
+import mmap
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,10 +28,19 @@ def _cpu_device(threads: int) -> Any:
         return rt._binding.create_hal_driver("local-task").create_default_device()
 
 
+def cache_shape(cache: CacheShape, pages: int) -> list[int]:
+    return [pages, cache.heads, 2, PAGE_SIZE * cache.head_size]
+
+
 def cache_bytes(caches: Sequence[CacheShape], pages: int) -> int:
-    return sum(
-        pages * cache.heads * 2 * PAGE_SIZE * cache.head_size * np.dtype(cache.dtype).itemsize for cache in caches
-    )
+    return sum(math.prod(cache_shape(cache, pages)) * np.dtype(cache.dtype).itemsize for cache in caches)
+
+
+def _untouched_memory(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # A hint, which a kernel without huge pages rejects.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 class CompiledStep:
@@ -42,8 +54,10 @@ class CompiledStep:
         provider = rt.create_io_parameters_module(instance, parameters.create_provider(scope=PARAMETER_SCOPE))
         self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, self._device), module])
         self._function = module.lookup_function(ENTRY_POINT)
-        self.caches = [self._cache(cache, pages) for cache in caches]
-        self._state = [self._integers([context]), *self.caches]
+        self.cache_memory = [_untouched_memory(cache_bytes([cache], pages)) for cache in caches]
+        """IREE only borrows this."""
+        views = (self._view(memory, cache, pages) for memory, cache in zip(self.cache_memory, caches, strict=True))
+        self._state = [self._integers([context]), *views]
 
     def _integers(self, values: ArrayLike) -> Any:
         array = np.ascontiguousarray(values, np.int32)
@@ -51,10 +65,9 @@ class CompiledStep:
             _MEMORY, _USAGE, self._device, array, rt.HalElementType.INT_32
         )
 
-    def _cache(self, cache: CacheShape, pages: int) -> Any:
-        buffer = self._device.allocator.allocate_buffer(_MEMORY, _USAGE, cache_bytes([cache], pages))
-        shape = [pages, cache.heads, 2, PAGE_SIZE * cache.head_size]
-        return rt.HalBufferView(buffer, shape, _ELEMENTS[cache.dtype])
+    def _view(self, memory: mmap.mmap, cache: CacheShape, pages: int) -> Any:
+        buffer = self._device.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
+        return rt.HalBufferView(buffer, cache_shape(cache, pages), _ELEMENTS[cache.dtype])
 
     def __call__(
         self,

@@ -1,8 +1,11 @@
 """One loop for every sequence: schedule rows, run the model, hand each sequence its logits."""
 
+import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,13 +26,19 @@ class Job:
         self.longest = longest
         """The most tokens that it will ever have in the cache."""
         self.cached = 0
+        self.horizon = sys.maxsize
+        """It waits, and keeps its pages, once this many tokens are cached."""
         self.pages: list[int] = []
+        self.created_at = self.admitted_at = time.perf_counter()
         self.done = False
         self.error: GenerationError | None = None
 
     def receive(self, logits: Logits) -> None:
         """Called with the last token's logits once all are cached, or with each chunk's if it wants every row."""
         raise NotImplementedError
+
+
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class Engine:
@@ -46,9 +55,24 @@ class Engine:
     def add(self, job: Job) -> None:
         self._waiting.append(job)
 
-    def cancel(self, job: Job) -> None:
-        """Takes no lock, because the garbage collector may call it by closing a stream in mid-step."""
-        job.done = True
+    def run(self, jobs: Sequence[AnyJob]) -> Generator[AnyJob | None]:
+        """Yields the jobs in order as they end, and None after each step. Closing this cancels the rest."""
+        self._waiting.extend(jobs)
+        try:
+            for job in jobs:
+                while not job.done:
+                    self.step()
+                    yield None
+                with self._lock:  # Another thread may still be in the step that ended it.
+                    if job.error:
+                        raise job.error
+                yield job
+        finally:
+            for job in jobs:  # No lock: the garbage collector may close a stream in mid-step.
+                job.done = True
+
+    def finish(self, jobs: Sequence[AnyJob]) -> Generator[AnyJob]:
+        return (job for job in self.run(jobs) if job)
 
     def step(self) -> None:
         with self._lock:
@@ -70,7 +94,7 @@ class Engine:
             if not job.done:
                 if pages_for(job.longest) > self.pool.available:
                     break
-                job.pages = self.pool.take(pages_for(job.longest))
+                job.pages, job.admitted_at = self.pool.take(pages_for(job.longest)), time.perf_counter()
                 self._running.append(job)
             self._waiting.popleft()
 
@@ -78,7 +102,7 @@ class Engine:
         """How many rows each job gets. Older jobs come first, so those that are decoding never wait."""
         plan, room = [], self.rows_per_step
         for job in self._running:
-            if count := min(room, len(job.tokens) - job.cached):
+            if count := min(room, min(len(job.tokens), job.horizon) - job.cached):
                 plan.append((job, count))
                 room -= count
         return plan

@@ -52,7 +52,7 @@ class Generation(Job):
         self._detokenizer = tokenizer and Detokenizer(tokenizer, () if prompt.is_chat else prompt.tokens)
         self._stops = StopFilter(settings.stop)
         self._reason: FinishReason = "length"
-        self._started = self._first_token = self._last_token = time.perf_counter()
+        self.first_token_at = self.last_token_at = self.created_at
 
     def receive(self, logits: Logits) -> None:
         token = self._sampler.pick(logits[0])
@@ -66,20 +66,20 @@ class Generation(Job):
             if piece := self._stops.add(text + pending if is_last else text, is_last=is_last):
                 self._pieces.append(piece)
                 self.unread.append(piece)
-        self._last_token = time.perf_counter()
+        self.last_token_at = time.perf_counter()
         if len(self.tokens) == self._prompt_length + 1:
-            self._first_token = self._last_token
+            self.first_token_at = self.last_token_at
         if is_eos or self._stops.stopped:
             self._reason = "stop"
         self.done |= is_last
 
     def result(self) -> Result:
         tokens = self.tokens[self._prompt_length :]
-        waited, decoding = self._first_token - self._started, self._last_token - self._first_token
+        waited, decoding = self.first_token_at - self.created_at, self.last_token_at - self.first_token_at
         timings = Timings(
             time_to_first_token_s=waited,
             total_s=waited + decoding,
-            prefill_tokens_per_s=self._prompt_length / waited if waited else 0.0,
+            prefill_tokens_per_s=self._prompt_length / (self.first_token_at - self.admitted_at) if tokens else 0.0,
             decode_tokens_per_s=(len(tokens) - 1) / decoding if decoding else 0.0,
         )
         return Result("".join(self._pieces), tokens, self._reason, self._prompt_length, timings)

@@ -62,7 +62,7 @@ def test_bad_requests(tiny, prompt, settings, cause):
 
 
 def test_an_abandoned_stream_frees_its_pages(tiny):
-    pool = tiny._engine.pool
+    pool = tiny._instance.engine.pool
     stream = tiny.stream("The", 2000, ignore_eos=True)
     next(stream)
     assert pool.available < pool.capacity

@@ -78,7 +78,7 @@ def test_stopping_does_not_depend_on_where_pieces_end(pieces, stop):
 @pytest.mark.parametrize("eos", [2, 7])
 def test_any_eos_stops_the_text(tiny, sentencepiece, eos):
     words = sentencepiece.encode("the object", add_special_tokens=False).ids
-    _, result = streamed(sentencepiece, [*words, eos, *words], tiny._manifest.text.eos_ids)
+    _, result = streamed(sentencepiece, [*words, eos, *words], tiny._instance.manifest.text.eos_ids)
     assert (result.text, result.tokens, result.finish_reason) == ("the object", [*words, eos], "stop")
 
 
@@ -86,9 +86,9 @@ def test_prompts_are_transformers_and_have_exactly_one_bos(tiny, tiny_model):
     theirs = transformers.AutoTokenizer.from_pretrained(tiny_model)
     chat = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
     assert chat.count(theirs.bos_token_id) == 1
-    assert tiny._encoder.encode(MESSAGES, False, None).tokens == chat
-    assert tiny._encoder.encode("What is an object?", False, "Be brief.").tokens == chat
-    raw = tiny._encoder.encode("An object", True, None).tokens
+    assert tiny._instance.jobs.encoder.encode(MESSAGES, False, None).tokens == chat
+    assert tiny._instance.jobs.encoder.encode("What is an object?", False, "Be brief.").tokens == chat
+    raw = tiny._instance.jobs.encoder.encode("An object", True, None).tokens
     assert raw == theirs("An object").input_ids and raw.count(theirs.bos_token_id) == 1
 
 

@@ -95,7 +95,7 @@ def expected_logits(model, tokens):
 
 def logits_in_chunks(model, tokens, rows):
     """With one row a step, every position reads all the earlier ones from the KV cache."""
-    engine = model._engine
+    engine = model._instance.engine
     usual, engine.rows_per_step = engine.rows_per_step, rows
     try:
         return model.logits(tokens)

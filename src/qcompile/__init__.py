@@ -82,8 +82,17 @@ def compile(
         return folder
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None, context: int | None = None) -> Model:
-    """Load an artifact. By default it uses every physical core, and the model's context up to 4,096 tokens."""
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    context: int | None = None,
+    cache_tokens: int | None = None,
+) -> Model:
+    """Load an artifact. By default it uses every physical core, and the model's context up to 4,096 tokens.
+
+    `cache_tokens` sizes the KV cache that all sequences share. By default it holds one context.
+    """
+    from qcompile.runtime.instance import Instance
     from qcompile.runtime.model import Model
 
-    return Model(Path(path).expanduser(), threads, context)
+    return Model(Instance(Path(path).expanduser(), threads, context, cache_tokens))

@@ -38,3 +38,12 @@ def compiler_needed() -> Iterator[None]:
             f"compiling needs the package {error.name}, which is not installed. "
             "Install qcompile with its dependencies, or compile on another machine and copy the artifact"
         ) from error
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Says which of many inputs is the bad one."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error

@@ -1,6 +1,7 @@
-"""Reads the text files that users give, as their editors save them."""
+"""Reads the text files that users give, as their editors save them, and writes results."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,3 +30,14 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, not {type(content).__name__}")
     return content
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A full disk or a kill leaves the file as it was."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from qcompile import __version__
+from qcompile.cli.bench import bench_command, profile_command
 from qcompile.cli.compile import compile_command, rebuild_command
 from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
@@ -45,7 +46,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[compile_command, run_command, inspect_command, rebuild_command],
+    commands=[compile_command, run_command, inspect_command, rebuild_command, bench_command, profile_command],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="qcompile")

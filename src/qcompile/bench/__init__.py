@@ -1,0 +1,1 @@
+"""Measures artifacts: `qcompile bench` and `qcompile profile`."""

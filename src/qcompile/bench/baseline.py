@@ -1,0 +1,72 @@
+"""An artifact's source model in transformers, on the CPU, with the same prompts and the same sampler."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from qcompile.bench.workload import Plan
+from qcompile.compiler.source import locate
+from qcompile.errors import ModelError
+from qcompile.runtime.instance import JobMaker
+from qcompile.runtime.jobs import Generation
+from qcompile.runtime.manifest import read_manifest
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Baseline:
+    device_memory_bytes: int | None = None
+
+    def __init__(self, plan: Plan, precision: str) -> None:
+        manifest = read_manifest(plan.folder)
+        self.jobs = JobMaker(plan.folder, manifest, plan.context)
+        source = locate(manifest.source.model, manifest.source.revision)
+        folder = source.fetch()
+        self.size_bytes = sum(shard.stat().st_size for shard in source.fetch_shards(folder))
+        options: dict[str, Any] = {"dtype": _DTYPES.get(precision, torch.bfloat16), "trust_remote_code": False}
+        if precision not in _DTYPES:
+            quantization = transformers.BitsAndBytesConfig(**{f"load_in_{precision}": True})
+            options |= {"quantization_config": quantization, "device_map": "cpu"}
+        torch.set_num_threads(plan.threads)
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        start = time.perf_counter()
+        try:
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+        except Exception as error:  # Each backend of transformers has errors of its own.
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise ModelError(
+                f"transformers cannot load {folder} at {precision} ({cause}). Try another --baseline"
+            ) from error
+        self.load_s = time.perf_counter() - start
+
+    def begin(self, jobs: Sequence[Generation]) -> None:
+        self._cache = None
+        self._mask = torch.zeros(len(jobs), 0, dtype=torch.long)
+
+    @torch.inference_mode()
+    def feed(self, jobs: Sequence[Generation]) -> None:
+        """transformers wants a rectangle, so shorter and finished sequences are padded on the left."""
+        fresh = [[] if job.done else job.tokens[job.cached : job.horizon] for job in jobs]
+        width = max(map(len, fresh))
+        tokens = torch.tensor([[-1] * (width - len(each)) + each for each in fresh])
+        self._mask = torch.cat([self._mask, tokens >= 0], dim=1)
+        output = self._model(
+            input_ids=tokens.clamp_min(0),
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(1) - 1).clamp_min(0)[:, -width:],
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache = output.past_key_values
+        for job, fed, logits in zip(jobs, fresh, output.logits.float().numpy(), strict=True):
+            job.cached += len(fed)
+            if fed and job.cached == len(job.tokens):
+                job.receive(logits)
+
+    def bytes_read(self, cached_tokens: int) -> int:
+        return 0

@@ -1,0 +1,126 @@
+"""Times one plan, in a process of its own so that its load time and peak memory are its alone."""
+
+import logging
+import multiprocessing
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Protocol
+
+from qcompile.bench import machine
+from qcompile.bench.energy import EnergyMeter
+from qcompile.bench.samples import Run, Samples
+from qcompile.bench.workload import Plan
+from qcompile.errors import GenerationError
+from qcompile.runtime.device import cache_bytes
+from qcompile.runtime.instance import Instance, JobMaker
+from qcompile.runtime.jobs import Generation
+from qcompile.runtime.paging import PAGE_SIZE
+
+
+class Subject(Protocol):
+    """Something that runs a model."""
+
+    jobs: JobMaker
+    load_s: float
+    size_bytes: int
+    device_memory_bytes: int | None
+    """The weights and the KV cache that it holds on its device."""
+
+    def begin(self, jobs: Sequence[Generation]) -> None:
+        """Forget the last batch, and take this one."""
+
+    def feed(self, jobs: Sequence[Generation]) -> None:
+        """Bring each job to its horizon. One that has no token left there receives its logits."""
+
+    def bytes_read(self, cached_tokens: int) -> int:
+        """By one decode step, or 0 if that is not known."""
+
+
+class _Artifact:
+    def __init__(self, plan: Plan) -> None:
+        start = time.perf_counter()
+        self._instance = instance = Instance(plan.folder, plan.threads, plan.context, plan.cache_tokens)
+        self.load_s = time.perf_counter() - start
+        self.jobs, self.size_bytes = instance.jobs, sum(instance.manifest.files.values())
+        info, readers = instance.manifest.model, instance.build.layer_kernels
+        self._weight_bytes = sum(layer.bytes for layer in info.layers if readers[layer.name] != "lookup")
+        self._bytes_per_token = cache_bytes(info.caches, 1) // PAGE_SIZE
+        cache = cache_bytes(info.caches, instance.engine.pool.capacity)
+        self.device_memory_bytes: int | None = instance.manifest.files[instance.build.weights] + cache
+
+    def begin(self, jobs: Sequence[Generation]) -> None:
+        for job in jobs:
+            self._instance.engine.add(job)
+
+    def feed(self, jobs: Sequence[Generation]) -> None:
+        while any(not job.done and job.cached < job.horizon for job in jobs):
+            self._instance.engine.step()
+        for job in jobs:
+            if job.error:
+                raise job.error
+
+    def bytes_read(self, cached_tokens: int) -> int:
+        return self._weight_bytes + cached_tokens * self._bytes_per_token
+
+
+def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter: EnergyMeter) -> Run:
+    """All prompts first and then all answers, so that neither rate has a share of the other's work."""
+
+    def feed(depth: int | None = None) -> float:
+        for job in jobs:
+            job.horizon = len(job.tokens) if depth is None else depth
+        start = time.perf_counter()
+        subject.feed(jobs)
+        return time.perf_counter() - start
+
+    subject.begin(jobs)
+    if depth:
+        feed(depth)
+    run = Run(prompt_tokens=sum(len(job.tokens) - depth for job in jobs))
+    meter.joules_since_last_reading()
+    start = time.perf_counter()
+    run.prefill_s = feed()
+    run.joules = meter.joules_since_last_reading()
+    while lengths := [len(job.tokens) for job in jobs if not job.done]:
+        run.step_s.append(feed())
+        run.decoded_tokens += len(lengths)
+        run.decode_bytes += subject.bytes_read(sum(lengths))
+        run.joules += meter.joules_since_last_reading()
+    run.decode_s = sum(run.step_s)
+    run.first_token_s = [job.first_token_at - start for job in jobs]
+    run.request_s = [job.last_token_at - start for job in jobs]
+    return run
+
+
+def _measure(plan: Plan, baseline: str | None) -> Samples:
+    logging.basicConfig(format="warning: %(message)s")
+    subject: Subject
+    if baseline:
+        from qcompile.bench.baseline import Baseline
+
+        subject = Baseline(plan, baseline)
+    else:
+        subject = _Artifact(plan)
+    meter = EnergyMeter()
+    _time_batch(subject, plan.batches(subject.jobs)[0], plan.depth, meter)  # The warm-up.
+    runs = [
+        sum((_time_batch(subject, jobs, plan.depth, meter) for jobs in plan.batches(subject.jobs)), Run())
+        for _ in range(plan.runs)
+    ]
+    memory = machine.peak_ram(), subject.device_memory_bytes
+    return Samples(
+        runs, subject.load_s, subject.size_bytes, *memory, machine.read_bandwidth(plan.threads), meter.source
+    )
+
+
+def measure(plan: Plan, baseline: str | None = None) -> Samples:
+    """The artifact, or, given a baseline's precision, its source model in transformers."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(_measure, plan, baseline).result()
+    except BrokenProcessPool as error:
+        raise GenerationError(
+            "the measuring process was killed, most likely for lack of memory. Lower --batch, or drop --baseline"
+        ) from error

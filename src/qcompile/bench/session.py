@@ -1,0 +1,91 @@
+"""One `qcompile bench`: every artifact, and its baseline, on every category. All are checked before any is timed."""
+
+import dataclasses
+import importlib.util
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qcompile.bench import machine
+from qcompile.bench.measure import measure
+from qcompile.bench.samples import RESULT_VERSION, Samples, figures, pooled
+from qcompile.bench.suite import FinishedResults
+from qcompile.bench.workload import Plan, Workload
+from qcompile.errors import InputError
+from qcompile.runtime.compatibility import runnable_build
+from qcompile.runtime.instance import check_cache_fits
+from qcompile.runtime.manifest import MANIFEST, Manifest, read_manifest
+from qcompile.runtime.paging import pages_for
+
+Report = dict[str, Any]
+
+
+def require(packages: Sequence[str], purpose: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise InputError(f"{purpose} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`")
+
+
+def _baseline_packages(baseline: str | None) -> list[str]:
+    if not baseline:
+        return []
+    return ["torch", "transformers", *(["accelerate", "bitsandbytes"] if baseline.endswith("bit") else [])]
+
+
+@dataclasses.dataclass(frozen=True)
+class Session:
+    workloads: Mapping[str, Workload]
+    """By category. Without a suite there is one, and its name is empty."""
+    tag: str | None
+    baseline: str | None
+    finished: FinishedResults | None
+
+    def run(self, artifacts: Sequence[Path]) -> list[Report]:
+        require(_baseline_packages(self.baseline), f"--baseline {self.baseline}")
+        manifests = [read_manifest(folder) for folder in artifacts]
+        plans = list(map(self._plans, artifacts, manifests))
+        names = [folder.resolve().name for folder in artifacts]
+        names = names if len(set(names)) == len(names) else list(map(str, artifacts))
+        baselines: dict[str, Report] = {}
+        reports = []
+        for name, folder, manifest, own in zip(names, artifacts, manifests, plans, strict=True):
+            facts = {"artifact": str(folder), "precision": manifest.recipe.precision}
+            report = self._report(name, own, None) | facts | {"cpu_level": manifest.builds[0].options.cpu}
+            if self.baseline:
+                source = repr((manifest.source, [plan.requests for plan in own.values()]))
+                if source not in baselines:
+                    label = f"{Path(manifest.source.model).name} in transformers, {self.baseline}"
+                    baselines[source] = self._report(label, own, self.baseline) | {"precision": self.baseline}
+                report["baseline"] = baselines[source]
+            reports.append(report)
+        return reports
+
+    def _plans(self, folder: Path, manifest: Manifest) -> dict[str, Plan]:
+        runnable_build(folder, manifest)
+        plans = {category: workload.plan(folder, manifest) for category, workload in self.workloads.items()}
+        check_cache_fits(manifest.model.caches, max(pages_for(plan.cache_tokens) for plan in plans.values()))
+        return plans
+
+    def _report(self, name: str, plans: Mapping[str, Plan], baseline: str | None) -> Report:
+        surroundings = {"hardware": machine.hardware(), "versions": machine.versions(*_baseline_packages(baseline))}
+        samples = {
+            category: self._samples(f"{name}: {category}" if category else name, plan, baseline, surroundings)
+            for category, plan in plans.items()
+        }
+        first = next(iter(self.workloads.values()))
+        report = {"format_version": RESULT_VERSION, "name": name, "tag": self.tag}
+        report |= {"threads": first.threads, "batch": first.batch, "depth": first.depth, "seed": first.seed}
+        by_category = {category: figures(each) for category, each in samples.items() if self.finished}
+        whole = figures(pooled(list(samples.values())))
+        return report | whole | surroundings | ({"categories": by_category} if by_category else {})
+
+    def _samples(self, label: str, plan: Plan, baseline: str | None, surroundings: Report) -> Samples:
+        def announced() -> Samples:
+            logging.getLogger("qcompile").info("measuring %s ...", label)
+            return measure(plan, baseline)
+
+        if not self.finished:
+            return announced()
+        manifest, plan_here = plan.folder / MANIFEST, dataclasses.replace(plan, folder=plan.folder.resolve())
+        identity = plan_here, manifest.read_bytes(), manifest.stat().st_mtime_ns, baseline, self.tag, surroundings
+        return self.finished.get(label, identity, announced)

@@ -1,0 +1,81 @@
+"""What to measure: synthetic tokens, a file of prompts, or one category of a suite."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qcompile.errors import InputError, located
+from qcompile.prompt_file import Entry
+from qcompile.runtime.instance import JobMaker
+from qcompile.runtime.jobs import Generation
+from qcompile.runtime.manifest import Manifest
+from qcompile.runtime.paging import PAGE_SIZE, pages_for
+
+Request = tuple[list[int], dict[str, Any]]
+"""Token ids, and their settings."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A workload as one artifact sees it, checked and ready to send to another process."""
+
+    folder: Path
+    requests: list[Request]
+    depth: int
+    batch: int
+    threads: int
+    runs: int
+    context: int
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.batch * pages_for(self.context) * PAGE_SIZE
+
+    def batches(self, maker: JobMaker) -> list[list[Generation]]:
+        jobs = [maker.generation(tokens, settings) for tokens, settings in self.requests]
+        return [jobs[first : first + self.batch] for first in range(0, len(jobs), self.batch)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    new_tokens: int
+    depth: int
+    batch: int
+    threads: int
+    runs: int
+    seed: int = 0
+    prompts: Sequence[Entry] = ()
+    """If there are none, the prompts are random tokens, and the answers greedy and of full length."""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def plan(self, folder: Path, manifest: Manifest) -> Plan:
+        longest = manifest.model.longest_context
+        if self.prompts:
+            maker = JobMaker(folder, manifest, longest)
+            requests = [self._real(maker, entry) for entry in self.prompts]
+            context = min(longest, max(len(tokens) + settings["max_new_tokens"] for tokens, settings in requests))
+        else:
+            context = self.depth + self.prompt_tokens + self.new_tokens
+            if context > longest:
+                raise InputError(
+                    f"{folder} takes {longest} tokens, and --depth, --prompt-tokens and --new-tokens add up to "
+                    f"{context}. Lower them"
+                )
+            shape = (self.batch, self.depth + self.prompt_tokens)
+            prompts = np.random.default_rng(self.seed).integers(0, manifest.model.vocabulary, shape).tolist()
+            plain = {"max_new_tokens": self.new_tokens, "ignore_eos": True, "temperature": 0, "repetition_penalty": 1}
+            requests = [(tokens, plain) for tokens in prompts]
+        return Plan(folder, requests, self.depth, min(self.batch, len(requests)), self.threads, self.runs, context)
+
+    def _real(self, maker: JobMaker, entry: Entry) -> Request:
+        settings = {"max_new_tokens": self.new_tokens, "seed": self.seed}
+        settings |= {name: value for name, value in (self.settings | entry.settings).items() if value is not None}
+        with located(entry.place):
+            job = maker.generation(entry.prompt, settings)
+            if job.done:
+                raise InputError("max_new_tokens is 0, so there is nothing to measure. Raise it")
+        return job.tokens, settings | {"system": None, "raw": None}  # These two are in the tokens now.

@@ -1,0 +1,110 @@
+"""`qcompile bench` and `qcompile profile`."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from qcompile.cli.compile import choice
+from qcompile.cli.run import FILE, threads_option
+from qcompile.errors import InputError
+from qcompile.files import write_whole
+
+_TOKENS, _BATCH = click.IntRange(1, 2**24), click.IntRange(1, 256)
+
+
+def _given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
+
+
+def _check_destination(path: Path, suffixes: Collection[str], inputs: Collection[Path | None]) -> None:
+    """Before the measuring, so that none of it is lost."""
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"cannot tell the format of {path}. End its name in {' or '.join(suffixes)}")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}. Name a file in a folder that exists and is writable")
+    if path.resolve() in [each.resolve() for each in inputs if each]:
+        raise InputError(f"{path} is also an input. Choose another name")
+
+
+@click.command("bench", context_settings={"show_default": True})
+@click.argument("artifacts", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--prompt-tokens", type=_TOKENS, metavar="N", default=256, help="Random tokens in each prompt.")
+@click.option("--new-tokens", type=_TOKENS, metavar="N", default=64, help="Tokens in each answer.")
+@click.option("--depth", type=click.IntRange(0), metavar="N", default=0, help="Untimed tokens before the prompt.")
+@click.option("--batch", type=_BATCH, metavar="N", default=1, help="Sequences at once.")
+@threads_option
+@click.option("--runs", type=click.IntRange(1, 10_000), metavar="N", default=5, help="After one warm-up.")
+@click.option("--tag", metavar="TEXT", help="A label for the results.")
+@click.option("--prompts", type=FILE, metavar="FILE", help="Real prompts: JSONL with `text`, or one a line.")
+@click.option("--suite", type=FILE, metavar="FILE", help="Categories of prompts, in JSON.")
+@click.option("--force", is_flag=True, help="Measure a suite's finished results again.")
+@click.option("--baseline", type=choice("fp32", "bf16", "fp16", "8bit", "4bit"), help="Also time transformers.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or a list for several artifacts.")
+@click.option("-o", "--output", "destination", type=FILE, metavar="FILE", help="Also write .json, .csv or .md.")
+@click.option("--plot", type=FILE, metavar="FILE", help="Draw the comparison as .png, .svg or .pdf.")
+def bench_command(
+    artifacts: tuple[Path, ...],
+    threads: int | None,
+    tag: str | None,
+    prompts: Path | None,
+    suite: Path | None,
+    force: bool,
+    baseline: str | None,
+    as_json: bool,
+    destination: Path | None,
+    plot: Path | None,
+    **sizes: Any,
+) -> None:
+    """Measure the speed, memory and energy of one or more artifacts."""
+    from qcompile.bench import output
+    from qcompile.bench.session import Session, require
+    from qcompile.bench.suite import FinishedResults, read_suite
+    from qcompile.bench.workload import Workload
+    from qcompile.prompt_file import read_prompts
+    from qcompile.runtime.instance import choose_threads
+    from qcompile.runtime.manifest import MANIFEST
+
+    if sum(map(bool, (prompts, suite, _given("prompt_tokens") or _given("depth")))) > 1:
+        raise click.UsageError("the prompts come from --prompts, --suite, or --prompt-tokens and --depth. Give one")
+    inputs = [prompts, suite, *(folder / MANIFEST for folder in artifacts)]
+    if destination:
+        _check_destination(destination, output.WRITERS, inputs)
+    if plot:
+        _check_destination(plot, output.PLOT_SUFFIXES, inputs)
+        require(["matplotlib"], "--plot")
+
+    workload = Workload(threads=choose_threads(threads), prompts=read_prompts(prompts) if prompts else (), **sizes)
+    workloads = read_suite(suite, workload, keep_runs=_given("runs")) if suite else {"": workload}
+    reports = Session(workloads, tag, baseline, FinishedResults(suite, force) if suite else None).run(artifacts)
+
+    click.echo(output.as_json(reports) if as_json else output.as_text(reports), nl=False)
+    if destination:
+        write_whole(destination, output.WRITERS[destination.suffix.lower()](reports).encode(errors="replace"))
+    if plot:
+        write_whole(plot, output.as_plot(reports, plot.suffix.lower()))
+
+
+@click.command("profile", context_settings={"show_default": True})
+@click.argument("artifact", type=click.Path(path_type=Path))
+@click.option(
+    "--rows", type=click.IntRange(1, 4096), metavar="N", default=1, help="New tokens: 1 decodes, more prefill."
+)
+@click.option("--batch", type=_BATCH, metavar="N", default=1, help="Sequences at once.")
+@click.option("--depth", type=click.IntRange(0), metavar="N", help="Tokens already in the cache.  [default: 256]")
+@threads_option
+@click.option("--steps", type=click.IntRange(1, 1000), metavar="N", default=10, help="To take the median of.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def profile_command(
+    artifact: Path, rows: int, batch: int, depth: int | None, threads: int | None, steps: int, as_json: bool
+) -> None:
+    """Show where one step's time goes, by kernel."""
+    from qcompile.bench.profile import profile
+
+    result = profile(artifact, rows, batch, depth, threads, steps)
+    click.echo(json.dumps(dataclasses.asdict(result), indent=1) if as_json else str(result))
