@@ -88,7 +88,8 @@ def test_matmul(level, format):
         np.testing.assert_array_equal(multiply(rows[5 : 5 + count], packed), product[5 : 5 + count])
 
     rows[0, 70], rows[1, 199] = np.nan, np.inf  # Rounding to int8 must not hide these.
-    assert np.isfinite(multiply(rows[:3], packed)).sum(axis=1).tolist() == [0, 0, OUTPUTS]
+    for count in (3, 12):
+        assert np.isfinite(multiply(rows[:count], packed)).sum(axis=1).tolist()[:3] == [0, 0, OUTPUTS]
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])

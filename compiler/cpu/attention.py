@@ -8,6 +8,7 @@ its own query, position and keys.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from qcompile.compiler.cpu.activations import ROWS_PER_TASK, RowWriter
 from qcompile.compiler.cpu.isa import InstructionSet
@@ -163,13 +164,14 @@ class _Attend:
             code.loop(segment, (segment + _SEGMENT).min(last_position + 1), PAGE_SIZE) as start,
         ):
             page = self.pages.page(row, start)
-            filled = (last_position + 1 - start).min(PAGE_SIZE)
             for height, index in tiles(code, first, end, self.isa.attention_heights):
                 queries = [self._query(index + offset) for offset in range(height)]
-                self._score(queries, page)
-                with code.loop(0, height) as offset:
-                    self._soften(self._query(index + offset), offset, start)
-                self._mix(queries, page, filled)
+                visible = reduce(Value.max, [self.pages.position(query.row) for query in queries]) + 1 - start
+                with code.when(visible > 0):
+                    self._score(queries, page)
+                    with code.loop(0, height) as offset:
+                        self._soften(self._query(index + offset), offset, start)
+                    self._mix(queries, page, visible.min(PAGE_SIZE))
 
     def _tile_width(self, height: int) -> int:
         """Fewer queries leave registers for wider tiles."""

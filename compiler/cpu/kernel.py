@@ -24,8 +24,8 @@ util.initializer {
 """
 
 # IREE hands out workgroups one at a time only while there are fewer than 8 per worker. Past that it hands
-# out 8 at a time, and a worker can be left with all of the last 8.
-_WORKGROUPS_PER_WORKER = 6
+# out 8 at a time, and a worker can be left with all of the last 8. So each gets a few, or very many.
+_FEW_WORKGROUPS, _PLENTY, _MANY_WORKGROUPS = 6, 64, 256
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,9 @@ stream.executable private @{self.name}_kernel {{
         for size in leading:
             rows *= size
         workers = host.value("util.global.load @workers : index", INDEX)
-        workgroups = self._split.count(rows, workers).min(workers * _WORKGROUPS_PER_WORKER)
+        tasks = self._split.count(rows, workers)
+        most = (tasks < workers * _PLENTY).select(workers * _FEW_WORKGROUPS, workers * _MANY_WORKGROUPS)
+        workgroups = tasks.min(most)
 
         sizes = [rows, workers, *(size for size, _ in self._sizes)]
         operands = ", ".join(map(str, [*self._operands, *sizes]))

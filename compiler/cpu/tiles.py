@@ -42,7 +42,7 @@ class Block:
 
     def multiply(self, stage: Buffer) -> None:
         code, done = self._code, self._code.index(0)
-        if self.panels == 1:
+        if self.panels == 1:  # A slice, which has hardly any rows.
             self._multiply_directly(done, {1: 1})
             return
         if self.matrix.format.is_quantized:
@@ -89,7 +89,8 @@ class Block:
             with code.loop(0, self.panels, width) as panel, code.loop(0, count, height) as row:
                 rows = [self.top + row + down for down in range(height)]
                 for each in rows:  # The next tile's rows lie too far apart for the hardware to guess.
-                    self.activations.prefetch([each + height, group, self._group_size // 4])
+                    for word in (0, self._group_size // 4):
+                        self.activations.prefetch([each + height, group, word])
                 terms = self._terms(rows, [StagedPanel(stage, panel + across) for across in range(width)], group)
                 for place, (dot, scale) in zip(self._places(row, height, panel, width), terms, strict=True):
                     self.products.store(place, dot.fma(scale, self.products.load(place, PANEL)))

@@ -58,11 +58,11 @@ class Baseline:
             input_ids=tokens.clamp_min(0),
             attention_mask=self._mask,
             position_ids=(self._mask.cumsum(1) - 1).clamp_min(0)[:, -width:],
-            past_key_values=self._cache,
+            cache=self._cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        self._cache = output.past_key_values
+        self._cache = output.cache
         for job, fed, logits in zip(jobs, fresh, output.logits.float().numpy(), strict=True):
             job.cached += len(fed)
             if fed and job.cached == len(job.tokens):
