@@ -1,11 +1,15 @@
 """Turns tokens into text as they come. The pieces always join to exactly the decode of all the tokens."""
 
-import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _CONTEXT_TOKENS = 8
+
+
+@lru_cache(maxsize=2)
+def _byte_tokens(tokenizer: Any) -> frozenset[int | None]:
+    return frozenset(tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
 
 
 class Detokenizer:
@@ -15,24 +19,21 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Any, preceding: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._bytes = tokenizer, _byte_tokens(tokenizer)
         self._settled = list(preceding[-_CONTEXT_TOKENS:])
         self._settled_text: str = tokenizer.decode(self._settled)
         self._pending: list[int] = []
-        if self._settled and (self._settled_text.endswith("\ufffd") or self._is_byte(self._settled[-1])):
+        if self._settled and (self._settled_text.endswith("\ufffd") or self._settled[-1] in self._bytes):
             # New bytes could change how the prompt's last ones decode, so continue some plain text instead.
             self._settled = tokenizer.encode(".", add_special_tokens=False).ids
             self._settled_text = tokenizer.decode(self._settled)
-
-    def _is_byte(self, token: int) -> bool:
-        return bool(_BYTE_TOKEN.fullmatch(self._tokenizer.id_to_token(token) or ""))
 
     def add(self, token: int) -> str:
         """The text that can no longer change."""
         self._pending.append(token)
         # One invalid byte turns a whole run of byte tokens into replacement characters, and a skipped
         # special token does not end a run. So a run is held back until a token with text of its own.
-        if self._is_byte(token) or (len(self._pending) > 1 and not self._tokenizer.decode([token])):
+        if token in self._bytes or (len(self._pending) > 1 and not self._tokenizer.decode([token])):
             return ""
         text = self.pending_text()
         if not text or text.endswith("\ufffd"):

@@ -34,7 +34,10 @@ class Job:
         self.error: GenerationError | None = None
 
     def receive(self, logits: Logits) -> None:
-        """Called with the last token's logits once all are cached, or with each chunk's if it wants every row."""
+        """Called with the last token's logits once all are cached, or with each chunk's if it wants every row.
+
+        It may overwrite them.
+        """
         raise NotImplementedError
 
 

@@ -34,15 +34,15 @@ SETTINGS = st.builds(
 @given(SETTINGS, st.integers(0, 1000), st.sampled_from([0.5, 4]))
 def test_filters_are_transformers(settings, seed, spread):
     logits = np.random.default_rng(seed).normal(5, spread, 2001).astype(np.float32)
-    tokens, weights = Sampler(settings, []).candidates(logits)
-    found = np.bincount(tokens, weights / weights.sum(), len(logits))
+    tokens, cumulative = Sampler(settings, []).candidates(logits.copy(), logits.max())
+    found = np.bincount(tokens, np.diff(cumulative, prepend=0) / cumulative[-1], len(logits))
     assert np.abs(found - transformers_probabilities(logits, settings)).sum() < 1e-4
 
 
 def test_draws_follow_the_probabilities_with_a_penalty():
     logits, seen = np.array([2, 1, -1, 0.5, -3], np.float32), (0, 2)
     given = {"temperature": 0.8, "repetition_penalty": 1.6, "top_k": 4}
-    draws = [Sampler(Settings(seed=seed, **given), seen).pick(logits) for seed in range(4000)]
+    draws = [Sampler(Settings(seed=seed, **given), seen).pick(logits.copy()) for seed in range(4000)]
     expected = transformers_probabilities(logits, Settings(**given), seen)
     np.testing.assert_allclose(np.bincount(draws, minlength=5) / len(draws), expected, atol=0.02)
 
