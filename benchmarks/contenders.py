@@ -1,0 +1,195 @@
+"""qcompile and its peers. Each converts the same checkpoint with its own tools, and is timed in a fresh process."""
+
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+import accuracy
+import qcompile
+from qcompile.compiler.source import locate
+from qcompile.runtime.manifest import read_manifest
+
+PROMPT_TOKENS, NEW_TOKENS = 256, 64
+
+Speeds = dict[str, float]
+"""Tokens a second for "prefill" and "decode", and whatever else was measured."""
+
+
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def made(target: Path, *command: object) -> Path:
+    """Run a conversion, unless it has finished before."""
+    mark = target.with_name(f"{target.name}.done")
+    if not mark.exists():
+        run(*command)
+        mark.touch()
+    return target
+
+
+@dataclass
+class Setup:
+    """One model, and where the tools and converted files are."""
+
+    model: str
+    work: Path
+    threads: int
+    llama_cpp: Path
+    peer_python: Path | None
+    text: Path | None
+
+    def path(self, suffix: str) -> Path:
+        return self.work / f"{self.model}-{suffix}"
+
+    @cached_property
+    def source(self) -> Path:
+        model = locate(self.model, None)
+        return model.fetch_shards(model.fetch())[0].parent
+
+    def text_path(self, suffix: str) -> Path:
+        return self.path(f"{hashlib.sha256(self.text.read_bytes()).hexdigest()[:8]}-{suffix}")
+
+    @cached_property
+    def windows(self) -> np.ndarray:
+        return accuracy.windows(self.source, self.text)
+
+    def divergence(self, logits: np.ndarray) -> float:
+        reference = self.text_path("fp32-logits.npy")
+        if not reference.exists():
+            np.save(reference, accuracy.float_logits(self.source, self.windows))
+        return accuracy.divergence(np.load(reference), logits)
+
+
+@dataclass
+class Qcompile:
+    setup: Setup
+    precision: str = "int4"
+    cpu: str = "host"
+    batch: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"qcompile {self.precision}" + (f", {self.batch} sequences" if self.batch > 1 else "")
+
+    @cached_property
+    def _artifact(self) -> Path:
+        output = self.setup.path(f"{self.precision}-{self.cpu}")
+        return qcompile.compile(self.setup.model, self.precision, output=output, target_cpu=self.cpu)
+
+    def size(self) -> int:
+        return read_manifest(self._artifact).files["weights.irpa"]
+
+    def speeds(self, depth: int) -> Speeds:
+        flags = ["--prompt-tokens", PROMPT_TOKENS, "--new-tokens", NEW_TOKENS, "--depth", depth, "--batch", self.batch]
+        flags += ["--threads", self.setup.threads, "--runs", 1, "--json"]
+        report = json.loads(run(sys.executable, "-m", "qcompile", "bench", self._artifact, *flags))
+        rates = {phase: report[f"{phase}_tokens_per_s"] for phase in ("prefill", "decode")}
+        return rates | {"bandwidth_share": report["bandwidth_share"]}
+
+    def divergence(self) -> float:
+        model = qcompile.load(self._artifact)
+        return self.setup.divergence(np.stack([model.logits(window) for window in self.setup.windows]))
+
+
+@dataclass
+class LlamaCpp:
+    setup: Setup
+    format: str = "Q4_0"
+    build: str = "build"
+    _flash_attention: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"llama.cpp {self.format}"
+
+    def _tool(self, name: str) -> Path:
+        return self.setup.llama_cpp / self.build / "bin" / name
+
+    @cached_property
+    def _f16(self) -> Path:
+        path, converter = self.setup.path("f16.gguf"), self.setup.llama_cpp / "convert_hf_to_gguf.py"
+        return made(path, sys.executable, converter, self.setup.source, "--outtype", "f16", "--outfile", path)
+
+    @cached_property
+    def _gguf(self) -> Path:
+        path = self.setup.path(f"{self.format}.gguf")
+        return made(path, self._tool("llama-quantize"), self._f16, path, self.format)
+
+    def size(self) -> int:
+        return self._gguf.stat().st_size
+
+    def speeds(self, depth: int) -> Speeds:
+        """The first call tries each phase with and without flash attention. Later ones use the faster."""
+        phases = {
+            "prefill": ["-p", PROMPT_TOKENS, "-n", 0, "-d", depth],
+            "decode": ["-p", 0, "-n", NEW_TOKENS, "-d", depth + PROMPT_TOKENS],
+        }
+        found = {}
+        for phase, flags in phases.items():
+            options = self._flash_attention.get(phase, "0,1")
+            flags += ["-m", self._gguf, "-t", self.setup.threads, "-fa", options, "-r", 1, "-o", "json"]
+            rates = [test["avg_ts"] for test in json.loads(run(self._tool("llama-bench"), *flags))]
+            found[phase], self._flash_attention[phase] = max(zip(rates, options.split(","), strict=True))
+        return found
+
+    def divergence(self) -> float:
+        """As its own tool measures it, against its f16 copy."""
+        base, tool = self.setup.text_path("f16.kld"), self._tool("llama-perplexity")
+        flags = ["-f", self.setup.text, "-c", accuracy.WINDOW_TOKENS, "--chunks", accuracy.WINDOWS]
+        flags += ["-t", self.setup.threads, "--kl-divergence-base", base]
+        made(base, tool, "-m", self._f16, *flags)
+        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", run(tool, "-m", self._gguf, *flags, "--kl-divergence"))[0])
+
+
+@dataclass
+class PythonPeer:
+    setup: Setup
+    peer: str
+
+    @property
+    def name(self) -> str:
+        return {"openvino": "OpenVINO GenAI int4", "onnxruntime": "ONNX Runtime GenAI int4"}[self.peer]
+
+    @cached_property
+    def _folder(self) -> Path:
+        """Each exporter's own default int4 recipe."""
+        folder, python, source = self.setup.path(self.peer), self.setup.peer_python, self.setup.source
+        if self.peer == "onnxruntime":
+            flags = ["-i", source, "-o", folder, "-p", "int4", "-e", "cpu", "-c", self.setup.work / "onnx-cache"]
+            return made(folder, python, "-m", "onnxruntime_genai.models.builder", *flags)
+        width = json.loads((source / "config.json").read_text())["hidden_size"]
+        flags = ["--task", "text-generation-with-past", "--weight-format", "int4", "--ratio", 1]
+        flags += ["--group-size", 64 if width % 128 else 128]  # Its groups must divide the width.
+        return made(folder, python.with_name("optimum-cli"), "export", "openvino", "-m", source, *flags, folder)
+
+    def _worker(self, *flags: object) -> str:
+        script = Path(__file__).with_name("peer_worker.py")
+        return run(self.setup.peer_python, script, self.peer, self._folder, self.setup.threads, *flags)
+
+    def size(self) -> int:
+        return max(path.stat().st_size for path in self._folder.iterdir())
+
+    def speeds(self, depth: int) -> Speeds:
+        if depth:
+            raise NotImplementedError(f"{self.name} is only timed from an empty cache")
+        return json.loads(self._worker("--time", PROMPT_TOKENS, NEW_TOKENS).splitlines()[-1])
+
+    def divergence(self) -> float:
+        windows, logits = self.setup.text_path("windows.npy"), self.setup.text_path("logits.npy")
+        np.save(windows, self.setup.windows)
+        self._worker("--logits", windows, logits)
+        return self.setup.divergence(np.load(logits))
+
+
+Contender = Qcompile | LlamaCpp | PythonPeer
