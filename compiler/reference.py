@@ -19,7 +19,7 @@ from qcompile.compiler.mlir.tensors import (
     loop_index,
     tabulate,
 )
-from qcompile.runtime.paging import PAGE_SIZE
+from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE
 
 
 def _field(weights: Tensor, row: Value, group: Value, offset: int, bits: int) -> Value:
@@ -106,7 +106,8 @@ def _rotary(op: Operation, rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _cache_index(is_value: Value, position: Value, channel: Value, head_size: int) -> Value:
     slot = position % PAGE_SIZE
-    return is_value.equals(1).select(slot * head_size + channel, channel * PAGE_SIZE + slot)
+    key_index = (slot // KEY_RUN * head_size + channel) * KEY_RUN + slot % KEY_RUN
+    return is_value.equals(1).select(slot * head_size + channel, key_index)
 
 
 def _cache_write(

@@ -1,11 +1,12 @@
 """The paged KV cache as the compiled model sees it, and the bookkeeping of its pages.
 
 Each layer has one tensor `[pages, kv_heads, 2, PAGE_SIZE * head_size]`. A page holds 64 consecutive
-positions of one sequence: first its keys as `[head_size, 64]`, with the position innermost so that scores
-need no horizontal sums, then its values as `[64, head_size]`. Row s of the page table lists sequence s's pages.
+positions of one sequence: first its keys as `[4, head_size, 16]`, in runs of 16 positions so that scores need no
+horizontal sums, then its values as `[64, head_size]`. Row s of the page table lists sequence s's pages.
 """
 
 PAGE_SIZE = 64
+KEY_RUN = 16
 
 
 def pages_for(tokens: int) -> int:

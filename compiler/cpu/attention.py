@@ -16,13 +16,12 @@ from qcompile.compiler.cpu.kernel import Buffer, Kernel, tiles
 from qcompile.compiler.cpu.vector_math import LOG2_E, exp2, fold
 from qcompile.compiler.mlir.builder import F32, I32, INDEX, Code, Index, Type, Value, concatenate
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.runtime.paging import PAGE_SIZE
+from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE
 
 _SPLITS = 8
 _SEGMENT = 2 * PAGE_SIZE
 _QUERIES_PER_TASK = 48
 _LINE_BITS = 512
-_KEYS_AHEAD = 16 * PAGE_SIZE
 _MASKED = -1e30
 _KEYS, _VALUES = 0, 1
 
@@ -42,6 +41,9 @@ class Heads:
     def shared(self) -> int:
         """Query heads per key head."""
         return self.queries // self.kv
+
+    def key_index(self, slot: Value, channel: Value) -> Value:
+        return (slot // KEY_RUN * self.size + channel) * KEY_RUN + slot % KEY_RUN
 
     @property
     def partial(self) -> tuple[int, int, int]:
@@ -92,11 +94,16 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         for source, count in ((query, heads.shared), (key, 1), (value, 1)):
             with code.loop(head * count * size, (head + 1) * count * size, _LINE_BITS // F32.bits) as channel:
                 source.prefetch([row + 2, channel])
+        next_row = (row + 1).min(task.end - 1)
+        next_position = pages.position(next_row)
+        next_page = pages.page(next_row, next_position)
+        with code.loop(0, size, _LINE_BITS // cache.element.bits // KEY_RUN) as channel:
+            cache.prefetch([next_page, head, _KEYS, heads.key_index(next_position % PAGE_SIZE, channel)])
         values = value.load([row, head * size], size).to(cache.element)
         cache.store([page, head, _VALUES, slot * size], values)
         column.store([0], rotated(key, row, head).to(cache.element))
         with code.loop(0, size) as channel:
-            cache.store([page, head, _KEYS, channel * PAGE_SIZE + slot], column.load([channel]))
+            cache.store([page, head, _KEYS, heads.key_index(slot, channel)], column.load([channel]))
         with code.loop(head * heads.shared, (head + 1) * heads.shared) as query_head:
             queries.store([row, query_head, 0], rotated(query, row, query_head) * (scale * LOG2_E))
     return kernel.finish()
@@ -164,31 +171,51 @@ class _Attend:
             code.loop(segment, (segment + _SEGMENT).min(last_position + 1), PAGE_SIZE) as start,
         ):
             page = self.pages.page(row, start)
+            following = self._following_page(row, run_end, last_position, start)
             for height, index in tiles(code, first, end, self.isa.attention_heights):
                 queries = [self._query(index + offset) for offset in range(height)]
                 visible = reduce(Value.max, [self.pages.position(query.row) for query in queries]) + 1 - start
                 with code.when(visible > 0):
-                    self._score(queries, page)
+                    self._score(queries, page, visible.min(PAGE_SIZE))
                     with code.loop(0, height) as offset:
                         self._soften(self._query(index + offset), offset, start)
-                    self._mix(queries, page, visible.min(PAGE_SIZE))
+                    self._mix(queries, page, following, visible.min(PAGE_SIZE))
+
+    def _following_page(self, row: Value, run_end: Value, last_position: Value, start: Value) -> Value:
+        """The page that this task will most likely read next."""
+        later = start + PAGE_SIZE
+        later = (later % _SEGMENT).equals(0).select(later + (_SPLITS - 1) * _SEGMENT, later)
+        other = (later <= last_position).select(row, run_end.min(self.kernel.rows - 1))
+        later = (later <= last_position).select(later, self.split * _SEGMENT)
+        return self.pages.page(other, later.min(self.pages.position(other)))
+
+    def _prefetch(self, height: int, page: Value, half: int, done: Value, count: int) -> None:
+        """The `count` keys or values after the first `done`, counted over two streams where they fill both."""
+        if height == max(self.isa.attention_heights):  # A full tile waits on arithmetic instead.
+            return
+        line = _LINE_BITS // self.cache.element.bits
+        streams = 2 if count >= 2 * line else 1
+        for start in range(0, self.cache.width, self.cache.width // streams):
+            for at in range(start, start + count // streams, line):
+                self.cache.prefetch([page, self.kv_head, half, done // streams + at])
 
     def _tile_width(self, height: int) -> int:
         """Fewer queries leave registers for wider tiles."""
         spare = max(self.isa.attention_heights) // height
         return min(PAGE_SIZE, self.isa.attention_width << (spare.bit_length() - 1))
 
-    def _score(self, queries: Sequence[_Query], page: Value) -> None:
+    def _score(self, queries: Sequence[_Query], page: Value, filled: Value) -> None:
         code, width = self.code, self._tile_width(len(queries))
-        with code.loop(0, PAGE_SIZE, width) as slot:
+        with code.loop(0, filled, width) as slot:
+            # Runs that no query can see are not fetched: the last one that is stands in for them.
+            runs = [
+                (slot + at).min(filled - 1) // KEY_RUN * KEY_RUN * self.heads.size for at in range(0, width, KEY_RUN)
+            ]
             scores = [code.constant(0.0, F32 * width)] * len(queries)
             with code.loop(0, self.heads.size, carry=scores) as channel:
-                offset = channel * PAGE_SIZE + slot
-                keys = self.cache.load([page, self.kv_head, _KEYS, offset], width).to(F32)
-                if len(queries) < max(self.isa.attention_heights):  # A full tile waits on arithmetic instead.
-                    for line in range(0, width, _LINE_BITS // self.cache.element.bits):
-                        self.cache.prefetch([page, self.kv_head, _KEYS, offset + (line + _KEYS_AHEAD)])
-                        self.cache.prefetch([page, self.kv_head, _VALUES, offset + line])
+                places = ([page, self.kv_head, _KEYS, run + channel * KEY_RUN] for run in runs)
+                keys = concatenate([self.cache.load(place, KEY_RUN).to(F32) for place in places])
+                self._prefetch(len(queries), page, _VALUES, slot * self.heads.size + channel * width, width)
                 for at, query in enumerate(queries):
                     scores[at] = keys.fma(self.queries.load([query.row, query.head, channel]), scores[at])
             for at, score in enumerate(scores):
@@ -207,15 +234,17 @@ class _Attend:
         self.partials.store(self._partial(query, size), largest)
         self.partials.store(self._partial(query, size + 1), old_sum.fma(decay, fold(weights, Value.__add__)))
 
-    def _mix(self, queries: Sequence[_Query], page: Value, filled: Value) -> None:
+    def _mix(self, queries: Sequence[_Query], page: Value, following: Value, filled: Value) -> None:
         size, width = self.heads.size, self._tile_width(len(queries))
         if size >= width:
             with self.code.loop(0, size - size % width, width) as channel:
-                self._mix_channels(queries, page, filled, channel, width)
+                self._mix_channels(queries, page, following, filled, channel, width)
         if size % width:
-            self._mix_channels(queries, page, filled, size - size % width, size % width)
+            self._mix_channels(queries, page, following, filled, size - size % width, size % width)
 
-    def _mix_channels(self, queries: Sequence[_Query], page: Value, filled: Value, channel: Index, width: int) -> None:
+    def _mix_channels(
+        self, queries: Sequence[_Query], page: Value, following: Value, filled: Value, channel: Index, width: int
+    ) -> None:
         totals = [
             self.partials.load(self._partial(query, channel), width) * self.decays.load([at])
             for at, query in enumerate(queries)
@@ -223,6 +252,7 @@ class _Attend:
         # Slots past `filled` hold whatever was there before, and zero times NaN is not zero.
         with self.code.loop(0, filled, carry=totals) as slot:
             values = self.cache.load([page, self.kv_head, _VALUES, slot * self.heads.size + channel], width)
+            self._prefetch(len(queries), following, _KEYS, slot * width + self.code.index(channel) * PAGE_SIZE, width)
             for at in range(len(queries)):
                 totals[at] = values.to(F32).fma(self.weights.load([at, slot]), totals[at])
         for query, total in zip(queries, totals, strict=True):
