@@ -6,7 +6,7 @@ from pathlib import Path
 from iree.compiler import ir
 
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
-from qcompile.compiler.cpu.matmul import TUNED_GROUP_SIZES
+from qcompile.compiler.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.cpu.schedule import use_tuned_kernels
 from qcompile.compiler.mlir.call_graph import CallGraph
 from qcompile.compiler.targets import CPU_LEVELS
@@ -59,6 +59,6 @@ def _choose_kernels(graph: CallGraph, options: BuildOptions) -> list[str]:
         ]
     use_tuned_kernels(graph, INSTRUCTION_SETS[options.cpu])
     if missed := list(graph.matrix_readers().values()).count("reference"):
-        sizes = ", ".join(map(str, TUNED_GROUP_SIZES))
-        return [f"{missed} layers use the much slower reference path: tuned kernels need a group size of {sizes}"]
+        need = f"tuned kernels need a group size that is a multiple of {TUNED_GROUP_STEP}"
+        return [f"{missed} layers use the much slower reference path: {need}"]
     return []

@@ -31,7 +31,7 @@ class Checkpoint:
             self.shapes |= {name: tuple(shape) for name, shape in shapes.items()}
             self._shards |= dict.fromkeys(shapes, shard)
 
-    def read(self, name: str) -> torch.Tensor:
+    def read_any(self, name: str) -> torch.Tensor:
         shard = self._shards[name]
         with _reading(shard):
             if shard.suffix == ".safetensors":
@@ -39,9 +39,21 @@ class Checkpoint:
                     tensor: torch.Tensor = file.get_tensor(name)
             else:
                 tensor = self._load_bin(shard)[name].detach()
+        return tensor
+
+    def read(self, name: str) -> torch.Tensor:
+        """A tensor that must hold floats."""
+        tensor = self.read_any(name)
         if tensor.dtype not in _FLOATS:
             raise ModelError(f"{name} is stored as {tensor.dtype}. Use a checkpoint in fp32, fp16 or bf16")
         return tensor
+
+    def check_shape(self, name: str, expected: tuple[int, ...]) -> None:
+        if self.shapes[name] != expected:
+            raise ModelError(
+                f"{name} has shape {list(self.shapes[name])}, but config.json implies {list(expected)}. "
+                "Use the config that belongs to these weights"
+            )
 
     def equal(self, first: str, second: str) -> bool:
         return first == second or torch.equal(self.read(first), self.read(second))
@@ -58,6 +70,12 @@ class Checkpoint:
         if not mappable:  # The format from before PyTorch 1.6 can only be read whole: keep one such shard.
             self._unmapped = {shard: tensors}
         return tensors
+
+
+def finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not all(map(torch.isfinite, torch.aminmax(tensor))):
+        raise ModelError(f"{name} contains NaN or infinity. The checkpoint is damaged: use another copy")
+    return tensor
 
 
 @contextmanager

@@ -13,12 +13,7 @@ _MODEL_TYPES = ("llama",)
 
 def load_config(folder: Path) -> Any:
     settings = read_json_object(folder / "config.json")
-    if quantization := settings.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ModelError(
-            f"this checkpoint is already quantized ({str(method or 'unknown method').upper()}), which is not "
-            "supported. Use the original model in fp32, fp16 or bf16"
-        )
+    settings.pop("quantization_config", None)  # `imports/schemes.py` reads it.
     model_type = settings.get("model_type")
     if model_type not in _MODEL_TYPES:
         raise ModelError(

@@ -2,40 +2,50 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from qcompile.compiler import store
+from qcompile.compiler.imports.schemes import read_scheme
 from qcompile.compiler.job import Job, Stages
-from qcompile.compiler.options import compiler_versions, make_build_options
-from qcompile.compiler.source import locate
+from qcompile.compiler.options import RecipeOptions, compiler_versions, make_build_options, make_recipe
+from qcompile.compiler.source import ModelSource, locate
 from qcompile.errors import ArtifactError, InputError
+from qcompile.files import read_json_object
 from qcompile.report import summary
-from qcompile.runtime.manifest import IR_FILES, BuildOptions, Recipe, file_sizes, is_artifact, read_manifest
+from qcompile.runtime.manifest import IR_FILES, BuildOptions, file_sizes, is_artifact, read_manifest
 
 _log = logging.getLogger("qcompile")
 
 
-def make_job(
-    model: str | os.PathLike[str], revision: str | None, recipe: Recipe, build: BuildOptions, template: str | None
-) -> Job:
+def find_model(model: str | os.PathLike[str], revision: str | None) -> ModelSource:
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the model must be a hub id, a folder or an alias, not {type(model).__name__}")
     if is_artifact(Path(model)):
         raise InputError(f"{model} is already an artifact. Use `qcompile run` or `qcompile rebuild` on it")
-    source = locate(model if isinstance(model, str) else Path(model), revision)
-    return Job(source, recipe, build, template, compiler_versions())
+    return locate(model if isinstance(model, str) else Path(model), revision)
 
 
-def ensure_artifact(job: Job, output: Path, force: bool) -> None:
-    folder, stages = output.resolve(), Stages()
-    store.check_replaceable(output)
-    if force or not is_artifact(folder) or job.difference_from(folder):
+def ensure_artifact(
+    model: ModelSource, options: RecipeOptions, build: BuildOptions, name: Callable[[Job], Path], force: bool
+) -> Path:
+    """`name` gives the artifact's folder."""
+
+    def plan(source_folder: Path | None) -> tuple[Job, Path]:
+        scheme = read_scheme(read_json_object(source_folder / "config.json")) if source_folder else None
+        recipe = make_recipe(options, scheme)
+        job = Job(model, scheme, recipe, build, options.chat_template, options.calibration, compiler_versions())
+        store.check_replaceable(name(job))
+        return job, name(job)
+
+    (job, output), stages = plan(model.at_hand()), Stages()
+    if force or not is_artifact(output) or job.difference_from(output):
         with stages("fetch"):
-            source_folder = job.model.fetch()  # A wrong name is reported at once, and leaves nothing behind.
-        with store.locked(folder):
+            source_folder = model.fetch()  # A wrong name is reported at once, and leaves nothing behind.
+        job, output = plan(source_folder)  # Its config may show only now that it is already quantized.
+        with store.locked(folder := output.resolve()):
             # Judged again under the lock: another process may just have made the same artifact.
             if not is_artifact(folder):
                 _compile(job, source_folder, folder, stages)
@@ -43,13 +53,14 @@ def ensure_artifact(job: Job, output: Path, force: bool) -> None:
                 _log.info("rebuilding %s: %s", output, reason)
                 _compile(job, source_folder, folder, stages)
     _report(output, stages)
+    return output
 
 
 def _compile(job: Job, source_folder: Path, folder: Path, stages: Stages) -> None:
     with stages("import"):
         from qcompile.compiler.pipeline import run_pipeline
-    with store.staged(folder) as staging:
-        run_pipeline(job, source_folder, staging, stages).write(staging)
+    with store.lasting_work(folder) as work, store.staged(folder) as staging:
+        run_pipeline(job, source_folder, staging, work, stages)
 
 
 def rebuild_artifact(

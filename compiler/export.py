@@ -7,6 +7,7 @@ decode, batches and scoring are all that one call.
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 from torch import Tensor, nn
@@ -15,8 +16,7 @@ from torch.export import Dim, ExportedProgram
 from qcompile.compiler import ops
 from qcompile.compiler.rope import Rope
 from qcompile.errors import ModelError
-from qcompile.runtime.manifest import CacheShape
-from qcompile.runtime.paging import PAGE_SIZE
+from qcompile.runtime.paging import CacheShape
 
 ATTENTION = "qcompile_paged"
 _HARMLESS_ARGUMENTS = {"dropout", "position_ids", "use_cache"}
@@ -28,6 +28,7 @@ class _Paging:
 
     places: tuple[Tensor, Tensor, Tensor]
     caches: list[Tensor]
+    shapes: list[CacheShape]
     updated: list[Tensor] = field(default_factory=list)
 
 
@@ -39,9 +40,11 @@ def _attention(
     if unknown := {name for name, option in options.items() if option is not None} - _HARMLESS_ARGUMENTS:
         raise ModelError(f"the model's attention uses {', '.join(sorted(unknown))}, which is not supported")
     queries, keys, values = (heads.transpose(1, 2).flatten(2) for heads in (query, key, value))
-    cache = ops.cache_write(paging.caches[len(paging.updated)], keys, values, *paging.places)
+    layer = len(paging.updated)
+    places = (*paging.places, *msgspec.structs.astuple(paging.shapes[layer]))
+    cache = ops.cache_write(paging.caches[layer], keys, values, *places)
     paging.updated.append(cache)
-    mixed = ops.paged_attention(queries, cache, *paging.places, scale)
+    mixed = ops.paged_attention(queries, cache, *places, scale)
     return mixed.unflatten(2, (query.shape[1], -1)), None
 
 
@@ -49,9 +52,9 @@ transformers.AttentionInterface.register(ATTENTION, _attention)
 
 
 class _Step(nn.Module):
-    def __init__(self, model: nn.Module, ropes: list[Rope]) -> None:
+    def __init__(self, model: nn.Module, ropes: list[Rope], shapes: list[CacheShape]) -> None:
         super().__init__()
-        self.model, self.ropes = model, ropes
+        self.model, self.ropes, self.shapes = model, ropes, shapes
 
     def forward(
         self,
@@ -63,7 +66,7 @@ class _Step(nn.Module):
         context: Tensor,
         caches: list[Tensor],
     ) -> tuple[Tensor, ...]:
-        paging = _Paging((positions, sequences, page_table), caches)
+        paging = _Paging((positions, sequences, page_table), caches, self.shapes)
         arguments = {
             "input_ids": tokens[None],
             "position_ids": positions[None],
@@ -83,12 +86,11 @@ def export_step(model: nn.Module, ropes: list[Rope], caches: list[CacheShape]) -
 
     # Example sizes differ from each other and from 1, or export would take them to be equal or constant.
     cache_examples = [
-        torch.empty((7, cache.heads, 2, PAGE_SIZE * cache.head_size), dtype=getattr(torch, cache.dtype), device="meta")
-        for cache in caches
+        torch.empty(each.dimensions(7), dtype=getattr(torch, each.dtype), device="meta") for each in caches
     ]
     examples = (integers(5), integers(5), integers(5), integers(2, 3), integers(4), integers(1), cache_examples)
     rows, pages = {0: Dim("rows")}, {0: Dim("pages")}
     table, chosen = {0: Dim("sequences"), 1: Dim("table_width")}, {0: Dim("logit_rows")}
     dynamic = (rows, rows, rows, table, chosen, None, [pages] * len(caches))
     with torch.no_grad():
-        return torch.export.export(_Step(model, ropes), examples, dynamic_shapes=dynamic, strict=False)
+        return torch.export.export(_Step(model, ropes, caches), examples, dynamic_shapes=dynamic, strict=False)

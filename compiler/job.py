@@ -1,27 +1,43 @@
 """One request to compile, and the record of its stages."""
 
+from __future__ import annotations
+
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from qcompile.compiler.imports.schemes import Scheme
 from qcompile.compiler.source import ModelSource
 from qcompile.errors import ArtifactError
-from qcompile.runtime.manifest import BuildOptions, Recipe, read_manifest
+from qcompile.runtime.manifest import BuildOptions, read_manifest
+from qcompile.runtime.recipe import Recipe
+
+if TYPE_CHECKING:
+    from qcompile.prompt_file import Entry
 
 _log = logging.getLogger("qcompile")
 
 
 @dataclass(frozen=True)
+class Calibration:
+    path: Path
+    documents: list[Entry]
+
+
+@dataclass(frozen=True)
 class Job:
     model: ModelSource
+    scheme: Scheme | None
     recipe: Recipe
     build: BuildOptions
     chat_template: str | None
+    calibration: Calibration | None
     versions: dict[str, str]
 
     def difference_from(self, folder: Path) -> str | None:
@@ -46,11 +62,12 @@ def _settings(recipe: Recipe, build: BuildOptions, versions: dict[str, str]) -> 
 class Stages:
     """`with stages("name"):` announces a stage and times it."""
 
+    prefix: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        _log.info("%s ...", name)
+        _log.info("%s%s ...", self.prefix, name)
         start = time.perf_counter()
         yield
         self.seconds[name] = time.perf_counter() - start

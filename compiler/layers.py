@@ -1,12 +1,14 @@
 """Stand-ins for a model's linear layers and embeddings, which call the custom ops and hold no data."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from qcompile.compiler import ops
 from qcompile.compiler.layout import PackedMatrix
 
-_FLOAT_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+FLOAT_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class PackedLayer(nn.Module):
@@ -20,34 +22,41 @@ class PackedLayer(nn.Module):
         super().__init__()
         self.matrix = matrix
         format = matrix.format
-        dtype = _FLOAT_DTYPES.get(format.precision, torch.uint8)
-        self.register_buffer("weight", torch.empty(matrix.outputs, matrix.inputs, dtype=dtype, device="meta"))
+        self.declare("weight", (matrix.outputs, matrix.inputs), FLOAT_DTYPES.get(format.precision, torch.uint8))
         if format.is_quantized:
             shape = (matrix.outputs, matrix.groups, 1)
-            point_dtype = torch.float16 if format.zero_point == "float" else torch.uint8
-            self.register_buffer("scale", torch.empty(shape, dtype=torch.float16, device="meta"))
-            self.register_buffer("zero_point", torch.empty(shape, dtype=point_dtype, device="meta"))
+            self.declare("scale", shape, FLOAT_DTYPES.get(format.scale_type, torch.float16))
+            self.declare("zero_point", shape, torch.float16 if format.zero_point == "float" else torch.uint8)
 
-    def _operands(self) -> tuple[Tensor | int, ...]:
-        format = self.matrix.format
+    def declare(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+        self.register_buffer(name, torch.empty(shape, dtype=dtype, device="meta"))
+
+    def _call(self, variants: tuple[Any, Any, Any], operand: Tensor) -> Any:
+        (integer, coded, plain), format = variants, self.matrix.format
+        if format.is_integer:
+            return integer(operand, self.weight, self.scale, self.zero_point, format.bits, format.group_size)
         if format.is_quantized:
-            return self.weight, self.scale, self.zero_point, format.bits, format.group_size
-        return (self.weight,)
+            return coded(operand, self.weight, self.scale, format.precision, format.group_size)
+        return plain(operand, self.weight)
 
 
 class PackedLinear(PackedLayer):
+    """It first reorders its input if `input_order` is declared, and rounds it to fp8 if `input_scale` is."""
+
     def __init__(self, matrix: PackedMatrix, bias: nn.Parameter | None = None) -> None:
         super().__init__(matrix)
         self.bias = bias
 
     def forward(self, rows: Tensor) -> Tensor:
-        matmul = ops.quantized_matmul if self.matrix.format.is_quantized else ops.float_matmul
-        product: Tensor = matmul(rows, *self._operands())
+        if hasattr(self, "input_order"):
+            rows = ops.permute_columns(rows, self.input_order)
+        if hasattr(self, "input_scale"):
+            rows = ops.round_to_fp8(rows, self.input_scale)
+        product: Tensor = self._call(ops.MATMULS, rows)
         return product if self.bias is None else ops.bias_add(product, self.bias)
 
 
 class PackedEmbedding(PackedLayer):
     def forward(self, tokens: Tensor) -> Tensor:
-        look_up = ops.quantized_embedding if self.matrix.format.is_quantized else ops.float_embedding
-        rows: Tensor = look_up(tokens, *self._operands())
+        rows: Tensor = self._call(ops.EMBEDDINGS, tokens)
         return rows

@@ -22,10 +22,9 @@ from qcompile.shape_libs import LIBRARY
 
 QUANTIZED_MATMUL = "quant.matmul_rhs_group_quant"
 _WEIGHT_OPS = {
-    QUANTIZED_MATMUL: "matmul",
-    "qcompile.matmul": "matmul",
-    "quant.embedding_group_quant": "embedding",
-    "qcompile.embedding": "embedding",
+    op.name().replace("::", "."): kind
+    for kind, group in (("matmul", ops.MATMULS), ("embedding", ops.EMBEDDINGS))
+    for op in group
 }
 
 
@@ -114,7 +113,7 @@ def _replace_with_call(module: Any, op: Any, matrices: Mapping[str, PackedMatrix
     type = ir.FunctionType.get([operand.type for operand in operands], [op.result.type])
     key = f"{settings}{type}"
     if key not in declared:
-        declared[key] = f"{settings['kind']}_{len(declared)}"
+        declared[key] = f"op{len(declared)}_{settings['kind']}"  # No tuned kernel's name starts like this.
         attributes = {
             "sym_name": ir.StringAttr.get(declared[key]),
             "sym_visibility": ir.StringAttr.get("private"),

@@ -34,11 +34,15 @@ def _selected(rows: Tensor, chosen: Tensor) -> Tensor:
 
 
 _GROUPS = "Tensor scale, Tensor zero_point, int bit_width, int group_size"
-_PAGES = "Tensor positions, Tensor sequences, Tensor page_table"
+_PAGES = "Tensor positions, Tensor sequences, Tensor page_table, int heads, int head_size, str format"
+_CODES = "Tensor scale, str precision, int group_size"
 
 # rhs holds one unsigned code per weight, [outputs, inputs]; scale and zero_point are [outputs, groups, 1].
 quantized_matmul = _define("quant::matmul_rhs_group_quant", f"Tensor lhs, Tensor rhs, {_GROUPS}", _product)
 quantized_embedding = _define("quant::embedding_group_quant", f"Tensor tokens, Tensor rhs, {_GROUPS}", _looked_up)
+# The same for fp8 and nf4, whose codes stand for floats and have no zero point.
+coded_matmul = _define("quant::matmul_rhs_group_coded", f"Tensor lhs, Tensor rhs, {_CODES}", _product)
+coded_embedding = _define("quant::embedding_group_coded", f"Tensor tokens, Tensor rhs, {_CODES}", _looked_up)
 float_matmul = _define("qcompile::matmul", "Tensor lhs, Tensor rhs", _product)
 float_embedding = _define("qcompile::embedding", "Tensor tokens, Tensor rhs", _looked_up)
 
@@ -47,11 +51,13 @@ residual_add = _define("qcompile::residual_add", "Tensor rows, Tensor residual",
 rms_norm = _define("qcompile::rms_norm", "Tensor rows, Tensor weight, float epsilon", _like_first)
 gated_activation = _define("qcompile::gated_activation", "Tensor gate, Tensor up, str function", _like_first)
 rotary = _define("qcompile::rotary", "Tensor rows, Tensor cos, Tensor sin", _like_first)
+permute_columns = _define("qcompile::permute_columns", "Tensor rows, Tensor order", _like_first)
+round_to_fp8 = _define("qcompile::round_to_fp8", "Tensor rows, Tensor scale", _like_first)
 select_rows = _define("qcompile::select_rows", "Tensor rows, Tensor chosen", _selected)
 cache_write = _define("qcompile::cache_write", f"Tensor cache, Tensor key, Tensor value, {_PAGES}", _like_first)
 paged_attention = _define(
     "qcompile::paged_attention", f"Tensor query, Tensor cache, {_PAGES}, float scale", _like_first
 )
 
-MATMULS = (quantized_matmul, float_matmul)
-EMBEDDINGS = (quantized_embedding, float_embedding)
+MATMULS = (quantized_matmul, coded_matmul, float_matmul)
+EMBEDDINGS = (quantized_embedding, coded_embedding, float_embedding)

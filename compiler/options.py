@@ -2,23 +2,36 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from qcompile import __version__
-from qcompile.compiler.job import Job
+from qcompile.compiler.imports.schemes import Scheme
+from qcompile.compiler.job import Calibration, Job
 from qcompile.compiler.targets import TARGETS, cpu_level
 from qcompile.errors import InputError
 from qcompile.files import read_text
 from qcompile.runtime.chat import ChatTemplate
-from qcompile.runtime.formats import PRECISION_BITS
-from qcompile.runtime.manifest import BuildOptions, Recipe
+from qcompile.runtime.formats import FLOAT_PRECISIONS, PRECISION_BITS, Precision, ZeroPoint
+from qcompile.runtime.manifest import BuildOptions
+from qcompile.runtime.paging import CacheFormat
+from qcompile.runtime.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache, default_head
 
-DEFAULT_GROUP_SIZE = 64
 _LARGEST_GROUP = 4096
 _TARGET_FLAGS = ("iree-llvmcpu-target-cpu", "iree-llvmcpu-target-triple", "iree-hal-target-")
+_WORDS = {
+    "method": "{}",
+    "group-size": "g{}",
+    "symmetric": "symmetric",
+    "zero-point": "{}-zp",
+    "lm-head": "head-{}",
+    "bits-per-weight": "{}bpw",
+    "activations": "activations-{}",
+    "kv-cache": "kv-{}",
+}
 
 
 def _choice(option: str, value: object, choices: Collection[str]) -> Any:
@@ -31,34 +44,114 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _default_head(precision: str) -> str:
-    return "int8" if precision.startswith("int") else precision
+@dataclass(frozen=True)
+class RecipeOptions:
+    """As the caller gave them. None is the default."""
+
+    precision: str | None = None
+    group_size: int | None = None
+    symmetric: bool = False
+    zero_point: str | None = None
+    lm_head: str | None = None
+    method: str | None = None
+    calibration: Calibration | None = None
+    layers: Mapping[str, str] | Sequence[str] = ()
+    bits_per_weight: float | None = None
+    activations: str | None = None
+    kv_cache: str | None = None
+    chat_template: str | None = None
 
 
-def make_recipe(
-    precision: str,
-    group_size: int | None,
-    symmetric: bool,
-    zero_point: str | None,
-    lm_head: str | None,
-    chat_template: str | None,
-) -> Recipe:
-    body = _choice("--precision", precision, PRECISION_BITS)
-    head = _choice("--lm-head", lm_head or _default_head(body), PRECISION_BITS)
-    if not (body.startswith("int") or head.startswith("int")) and (group_size is not None or symmetric or zero_point):
-        raise InputError(
-            f"--group-size, --symmetric and --zero-point do not apply to {body}. Drop them, or use int4 or int8"
-        )
-    if symmetric and zero_point:
+def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
+    """`scheme` is that of a checkpoint that is already quantized."""
+    precision = given.precision and _choice("--precision", given.precision, PRECISION_BITS)
+    if scheme:
+        _check_import(given, precision, scheme)
+    precision, imported = (scheme.precision, scheme.method) if scheme else (precision or "int4", None)
+    head = given.lm_head and _choice("--lm-head", given.lm_head, PRECISION_BITS)
+    layers = tuple(_layer_rules(given.layers))
+    group_size, zero_point = _groups(given, [*([] if scheme else [precision]), head, *(each for _, each in layers)])
+    cache = given.kv_cache and _choice("--kv-cache", given.kv_cache, get_args(CacheFormat))
+    recipe = Recipe(
+        precision=precision,
+        group_size=group_size,
+        zero_point=zero_point,
+        lm_head=head or default_head(precision, imported),
+        kv_cache=cache or default_cache(precision),
+        method=_choice("--method", given.method or "rtn", get_args(Method)),
+        calibration=_digest(repr([each.prompt for each in given.calibration.documents])) if given.calibration else None,
+        layers=layers,
+        bits_per_weight=_budget(given.bits_per_weight, precision),
+        activations=_choice("--activations", given.activations, ("fp8",)) if given.activations else None,
+        imported=imported,
+        chat_template=given.chat_template and _digest(given.chat_template),
+    )
+    _check_calibration(recipe)
+    return recipe
+
+
+def _check_import(given: RecipeOptions, precision: str | None, scheme: Scheme) -> None:
+    own = f"this checkpoint is already quantized ({scheme.method}, {scheme.precision})"
+    if precision not in (None, scheme.precision) and {precision, scheme.precision} != {"int8", "w8a8"}:
+        raise InputError(f"--precision {precision} contradicts the model: {own}. Drop it, or use the original model")
+    names = ["method", "calibration", "layers", "bits_per_weight", "activations"]
+    for name in names if given.lm_head else [*names, "group_size", "symmetric", "zero_point"]:
+        if getattr(given, name):
+            option = "layer" if name == "layers" else name.replace("_", "-")
+            raise InputError(f"--{option} does not apply: {own}. Drop it, or use the original model")
+
+
+def _layer_rules(layers: Mapping[str, str] | Sequence[str]) -> Iterator[tuple[str, Precision]]:
+    rules = (
+        [f"{pattern}={precision}" for pattern, precision in layers.items()] if isinstance(layers, Mapping) else layers
+    )
+    for rule in [rules] if isinstance(rules, str) else rules:
+        pattern, _, precision = (part.strip() for part in str(rule).rpartition("="))
+        if not pattern:
+            raise InputError(f"--layer takes PATTERN=PRECISION, such as down_proj=int8, not {rule!r}")
+        yield pattern.lower(), _choice(f"the precision of --layer {pattern}", precision, PRECISION_BITS)
+
+
+def _groups(given: RecipeOptions, chosen: Sequence[str | None]) -> tuple[int, ZeroPoint]:
+    has_points, size = "int4" in chosen or "int8" in chosen, given.group_size
+    if not has_points and (given.symmetric or given.zero_point):
+        raise InputError(f"--symmetric and --zero-point do not apply to {chosen[0]}. Drop them, or use int4 or int8")
+    if not has_points and "nf4" not in chosen and size is not None:
+        raise InputError(f"--group-size does not apply to {chosen[0]}. Drop it, or use int4, int8 or nf4")
+    if given.symmetric and given.zero_point:
         raise InputError("--symmetric weights have no zero point. Drop either --symmetric or --zero-point")
-    size = DEFAULT_GROUP_SIZE if group_size is None else group_size
+    size = DEFAULT_GROUP_SIZE if size is None else size
     if not isinstance(size, int) or size % 8 or not 8 <= size <= _LARGEST_GROUP:
         raise InputError(
             f"--group-size must be a multiple of 8 from 8 to {_LARGEST_GROUP}, not {size!r}. "
-            "32, 64 and 128 run on the tuned kernels"
+            "Multiples of 32 run on the tuned kernels"
         )
-    point = _choice("--zero-point", zero_point or "int", ("int", "float"))
-    return Recipe(body, size, "none" if symmetric else point, head, chat_template and _digest(chat_template))
+    return size, "none" if given.symmetric else _choice("--zero-point", given.zero_point or "int", ("int", "float"))
+
+
+def _budget(bits: float | None, precision: str) -> float | None:
+    if bits is None:
+        return None
+    if precision != "int4":
+        raise InputError(f"--bits-per-weight mixes int4 with int8, so it does not apply to {precision}. Drop one")
+    if not isinstance(bits, int | float) or not 4 <= bits <= 32:
+        raise InputError(f"--bits-per-weight must be a number from 4 to 32, not {bits!r}")
+    return float(bits)
+
+
+def _check_calibration(recipe: Recipe) -> None:
+    if recipe.activations and recipe.precision != "fp8":
+        raise InputError("--activations fp8 needs fp8 weights. Add --precision fp8")
+    if recipe.method != "rtn" and recipe.precision in FLOAT_PRECISIONS:
+        raise InputError(f"--method {recipe.method} does not apply to {recipe.precision}. Drop it, or use int4")
+    if recipe.calibration and not recipe.needs_text:
+        raise InputError("nothing here would use --calibration. Add --method gptq or awq, or drop it")
+
+
+def read_calibration(path: Path) -> Calibration:
+    from qcompile.prompt_file import read_documents  # Slow to import, and most compiles never get here.
+
+    return Calibration(path.resolve(), read_documents(path))
 
 
 def read_chat_template(path: Path) -> str:
@@ -103,9 +196,9 @@ def default_folder(job: Job, target_cpu: str) -> Path:
         job.model.name,
         recipe.precision,
         build.target,
-        recipe.group_size != DEFAULT_GROUP_SIZE and f"g{recipe.group_size}",
-        {"none": "symmetric", "float": "float-zp"}.get(recipe.zero_point),
-        recipe.lm_head != _default_head(recipe.precision) and f"head-{recipe.lm_head}",
+        *(_WORDS[name].format(value) for name, value in recipe.unusual_options() if name != "layer"),
+        bool(recipe.layers) and f"layers-{_digest(repr(recipe.layers))[:8]}",
+        recipe.calibration and f"text-{recipe.calibration[:8]}",
         target_cpu.lower() != "host" and build.cpu,
         build.kernels == "reference" and "reference",
         revision and "rev-" + re.sub(r"[^\w.]+", "-", revision),

@@ -6,12 +6,12 @@ Each function takes the op and its tensor operands.
 import math
 from collections.abc import Callable
 
-from qcompile.compiler.layout import PANEL, PackedMatrix
-from qcompile.compiler.mlir.builder import F16, F32, I16, I32, INDEX, Code, Value
+from qcompile.compiler.layout import NF4_VALUES, PANEL, PackedMatrix
+from qcompile.compiler.mlir.builder import F16, F32, I8, I16, I32, INDEX, Code, Index, Type, Value
 from qcompile.compiler.mlir.calls import Operation
+from qcompile.compiler.mlir.numbers import FP8_UNIT, decode_fp8, decode_scale, round_to_fp8
 from qcompile.compiler.mlir.tensors import (
     Tensor,
-    define_tensor,
     empty,
     filled,
     function_text,
@@ -19,14 +19,14 @@ from qcompile.compiler.mlir.tensors import (
     loop_index,
     tabulate,
 )
-from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE
+from qcompile.compiler.reference_attention import cache_write, paged_attention
 
 
-def _field(weights: Tensor, row: Value, group: Value, offset: int, bits: int) -> Value:
+def _field(weights: Tensor, row: Value, group: Value, offset: Index, bits: int) -> Value:
     """A row's item in an array of 16 that starts at word `offset` of its record."""
     bit = row % PANEL * bits
     word = weights.at(row // PANEL, group, bit // 32 + offset)
-    return (word >> (bit % 32).to(I32)) & ((1 << bits) - 1)
+    return word if bits == 32 else (word >> (bit % 32).to(I32)) & ((1 << bits) - 1)
 
 
 def _weight(matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) -> Value:
@@ -35,10 +35,18 @@ def _weight(matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) ->
     if not format.is_quantized:
         return weights.at(row // PANEL, column, row % PANEL).to(F32)
     group, inside = column // format.group_size, column % format.group_size
+    scale_bits = _field(weights, row, group, matrix.scale_offset, format.scale_bits)
+    scale = decode_scale(scale_bits.to(Type(f"i{format.scale_bits}")), format.scale_type)
+    if format.precision == "fp8":
+        return decode_fp8(_field(weights, row, group, inside * (PANEL // 4), 8).to(I8)) * (scale * FP8_UNIT)
     word = weights.at(row // PANEL, group, inside // (32 // format.bits) * PANEL + row % PANEL)
     shift = inside % 4 * 8 + inside // 4 % 2 * 4 if format.bits == 4 else inside % 4 * 8
     code = ((word >> shift.to(I32)) & ((1 << format.bits) - 1)).to(F32)
-    scale = _field(weights, row, group, matrix.scale_offset, 16).to(I16).bitcast(F16).to(F32)
+    if format.precision == "nf4":
+        value = code.like(NF4_VALUES[0])
+        for index, entry in enumerate(NF4_VALUES[1:], 1):
+            value = code.equals(index).select(code.like(entry), value)
+        return value * scale
     if format.zero_point == "none":
         return (code - (1 << format.bits - 1)) * scale
     point = _field(weights, row, group, matrix.zero_point_offset, matrix.zero_point_bits)
@@ -91,6 +99,16 @@ def _select_rows(op: Operation, rows: Tensor, chosen: Tensor) -> Tensor:
     return tabulate(rows.code, sizes, lambda batch, row, column: rows.at(batch, chosen.at(row), column))
 
 
+def _permute_columns(op: Operation, rows: Tensor, order: Tensor) -> Tensor:
+    return tabulate(rows.code, rows.sizes, lambda *index: rows.at(*index[:-1], order.at(index[-1]).to(I32)))
+
+
+def _round_to_fp8(op: Operation, rows: Tensor, scale: Tensor) -> Tensor:
+    return generic(
+        "...->...", [rows], empty(rows.code, rows.sizes), lambda x: round_to_fp8(x / scale.at(0)) * scale.at(0)
+    )
+
+
 def _rotary(op: Operation, rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     size = cos.type.size(-1)
 
@@ -104,85 +122,6 @@ def _rotary(op: Operation, rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return tabulate(rows.code, rows.sizes, rotate)
 
 
-def _cache_index(is_value: Value, position: Value, channel: Value, head_size: int) -> Value:
-    slot = position % PAGE_SIZE
-    key_index = (slot // KEY_RUN * head_size + channel) * KEY_RUN + slot % KEY_RUN
-    return is_value.equals(1).select(slot * head_size + channel, key_index)
-
-
-def _cache_write(
-    op: Operation, cache: Tensor, key: Tensor, value: Tensor, positions: Tensor, sequences: Tensor, table: Tensor
-) -> Tensor:
-    code, width = cache.code, key.type.size(-1)
-    size = width // cache.type.size(1)
-    count = code.index(positions.sizes[0]) * (2 * width)
-
-    def element(index: Value) -> Value:
-        row, is_value, column = index // (2 * width), index // width % 2, index % width
-        return is_value.equals(1).select(value.at(0, row, column), key.at(0, row, column)).to(cache.type.element)
-
-    def coordinate(index: Value, axis: Value) -> Value:
-        row, is_value, column = index // (2 * width), index // width % 2, index % width
-        position = positions.at(row).to(INDEX)
-        place = table.at(sequences.at(row), position // PAGE_SIZE).to(INDEX)
-        others = [column // size, is_value, _cache_index(is_value, position, column % size, size)]
-        for at, other in enumerate(others, 1):
-            place = axis.equals(at).select(other, place)
-        return place.to(I32)
-
-    updates = tabulate(code, [count], element, cache.type.element)
-    places = tabulate(code, [count, 4], coordinate, I32)
-    scalar = cache.type.element
-    # Upstream linalg cannot update a tensor in place at computed indices.
-    text = (
-        "iree_linalg_ext.scatter dimension_map = [0, 1, 2, 3] unique_indices(true) "
-        f"ins({updates}, {places} : {updates.type}, {places.type}) outs({cache} : {cache.type}) {{\n"
-        f"^bb0(%new: {scalar}, %old: {scalar}):\niree_linalg_ext.yield %new : {scalar}\n}} -> {cache.type}"
-    )
-    return define_tensor(code, text, cache.type)
-
-
-def _paged_attention(
-    op: Operation, query: Tensor, cache: Tensor, positions: Tensor, sequences: Tensor, table: Tensor
-) -> Tensor:
-    code, size = query.code, cache.type.size(-1) // PAGE_SIZE
-    rows, heads = query.sizes[1], query.type.size(-1) // size
-    span = code.index(table.sizes[1]) * PAGE_SIZE
-
-    def cached(is_value: int, row: Value, head: Value, position: Value, channel: Value) -> Value:
-        # Later positions may hold anything, so they read the row's own instead; their weight is zero.
-        position = position.min(positions.at(row).to(INDEX))
-        page = table.at(sequences.at(row), position // PAGE_SIZE)
-        inside = _cache_index(code.index(is_value), position, channel, size)
-        return cache.at(page, head // (heads // cache.type.size(1)), is_value, inside).to(F32)
-
-    def add_product(_: Value, total: Value) -> Value:
-        row, head, position, channel = (loop_index(code, at) for at in range(4))
-        return total + query.at(0, row, head * size + channel) * cached(0, row, head, position, channel)
-
-    def mask(score: Value, own: Value) -> Value:
-        return (loop_index(code, 2) <= own.to(INDEX)).select(score * op.number("scale"), -1e30)
-
-    def add_value(weight: Value, total: Value) -> Value:
-        row, head, channel, position = (loop_index(code, at) for at in range(4))
-        return total + weight * cached(1, row, head, position, channel)
-
-    channels = filled(code, [size], 0.0)  # Only its shape matters: it gives the sum its range.
-    scores = generic("d->rhp", [channels], filled(code, [rows, heads, span], 0.0), add_product)
-    scores = generic("rhp,r->rhp", [scores, positions], empty(code, [rows, heads, span]), mask)
-    largest = generic(
-        "rhp->rh", [scores], filled(code, [rows, heads], -1e30), lambda x, m: x.apply("arith.maximumf", m)
-    )
-    weights = generic(
-        "rhp,rh->rhp", [scores, largest], empty(code, [rows, heads, span]), lambda x, m: (x - m).apply("math.exp")
-    )
-    sums = generic("rhp->rh", [weights], filled(code, [rows, heads], 0.0), Value.__add__)
-    mixed = generic("rhp->rhd", [weights], filled(code, [rows, heads, size], 0.0), add_value)
-    return tabulate(
-        code, query.sizes, lambda _, row, at: mixed.at(row, at // size, at % size) / sums.at(row, at // size)
-    )
-
-
 _BODIES: dict[str, Callable[..., Tensor]] = {
     "matmul": _matmul,
     "embedding": _embedding,
@@ -192,8 +131,10 @@ _BODIES: dict[str, Callable[..., Tensor]] = {
     "residual_add": _add,
     "select_rows": _select_rows,
     "rotary": _rotary,
-    "cache_write": _cache_write,
-    "paged_attention": _paged_attention,
+    "permute_columns": _permute_columns,
+    "round_to_fp8": _round_to_fp8,
+    "cache_write": cache_write,
+    "paged_attention": paged_attention,
 }
 
 

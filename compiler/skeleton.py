@@ -1,31 +1,32 @@
 """Builds transformers' model without weights, and decides how each of its tensors is stored."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 from qcompile.compiler.checkpoint import Checkpoint
 from qcompile.compiler.export import ATTENTION
-from qcompile.compiler.layers import PackedEmbedding, PackedLayer, PackedLinear
+from qcompile.compiler.imports.schemes import Scheme
+from qcompile.compiler.layers import PackedEmbedding, PackedLinear
 from qcompile.compiler.layout import PackedMatrix
+from qcompile.compiler.parameters import Parameter, find_parameters, meta_model
 from qcompile.compiler.rope import Rope
-from qcompile.errors import ModelError
-from qcompile.runtime.manifest import CacheShape, Recipe
+from qcompile.errors import InputError
+from qcompile.runtime.formats import Precision, WeightFormat
+from qcompile.runtime.paging import CacheShape
+from qcompile.runtime.recipe import Recipe
+
+_log = logging.getLogger("qcompile")
+_FLOAT_PRECISIONS: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """One entry of the weights file. It has the name that transformers gives the tensor."""
-
-    name: str
-    source: str | torch.Tensor
-    """Its name in the checkpoint, or a value computed from the config."""
-    matrix: PackedMatrix | None = None
-    """None for a small tensor, which is stored as it is, in f32."""
+def input_scale_name(weight: str) -> str:
+    return weight.removesuffix("weight") + "input_scale"
 
 
 @dataclass(frozen=True)
@@ -33,88 +34,117 @@ class Skeleton:
     model: Any
     ropes: list[Rope]
     caches: list[CacheShape]
-    parameters: dict[str, Parameter]
-    """By the name of the model's tensor. Tied tensors share one."""
-    parameter_count: int
+    sources: dict[str, Parameter]
+    """The checkpoint's tensors, by their names in the model."""
+    stored: dict[str, Parameter]
+    """The entries of the weights file."""
+    aliases: dict[str, str]
+    """The stored name of each tensor that has the values of another."""
+    ends: set[str]
+    """The embedding and the head."""
+    pinned: set[str]
+    """The matrices whose precision the user or the checkpoint chose."""
 
     def stored_name(self, exported_name: str) -> str:
         name = exported_name.partition(".")[2]  # Export sees the model as an attribute of its wrapper.
-        return self.parameters[name].name if name in self.parameters else name
+        return self.aliases.get(name, name)
 
     @property
-    def stored(self) -> list[Parameter]:
-        return list({parameter.name: parameter for parameter in self.parameters.values()}.values())
+    def matrices(self) -> dict[str, PackedMatrix]:
+        return {name: each.matrix for name, each in self.stored.items() if each.matrix}
+
+    @property
+    def parameter_count(self) -> int:
+        return sum({each.name: torch.Size(each.shape).numel() for each in self.sources.values()}.values())
 
 
-def build_skeleton(config: Any, checkpoint: Checkpoint, recipe: Recipe) -> Skeleton:
-    try:
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.float32, attn_implementation=ATTENTION, trust_remote_code=False
-            ).eval()
-    except Exception as error:  # A bad value in the config surfaces as whatever Python makes of it.
-        raise ModelError(f"transformers cannot build this model ({error!r}). Check its config.json") from error
-
-    tensors = dict(model.named_parameters(remove_duplicate=False))
-    parameters = _find_sources(tensors, checkpoint, model.base_model_prefix)
-    count = sum(tensors[name].numel() for name in {parameter.name for parameter in parameters.values()})
-
-    ropes = []
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear | nn.Embedding):
-            stored = parameters[f"{name}.weight"]
-            format = recipe.format(recipe.lm_head if module in ends else recipe.precision)
-            matrix = PackedMatrix(format, *module.weight.shape)
-            parameters[f"{name}.weight"] = Parameter(stored.name, stored.source, matrix)
-            model.set_submodule(name, _stand_in(module, matrix))
-        elif hasattr(module, "inv_freq"):
-            ropes.append(rope := Rope(name, module))
-            model.set_submodule(name, rope.module)
-            parameters |= {f"{name}.{key}": Parameter(f"{name}.{key}", value) for key, value in rope.tensors.items()}
-
-    cache = CacheShape(
-        config.num_key_value_heads, config.head_dim, "float32" if recipe.precision == "fp32" else "float16"
+def build_skeleton(config: Any, checkpoint: Checkpoint, recipe: Recipe, scheme: Scheme | None) -> Skeleton:
+    model = meta_model(config, ATTENTION)
+    sources = find_parameters(model, checkpoint, scheme)
+    layers = {f"{name}.weight": each for name, each in model.named_modules() if type(each) in (nn.Linear, nn.Embedding)}
+    outermost = (model.get_input_embeddings(), model.get_output_embeddings())
+    ends = {sources[name].name for name, layer in layers.items() if layer in outermost}
+    chosen = _chosen_precisions({name: sources[name].name for name in layers}, recipe)
+    skeleton = Skeleton(
+        model=model,
+        ropes=[Rope(name, module) for name, module in model.named_modules() if hasattr(module, "inv_freq")],
+        caches=[CacheShape(config.num_key_value_heads, config.head_dim, recipe.kv_cache)] * config.num_hidden_layers,
+        sources=sources,
+        stored={each.name: each for each in sources.values()},
+        aliases={name: each.name for name, each in sources.items()},
+        ends=ends,
+        pinned=ends | set(chosen),
     )
-    return Skeleton(model, ropes, [cache] * config.num_hidden_layers, parameters, count)
+    for name, layer in layers.items():
+        source = sources[name]
+        precision = chosen.get(source.name, recipe.lm_head if source.name in ends else recipe.precision)
+        format = _format(source, precision, recipe, is_end=source.name in ends)
+        skeleton.stored[source.name] = replace(source, matrix=PackedMatrix(format, *source.shape))
+        model.set_submodule(name.removesuffix(".weight"), _stand_in(skeleton, name, layer, recipe))
+    for rope in skeleton.ropes:
+        model.set_submodule(rope.name, rope.module)
+        for key, value in rope.tensors.items():
+            skeleton.stored[f"{rope.name}.{key}"] = Parameter.of(f"{rope.name}.{key}", value)
+    if scheme:
+        _announce_import(skeleton, scheme)
+    return skeleton
 
 
-def _stand_in(module: nn.Linear | nn.Embedding, matrix: PackedMatrix) -> PackedLayer:
-    return PackedLinear(matrix, module.bias) if isinstance(module, nn.Linear) else PackedEmbedding(matrix)
+def _chosen_precisions(stored_names: Mapping[str, str], recipe: Recipe) -> dict[str, Precision]:
+    """A pattern of --layer matches whole parts of a dotted name. A later one wins."""
+    chosen: dict[str, Precision] = {}
+    for pattern, precision in recipe.layers:
+        matched = [
+            stored for name, stored in stored_names.items() if fnmatchcase(f".{name.lower()}.", f"*.{pattern}.*")
+        ]
+        if not matched:
+            example = list(stored_names)[1].removesuffix(".weight")
+            raise InputError(
+                f"--layer {pattern} matches no layer. Give parts of a name such as {example}, with * for any"
+            )
+        chosen |= dict.fromkeys(matched, precision)
+    return chosen
 
 
-def _find_sources(tensors: dict[str, nn.Parameter], checkpoint: Checkpoint, prefix: str) -> dict[str, Parameter]:
-    """Where each tensor is in the checkpoint.
+def _format(source: Parameter, precision: Precision | None, recipe: Recipe, is_end: bool) -> WeightFormat:
+    if source.imported:
+        own = source.imported.matrix.format
+        if is_end and precision not in (None, own.precision):
+            raise InputError(
+                f"--lm-head {precision} contradicts the checkpoint's {own.precision} {source.name}. Drop it"
+            )
+        return own
+    if precision is None or (recipe.imported and not is_end):
+        return WeightFormat(_FLOAT_PRECISIONS.get(source.source().dtype, "fp32"))
+    return recipe.format(precision, source.shape[1])
 
-    A tied tensor may be saved under either name. If it is saved under both with different values, the two
-    are not tied after all, as in transformers.
-    """
 
-    def saved_as(name: str) -> str | None:
-        return next((each for each in (name, name.removeprefix(f"{prefix}.")) if each in checkpoint.shapes), None)
+def _stand_in(skeleton: Skeleton, name: str, layer: nn.Linear | nn.Embedding, recipe: Recipe) -> nn.Module:
+    source = skeleton.sources[name]
+    matrix = skeleton.stored[source.name].matrix
+    if matrix is None:
+        raise ValueError(f"{name} has no format yet")
+    if isinstance(layer, nn.Embedding):
+        return PackedEmbedding(matrix)
+    linear = PackedLinear(matrix, layer.bias)
+    if source.imported and source.imported.order is not None:
+        own, order = name.removesuffix("weight") + "input_order", source.imported.order.float()
+        orders = (each for key, each in skeleton.stored.items() if key.endswith(".input_order"))
+        twin = next((each for each in orders if torch.equal(each.source(), order)), Parameter.of(own, order))
+        skeleton.stored[twin.name], skeleton.aliases[own] = twin, twin.name
+        linear.declare("input_order", twin.shape)
+    if recipe.activations and matrix.format.precision == "fp8" and source.name not in skeleton.ends:
+        # Calibration supplies the value.
+        skeleton.stored[input_scale_name(name)] = Parameter.of(input_scale_name(name), torch.tensor([torch.nan]))
+        linear.declare("input_scale", (1,))
+    return linear
 
-    aliases: dict[int, list[str]] = {}
-    for name, tensor in tensors.items():
-        aliases.setdefault(id(tensor), []).append(name)
 
-    parameters = {}
-    for names in aliases.values():
-        saved = {name: source for name in names if (source := saved_as(name))}
-        if not saved:
-            hint = ', or set "tie_word_embeddings" to true if it is tied' if "head" in names[0] else ""
-            raise ModelError(f"the checkpoint has no tensor {names[0]}. Use a complete checkpoint{hint}")
-        for name, source in saved.items():
-            if checkpoint.shapes[source] != tuple(tensors[name].shape):
-                raise ModelError(
-                    f"{source} has shape {list(checkpoint.shapes[source])}, but config.json implies "
-                    f"{list(tensors[name].shape)}. Use the config that belongs to these weights"
-                )
-        first = next(iter(saved.values()))
-        for name in names:
-            tied = name not in saved or checkpoint.equal(first, saved[name])
-            parameters[name] = Parameter(names[0], first) if tied else Parameter(name, saved[name])
-    used = {saved_as(name) for name in tensors}
-    if unused := [name for name, shape in checkpoint.shapes.items() if name not in used and len(shape) == 2]:
-        message = "config.json has no use for %d matrices of the checkpoint, such as %s: they are left out"
-        logging.getLogger("qcompile").warning(message, len(unused), unused[0])
-    return parameters
+def _announce_import(skeleton: Skeleton, scheme: Scheme) -> None:
+    floats = [name for name, matrix in skeleton.matrices.items() if not matrix.format.is_quantized]
+    if floats:
+        hint = ". --lm-head int8 makes the head smaller and faster" if skeleton.ends.intersection(floats) else ""
+        names = ", ".join(floats[:3]) + (f" and {len(floats) - 3} more" if floats[3:] else "")
+        _log.warning("left in floats, as in the checkpoint: %s%s", names, hint)
+    for note in scheme.notes:
+        _log.warning("%s", note)

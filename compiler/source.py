@@ -61,9 +61,13 @@ class LocalModel:
     def name(self) -> str:
         return self.folder.name
 
+    def at_hand(self) -> Path | None:
+        """The folder with the config, if that needs no download."""
+        return self.folder if (self.folder / "config.json").is_file() else None
+
     def fetch(self) -> Path:
         """The folder, with the config and the tokenizer in it."""
-        if not (self.folder / "config.json").is_file():
+        if not self.at_hand():
             raise ModelError(f"{self.folder} has no config.json. Give a folder that `save_pretrained` wrote")
         return self.folder
 
@@ -101,6 +105,10 @@ class HubModel:
     def name(self) -> str:
         return self.repository.rpartition("/")[2]
 
+    def at_hand(self) -> Path | None:
+        config = huggingface_hub.try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
+        return Path(config).parent if isinstance(config, str) else None
+
     def fetch(self) -> Path:
         """The snapshot's folder, without the weights yet: an unsupported model is refused before they come."""
         with self._explained():
@@ -128,9 +136,8 @@ class HubModel:
             return f"the model changed from {old.model} to {self.repository}"
         if old.requested_revision != self.revision:
             return f"the revision changed from {old.requested_revision or 'main'} to {self.revision or 'main'}"
-        config = huggingface_hub.try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
-        if isinstance(config, str) and (commit := Path(config).parent.name) != old.revision:
-            return f"the model's commit changed from {old.revision} to {commit}"
+        if (snapshot := self.at_hand()) and snapshot.name != old.revision:
+            return f"the model's commit changed from {old.revision} to {snapshot.name}"
         return None
 
     @contextmanager

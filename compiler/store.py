@@ -67,6 +67,13 @@ def staged(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
+@contextmanager
+def lasting_work(folder: Path) -> Iterator[Path]:
+    """Yields a path for work that outlives a failure or a kill, and goes if the block succeeds."""
+    yield _sibling(folder, "work")
+    shutil.rmtree(_sibling(folder, "work"), ignore_errors=True)
+
+
 def carry_over(name: Path | str, old: Path, new: Path) -> None:
     """Share a file between two folders without copying it, where the file system can."""
     (new / name).parent.mkdir(parents=True, exist_ok=True)

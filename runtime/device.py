@@ -12,10 +12,14 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qcompile.runtime.manifest import ENTRY_POINT, PARAMETER_SCOPE, CacheShape
-from qcompile.runtime.paging import PAGE_SIZE
+from qcompile.runtime.manifest import ENTRY_POINT, PARAMETER_SCOPE
+from qcompile.runtime.paging import CacheShape
 
-_ELEMENTS = {"float16": rt.HalElementType.FLOAT_16, "float32": rt.HalElementType.FLOAT_32}
+_ELEMENTS = {
+    "float16": rt.HalElementType.FLOAT_16,
+    "float32": rt.HalElementType.FLOAT_32,
+    "int8": rt.HalElementType.INT_8,
+}
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _flags_lock = threading.Lock()
@@ -28,12 +32,8 @@ def _cpu_device(threads: int) -> Any:
         return rt._binding.create_hal_driver("local-task").create_default_device()
 
 
-def cache_shape(cache: CacheShape, pages: int) -> list[int]:
-    return [pages, cache.heads, 2, PAGE_SIZE * cache.head_size]
-
-
 def cache_bytes(caches: Sequence[CacheShape], pages: int) -> int:
-    return sum(math.prod(cache_shape(cache, pages)) * np.dtype(cache.dtype).itemsize for cache in caches)
+    return sum(math.prod(cache.dimensions(pages)) * np.dtype(cache.dtype).itemsize for cache in caches)
 
 
 def _untouched_memory(size: int) -> mmap.mmap:
@@ -67,7 +67,7 @@ class CompiledStep:
 
     def _view(self, memory: mmap.mmap, cache: CacheShape, pages: int) -> Any:
         buffer = self._device.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
-        return rt.HalBufferView(buffer, cache_shape(cache, pages), _ELEMENTS[cache.dtype])
+        return rt.HalBufferView(buffer, cache.dimensions(pages), _ELEMENTS[cache.dtype])
 
     def __call__(
         self,

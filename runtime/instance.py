@@ -13,8 +13,8 @@ from qcompile.runtime.compatibility import runnable_build
 from qcompile.runtime.device import CompiledStep, cache_bytes
 from qcompile.runtime.engine import Engine
 from qcompile.runtime.jobs import Generation, Scoring
-from qcompile.runtime.manifest import CacheShape, Manifest, read_manifest
-from qcompile.runtime.paging import PAGE_SIZE, pages_for
+from qcompile.runtime.manifest import Manifest, read_manifest
+from qcompile.runtime.paging import PAGE_SIZE, CacheShape, pages_for
 from qcompile.runtime.prompts import Prompt, PromptEncoder
 from qcompile.runtime.settings import make_settings
 

@@ -7,7 +7,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from qcompile.errors import ArtifactError
-from qcompile.runtime.formats import Precision, WeightFormat, ZeroPoint
+from qcompile.runtime.formats import WeightFormat
+from qcompile.runtime.paging import CacheShape
+from qcompile.runtime.recipe import Recipe
 
 MANIFEST = "manifest.json"
 FORMAT = "qcompile-artifact"
@@ -15,6 +17,7 @@ FORMAT_VERSION = 1
 
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+RESCALING = "rescaling.safetensors"
 IR_FILES = {"torch": "ir/torch.mlir", "linalg": "ir/linalg.mlir"}
 LINALG_BYTECODE = "ir/linalg.mlirbc"
 
@@ -30,26 +33,6 @@ class Source(msgspec.Struct, frozen=True):
     """The hub's commit."""
     files: dict[str, str]
     """A fingerprint of each file that was read."""
-
-
-class Recipe(msgspec.Struct, frozen=True):
-    precision: Precision
-    group_size: int
-    zero_point: ZeroPoint
-    lm_head: Precision
-    chat_template: str | None
-    """The SHA-256 of a template that replaced the model's."""
-
-    def format(self, precision: Precision) -> WeightFormat:
-        if precision.startswith("int"):
-            return WeightFormat(precision, self.group_size, self.zero_point)
-        return WeightFormat(precision)
-
-
-class CacheShape(msgspec.Struct, frozen=True):
-    heads: int
-    head_size: int
-    dtype: Literal["float16", "float32"]
 
 
 class Layer(msgspec.Struct, frozen=True):
@@ -118,6 +101,7 @@ class Manifest(msgspec.Struct, frozen=True):
     """The packages that made the weights and the linalg IR."""
     source: Source
     recipe: Recipe
+    calibration_file: str | None
     model: ModelInfo
     text: TextInfo
     builds: Annotated[list[Build], msgspec.Meta(min_length=1)]
@@ -130,10 +114,8 @@ class Manifest(msgspec.Struct, frozen=True):
     def compile_command(self, folder: Path) -> str:
         """The command that makes this artifact again from its source model."""
         recipe, revision = self.recipe, self.source.requested_revision
-        words = ["qcompile", "compile", self.source.model, "--precision", recipe.precision, "--lm-head", recipe.lm_head]
-        if "int" in recipe.precision + recipe.lm_head:
-            words += ["--group-size", str(recipe.group_size)]
-            words += ["--symmetric"] if recipe.zero_point == "none" else ["--zero-point", recipe.zero_point]
+        words = ["qcompile", "compile", self.source.model, *recipe.flags()]
+        words += ["--calibration", self.calibration_file] if self.calibration_file else []
         words += ["--revision", revision] if revision else []
         words += ["--chat-template", str(folder / CHAT_TEMPLATE)] if recipe.chat_template else []
         return shlex.join([*words, "-o", str(folder), "--force"])

@@ -67,26 +67,39 @@ class PromptEncoder:
         messages: list[Any] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
+        return EncodedPrompt(self._tokenize(self.render(messages), is_chat=True), is_chat=True)
+
+    def render(self, messages: Sequence[Any]) -> str:
         for number, message in enumerate(messages, 1):
             if not isinstance(message, Mapping) or not all(
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):
                 raise InputError(f'message {number} must have a "role" and a "content", both text')
-        return EncodedPrompt(self._tokenize(self._template.render(messages), is_chat=True), is_chat=True)
+        return self._template.render(messages)
 
-    def _tokenize(self, text: str, is_chat: bool) -> list[int]:
-        """Starts with one BOS if the tokenizer or the text supplies one, and with one still if both do."""
+    @cached_property
+    def opening_tokens(self) -> list[int]:
+        """What the tokenizer puts before any text: a BOS, or nothing."""
+        encoding = self.tokenizer and self.tokenizer.encode("a")
+        return encoding.ids[:1] if encoding and encoding.special_tokens_mask[0] else []
+
+    def plain_tokens(self, text: str) -> list[int]:
+        return self.checked(self._encoding(text, add_special_tokens=False).ids)
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
         if self.tokenizer is None:
-            raise InputError(
-                "this model was compiled without a tokenizer. Give token ids, or add one and compile again"
-            )
-        if len(text) > LONGEST_PROMPT:
-            raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
+            raise InputError("this model has no tokenizer, so it takes only token ids. Add one, and compile again")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid UTF-8 (character {error.start}). Convert it") from error
-        encoding = self.tokenizer.encode(text)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _tokenize(self, text: str, is_chat: bool) -> list[int]:
+        """Starts with one BOS if the tokenizer or the text supplies one, and with one still if both do."""
+        if len(text) > LONGEST_PROMPT:
+            raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
+        encoding = self._encoding(text, add_special_tokens=True)
         tokens, added = encoding.ids, encoding.special_tokens_mask
         while is_chat and len(tokens) > 1 and added[len(tokens) - 1]:  # The answer must not follow an EOS.
             tokens.pop()

@@ -6,10 +6,16 @@ from click.testing import CliRunner
 
 import qcompile
 from qcompile.cli import main
-from tiny import save_llama, save_sentencepiece
+from tiny import PROSE, save_llama, save_sentencepiece
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
+    return tmp_path / "prose.txt"
 
 
 @pytest.fixture(scope="session")

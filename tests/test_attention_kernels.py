@@ -1,16 +1,29 @@
 """The tuned attention kernels against NumPy, on every instruction set."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from kernel_harness import Kernels
 from qcompile.compiler.cpu.attention import Heads, attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
-from qcompile.compiler.mlir.builder import F16, F32
-from qcompile.runtime.paging import PAGE_SIZE, pages_for
+from qcompile.runtime.paging import CacheShape, pages_for
 
 LENGTHS = (1100, 1, 70)
 """The first is long enough for one split to get a second segment."""
+HEADS = [
+    Heads(6, CacheShape(2, 64, "fp16")),
+    Heads(2, CacheShape(2, 22, "fp32")),
+    Heads(4, CacheShape(2, 22, "int8")),
+    Heads(2, CacheShape(1, 64, "fp8")),
+]
+
+
+def as_stored(rows, format):
+    if format not in ("int8", "fp8"):
+        return rows.astype(format.replace("fp", "float"))
+    step = np.abs(rows).max(-1, keepdims=True) / (127 if format == "int8" else 448)
+    return (np.rint(rows / step) if format == "int8" else (rows / step).astype(ml_dtypes.float8_e4m3fn)) * step
 
 
 def rotate(rows, cos, sin):
@@ -27,7 +40,7 @@ def attention(query, key, value, scale):
 
 
 @pytest.mark.parametrize("level", INSTRUCTION_SETS)
-@pytest.mark.parametrize("heads", [Heads(6, 2, 64, F16), Heads(2, 2, 22, F32)], ids=["grouped", "odd-size"])
+@pytest.mark.parametrize("heads", HEADS, ids=lambda heads: heads.stored.format)
 def test_attention_over_scattered_pages(level, heads):
     leading, scale, random = (None,), 2 * heads.size**-0.5, np.random.default_rng(0)
     kernels = Kernels(
@@ -48,7 +61,7 @@ def test_attention_over_scattered_pages(level, heads):
     )
     angles = random.uniform(0, 6, (sum(LENGTHS), heads.size)).astype(np.float32)
     cos, sin = np.cos(angles), np.sin(angles)
-    dtype = np.float16 if heads.cache_element == F16 else np.float32
+    format = heads.stored.format
 
     def step(cache, rows):
         places = positions[rows], sequences[rows], table
@@ -57,13 +70,13 @@ def test_attention_over_scattered_pages(level, heads):
         return cache, kernels("combine", kernels("attend", queries, cache, *places), positions[rows])
 
     # Memory that no row has written may hold anything.
-    empty = np.full((pages, heads.kv, 2, PAGE_SIZE * heads.size), np.nan, dtype)
+    empty = np.full(heads.stored.dimensions(pages), -1 if heads.stored.is_quantized else np.nan, heads.stored.dtype)
     cache, together = step(empty, np.arange(sum(LENGTHS)))
     for sequence in range(len(LENGTHS)):
         own = sequences == sequence
-        stored = rotate(key, cos, sin)[own].astype(dtype), value[own].astype(dtype)
+        stored = as_stored(rotate(key, cos, sin)[own], format), as_stored(value[own], format)
         expected = attention(rotate(query, cos, sin)[own], *stored, scale)
-        np.testing.assert_allclose(together[own], expected, atol=2e-3 if dtype == np.float16 else 2e-5)
+        np.testing.assert_allclose(together[own], expected, atol=2e-5 if format == "fp32" else 2e-3)
 
     last_rows = np.cumsum(LENGTHS) - 1
     np.testing.assert_array_equal(step(cache, last_rows)[1], together[last_rows])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import qcompile
-from qcompile.compiler import driver, options, pipeline, store
+from qcompile.compiler import driver, options, pipeline, source, store
 from qcompile.runtime.manifest import read_manifest
 from tiny import edit_json, edit_weights, random_tokens
 
@@ -71,8 +71,9 @@ def test_changed_weights_rebuild_and_the_users_files_stay(cli, model_copy):
     assert (artifact / "notes.txt").read_text() == "mine"
 
 
-def test_each_option_has_its_own_default_folder(cli, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "ensure_artifact", lambda *_: None)
+def test_each_option_has_its_own_default_folder(cli, tiny_model, tmp_path, monkeypatch, no_compiling):
+    monkeypatch.setattr(driver, "_report", lambda *_: None)
+    monkeypatch.setattr(source.HubModel, "fetch", lambda _: tiny_model)
     (tmp_path / "template").write_text("{{ messages }}")
     variants = [
         [],
@@ -87,6 +88,14 @@ def test_each_option_has_its_own_default_folder(cli, tiny_model, tmp_path, monke
         ["--iree-flag=--a"],
         ["--iree-flag=--b"],
         ["--chat-template", "template"],
+        ["--method", "gptq"],
+        ["--method", "gptq", "--calibration", "template"],
+        ["--layer", "mlp=int8"],
+        ["--layer", "mlp=fp8"],
+        ["--bits-per-weight", 5],
+        ["--precision", "fp8"],
+        ["--precision", "fp8", "--activations", "fp8"],
+        ["--kv-cache", "int8"],
     ]
     names = [cli(tiny_model, *flags).stdout.strip() for flags in variants]
     assert len(set(names)) == len(names)
@@ -148,7 +157,10 @@ def test_the_manifest_records_source_recipe_and_builds(tiny_model, tiny_artifact
         "group_size": 64,
         "zero_point": "int",
         "lm_head": "int8",
-        "chat_template": None,
+        "kv_cache": "fp16",
+        "method": "rtn",
+        "layers": [],
+        **dict.fromkeys(["calibration", "bits_per_weight", "activations", "imported", "chat_template"]),
     }
     assert [build["options"]["target"] for build in manifest["builds"]] == ["llvm-cpu"]
     assert manifest["versions"] == options.compiler_versions()

@@ -1,17 +1,20 @@
 """The tuned matmul and norm kernels against NumPy, on every instruction set."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from kernel_harness import Kernels
-from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel
+from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.cpu.matmul import Output, Projection, matmul_kernel
 from qcompile.compiler.cpu.panels import activation_group_size
-from qcompile.compiler.layout import PackedMatrix, QuantizedWeight, pack_float, pack_quantized
+from qcompile.compiler.layout import NF4_VALUES, PackedMatrix, QuantizedWeight, pack_float, pack_quantized
 from qcompile.runtime.formats import WeightFormat
 
 INT4, INT8 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int")
+OUTPUTS, INPUTS, ROWS = 100, 200, (None,)
+NF4 = WeightFormat("nf4", 64, scale_type="e5m3")
 FORMATS = [
     INT4,
     WeightFormat("int4", 32, "float"),
@@ -19,9 +22,13 @@ FORMATS = [
     INT8,
     WeightFormat("int8", 32, "none"),
     WeightFormat("int8", 128, "float"),
+    WeightFormat("int4", 256, "int", "bf16"),
+    WeightFormat.per_row("w8a8", INPUTS),
+    WeightFormat.per_row("fp8", INPUTS),
+    WeightFormat("fp8", 32, scale_type="bf16"),
+    NF4,
     WeightFormat("fp16"),
 ]
-OUTPUTS, INPUTS, ROWS = 100, 200, (None,)
 
 
 def random_weight(matrix, random):
@@ -33,13 +40,19 @@ def random_weight(matrix, random):
     top, groups = 2**format.bits - 1, (matrix.outputs, matrix.groups)
     codes = random.integers(0, top + 1, (*groups, format.group_size), np.uint8)
     codes[0], codes[1] = 0, top
-    scale = (random.uniform(0.5, 2, groups) / top).astype(np.float16)
+    scale = random.integers(8, 32, groups) // 2 / 2 ** (format.bits + 3)  # Exact in every scale type.
     points = {
         "int": random.integers(0, top + 1, groups),
         "float": random.uniform(0, top, groups),
         "none": np.full(groups, (top + 1) // 2),
     }[format.zero_point].astype(np.float16)
-    dense = (codes - points[..., None].astype(np.float64)) * scale[..., None]
+    values = codes - points[..., None].astype(np.float64)
+    if format.precision == "fp8":
+        codes[codes % 128 == 127] -= 1  # That is NaN.
+        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    elif format.precision == "nf4":
+        values = np.rint(np.array(NF4_VALUES) * 127)[codes] / 127
+    dense = values * scale[..., None]
     packed = pack_quantized(QuantizedWeight(codes, scale, points), format)
     return packed, dense.reshape(matrix.outputs, -1)[:, : matrix.inputs]
 
@@ -90,6 +103,25 @@ def test_matmul(level, format):
     rows[0, 70], rows[1, 199] = np.nan, np.inf  # Rounding to int8 must not hide these.
     for count in (3, 12):
         assert np.isfinite(multiply(rows[:count], packed)).sum(axis=1).tolist()[:3] == [0, 0, OUTPUTS]
+
+
+def test_siblings_of_different_formats_share_their_input(level):
+    random, matrices = np.random.default_rng(2), [PackedMatrix(each, OUTPUTS, INPUTS) for each in (INT4, INT8, NF4)]
+    outputs = [Output((Projection(matrix),)) for matrix in matrices]
+    texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, outputs), quantize_kernel("q", ROWS, INPUTS, 64)]
+    kernels, rows = Kernels(level, texts), random.normal(size=(13, INPUTS)).astype(np.float32)
+    packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
+    for found, weights in zip(kernels("matmul", kernels("q", rows), *packed, results=3), dense, strict=True):
+        assert_close(found, rounded(rows, 64) @ weights.T, 1e-5)
+
+
+def test_rounding_to_fp8_at_every_value_and_tie(level):
+    exact = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    ties = (exact[1:] + exact[:-1]) / 2
+    row = np.concatenate([exact, ties, ties * 1.001, ties * 0.999, [500, np.inf, np.nan]], dtype=np.float32)
+    rows = np.stack([row, -row])
+    found = Kernels(level, [round_to_fp8_kernel("round", ROWS, len(row))])("round", rows / 4, np.float32([0.25]))
+    np.testing.assert_array_equal(found * 4, rows.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])

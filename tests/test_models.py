@@ -9,10 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import qcompile
-from qcompile.compiler.quantize import quantize
+from qcompile.runtime.device import cache_bytes
 from qcompile.runtime.manifest import read_manifest
 from tiny import (
-    dequantize,
     edit_json,
     edit_weights,
     expected_logits,
@@ -21,6 +20,7 @@ from tiny import (
     random_llama,
     random_tokens,
     save_llama,
+    with_stored_weights,
     worst_error,
 )
 
@@ -41,16 +41,6 @@ def assert_matches(artifact, expected, tolerance):
     model = qcompile.load(artifact)
     assert worst_error(model.logits(TOKENS), expected) < tolerance
     assert worst_error(logits_in_chunks(model, TOKENS[:70], 1), expected[:70]) < tolerance
-
-
-def with_stored_weights(folder, artifact):
-    """transformers' model, with each matrix rounded as the artifact's is."""
-    model = load_transformers(folder)
-    for layer in read_manifest(artifact).model.layers:
-        weight = model.get_parameter(layer.name).data
-        if layer.format.is_quantized:
-            weight.copy_(torch.from_numpy(dequantize(quantize(weight, layer.format))[:, : layer.inputs]))
-    return model
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "reference"])
@@ -75,6 +65,10 @@ def test_fp32_logits(tmp_path, settings, kernels):
         ({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
         ({"kernels": "reference"}, 0.005),
         ({"kernels": "reference", "precision": "int8", "zero_point": "float"}, 0.005),
+        ({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
+        ({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
+        ({"precision": "fp8", "lm_head": "fp8"}, 0.005),
+        ({"kernels": "reference", "precision": "nf4", "lm_head": "nf4", "layers": ["mlp=fp8", "o_proj=w8a8"]}, 0.005),
         ({"precision": "fp16"}, 0.005),
         ({"precision": "bf16"}, 0.03),
     ],
@@ -87,6 +81,18 @@ def test_precisions_at_awkward_widths(tmp_path, options, tolerance):
     assert_matches(artifact, expected_logits(with_stored_weights(folder, artifact), TOKENS), tolerance)
     readers = set(read_manifest(artifact).builds[0].layer_kernels.values()) - {"lookup"}
     assert readers == {"reference"} if "kernels" in options else "reference" not in readers
+
+
+@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.04), ("fp8", 0.2)])
+def test_a_quantized_cache_is_half_the_size_on_both_paths(tmp_path, format, tolerance):
+    folder, found = save_llama(tmp_path / "model", head_dim=64), []
+    for kernels in ("tuned", "reference"):
+        artifact = qcompile.compile(folder, "fp32", output=tmp_path / kernels, kv_cache=format, kernels=kernels)
+        assert_matches(artifact, expected_logits(folder, TOKENS), tolerance)
+        found.append(qcompile.load(artifact).logits(TOKENS))
+    assert np.linalg.norm(found[0] - found[1]) < 0.05 * tolerance * np.linalg.norm(found[1])
+    layers, heads, positions = 2, 2, 64
+    assert cache_bytes(read_manifest(artifact).model.caches, 1) == layers * heads * positions * 2 * (64 + 4)
 
 
 def test_an_untuned_group_size_works_and_is_announced(tiny_model, tmp_path, caplog):

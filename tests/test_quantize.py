@@ -4,17 +4,23 @@ import numpy as np
 import pytest
 import torch
 from brevitas.nn import QuantLinear
+from brevitas.quant.float_quant_ocp import Fp8e4m3OCPWeightPerChannelFloat
 from brevitas.quant.shifted_scaled_int import ShiftedUint8WeightGroupQuantFloat
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qcompile.compiler.layout import PackedMatrix, pack_quantized
-from qcompile.compiler.quantize import quantize
+from qcompile.compiler.layout import PackedMatrix, pack_quantized, unpack_quantized
+from qcompile.compiler.quantization import rounding
+from qcompile.compiler.quantization.rounding import quantize
 from qcompile.runtime.formats import WeightFormat
 from tiny import dequantize
 
 PRECISIONS, ZERO_POINTS = ["int4", "int8"], ["int", "float", "none"]
 FORMATS = st.builds(WeightFormat, *map(st.sampled_from, (PRECISIONS, [8, 24, 64], ZERO_POINTS)))
+OTHER_FORMATS = [
+    WeightFormat("nf4", 64, scale_type="e5m3"),
+    *(WeightFormat.per_row(each, 64) for each in ("fp8", "w8a8")),
+]
 
 
 def test_codes_are_those_of_brevitas_quant_linear():
@@ -26,6 +32,30 @@ def test_codes_are_those_of_brevitas_quant_linear():
     np.testing.assert_allclose(ours.scale, theirs.scale_.detach()[..., 0], rtol=1e-3)
     # Our scales are rounded to f16 first, which moves a few weights over a boundary.
     assert (ours.codes.reshape(96, 256) == theirs.int().numpy().reshape(96, 256)).mean() > 0.98
+
+
+def test_fp8_weights_are_those_of_brevitas_quant_linear():
+    torch.manual_seed(0)
+    layer = QuantLinear(200, 96, bias=False, weight_quant=Fp8e4m3OCPWeightPerChannelFloat)
+    format = WeightFormat.per_row("fp8", 200)
+    ours = rounding.dequantize(quantize(layer.weight.detach(), format), format, 200)
+    assert torch.isclose(ours, layer.quant_weight().value, rtol=1e-5).float().mean() > 0.999
+
+
+def test_scales_of_one_byte_cost_nf4_next_to_nothing():
+    rows = torch.randn(256, 512, generator=torch.Generator().manual_seed(0)) * 0.02
+    errors = [
+        rounding.rounding_error(rows, WeightFormat("nf4", 64, scale_type=each)).norm() for each in ("fp32", "e5m3")
+    ]
+    assert errors[0] / rows.norm() < 0.095
+    assert errors[1] < 1.02 * errors[0]
+
+
+@pytest.mark.parametrize("group", ["zero", "tiny", "below f16"])
+@pytest.mark.parametrize("format", OTHER_FORMATS, ids=str)
+def test_tiny_groups_stay_finite_in_the_other_formats(group, format):
+    rows = torch.tensor(GROUPS[group][None], dtype=torch.float32)
+    assert rounding.rounding_error(rows, format).abs().max() <= 0.16 * max(rows.abs().max(), 2**-17)
 
 
 GROUPS = {
@@ -69,3 +99,10 @@ def test_packed_bytes_are_where_the_layout_says(format, outputs, inputs):
         elif format.zero_point == "int":
             field = int.from_bytes(points.tobytes(), "little") >> int(lane) * format.bits
             assert field % 2**format.bits == weight.zero_point[row, group]
+
+
+@given(FORMATS | st.sampled_from(OTHER_FORMATS), st.integers(1, 70), st.integers(1, 130))
+def test_unpacking_undoes_packing(format, outputs, inputs):
+    weight = quantize(torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(inputs)), format)
+    again = unpack_quantized(pack_quantized(weight, format), PackedMatrix(format, outputs, inputs))
+    np.testing.assert_equal(vars(again), vars(weight))

@@ -59,7 +59,11 @@ def test_the_main_job(cli):
     assert "light" in answer.stdout and "tokens/s" in answer.stderr
     assert "linalg.generic" in cli("inspect", artifact, "--ir", "linalg").stdout
     layers = json.loads(cli("inspect", artifact, "--json").stdout)["layers"]
-    assert [layer["name"] for layer in layers if layer["precision"] != "int4"] == ["model.embed_tokens.weight"]
+    assert [layer["name"] for layer in layers if layer["precision"] != "int4"] == [
+        "model.embed_tokens.weight",
+        *(f"model.layers.{block}.self_attn.v_proj.weight" for block in range(10)),
+        *(f"model.layers.29.mlp.{name}_proj.weight" for name in ("up", "down")),
+    ]
 
     command = [sys.executable, "-X", "importtime", "-m", "qcompile", "smollm2-135m"]
     again = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)

@@ -9,6 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from qcompile.evaluation.layers import StoredMatrices
+from qcompile.runtime.manifest import read_manifest
+
 PROSE = topics["objects"] + topics["naming"] + topics["exceptions"]
 """Real English text that every Python has."""
 
@@ -85,6 +88,17 @@ def random_tokens(count, seed=0):
 
 def load_transformers(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def with_stored_weights(folder, artifact, limit=0.2):
+    """transformers' model, with the artifact's rounded matrices, which must be near its own."""
+    model, stored = load_transformers(folder), StoredMatrices(artifact, read_manifest(artifact))
+    for name, layer in stored.layers.items():
+        weight = model.get_parameter(name).data
+        allowed = limit if layer.format.bits == 4 else limit / 5
+        assert (stored[name] - weight).norm() < allowed * weight.norm(), name
+        weight.copy_(stored[name])
+    return model
 
 
 @torch.no_grad()

@@ -5,9 +5,10 @@ and the sum of its codes, both as f32.
 """
 
 from qcompile.compiler.cpu.kernel import Buffer, Kernel
-from qcompile.compiler.cpu.vector_math import ROUNDING_OFFSET, fold
+from qcompile.compiler.cpu.vector_math import fold, largest_magnitude
 from qcompile.compiler.layout import ceil_div
 from qcompile.compiler.mlir.builder import F32, I8, I32, Value
+from qcompile.compiler.mlir.numbers import ROUNDING_OFFSET, round_to_fp8
 from qcompile.compiler.mlir.tensors import Shape
 
 _FLOAT_CHUNK = 64
@@ -34,7 +35,7 @@ class RowWriter:
         if not self.group_size:
             self._buffer.store_chunk([row, column], values)
             return
-        scale = fold(values.apply("math.absf"), Value.max).max(1e-30) * (1 / 127)
+        scale = largest_magnitude(values).max(1e-30) * (1 / 127)
         rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)
         # The sum is taken in floats so that a NaN or an infinity reaches the matmul's result through it.
         total = fold(rounded - ROUNDING_OFFSET, Value.__add__)
@@ -55,6 +56,21 @@ def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> s
     writer = RowWriter(kernel, width, group_size)
     with kernel.tasks(1, ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
         writer.copy_row(row, source)
+    return kernel.finish()
+
+
+def round_to_fp8_kernel(name: str, leading: Shape, width: int) -> str:
+    """(rows, scale) -> rows, each value the scale times an e4m3"""
+    kernel = Kernel(name, leading)
+    code = kernel.code
+    source, scale = kernel.input_rows(width), kernel.input_vector(1).load([0])
+    writer = RowWriter(kernel, width, 0)
+    with (
+        kernel.tasks(1, ROWS_PER_TASK) as task,
+        code.loop(task.first, task.end) as row,
+        code.loop(0, width, writer.chunk) as column,
+    ):
+        writer.write(row, column, round_to_fp8(source.load_chunk([row, column], writer.chunk) / scale) * scale)
     return kernel.finish()
 
 

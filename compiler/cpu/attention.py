@@ -13,10 +13,11 @@ from functools import reduce
 from qcompile.compiler.cpu.activations import ROWS_PER_TASK, RowWriter
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import Buffer, Kernel, tiles
-from qcompile.compiler.cpu.vector_math import LOG2_E, exp2, fold
-from qcompile.compiler.mlir.builder import F32, I32, INDEX, Code, Index, Type, Value, concatenate
+from qcompile.compiler.cpu.vector_math import LOG2_E, exp2, fold, largest_magnitude
+from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Code, Index, Value, concatenate
+from qcompile.compiler.mlir.numbers import cache_element, cache_step, decode_cached, encode_cached
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE
+from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES, CacheShape
 
 _SPLITS = 8
 _SEGMENT = 2 * PAGE_SIZE
@@ -29,13 +30,19 @@ _KEYS, _VALUES = 0, 1
 @dataclass(frozen=True)
 class Heads:
     queries: int
-    kv: int
-    size: int
-    cache_element: Type
+    stored: CacheShape
+
+    @property
+    def kv(self) -> int:
+        return self.stored.heads
+
+    @property
+    def size(self) -> int:
+        return self.stored.head_size
 
     @property
     def cache(self) -> TensorType:
-        return TensorType((None, self.kv, 2, PAGE_SIZE * self.size), self.cache_element)
+        return TensorType((None, self.kv, 2, self.stored.width), cache_element(self.stored))
 
     @property
     def shared(self) -> int:
@@ -88,6 +95,13 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         first, second = vector.split(size // 2)
         return vector.fma(cos, concatenate([-second, first]) * sin)
 
+    def encoded(vector: Value, half: list[Index], slot: Value) -> Value:
+        if not heads.stored.is_quantized:
+            return vector.to(cache.element)
+        step = cache_step(largest_magnitude(vector), heads.stored)
+        cache.store([*half, slot * SCALE_BYTES + heads.stored.scale_offset], step.broadcast(1).bitcast(I8))
+        return encode_cached(vector, step, heads.stored)
+
     with kernel.tasks(heads.kv, PAGE_SIZE) as task, code.loop(task.first, task.end) as row:
         head, position = task.part, pages.position(row)
         page, slot = pages.page(row, position), position % PAGE_SIZE
@@ -99,9 +113,9 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         next_page = pages.page(next_row, next_position)
         with code.loop(0, size, _LINE_BITS // cache.element.bits // KEY_RUN) as channel:
             cache.prefetch([next_page, head, _KEYS, heads.key_index(next_position % PAGE_SIZE, channel)])
-        values = value.load([row, head * size], size).to(cache.element)
+        values = encoded(value.load([row, head * size], size), [page, head, _VALUES], slot)
         cache.store([page, head, _VALUES, slot * size], values)
-        column.store([0], rotated(key, row, head).to(cache.element))
+        column.store([0], encoded(rotated(key, row, head), [page, head, _KEYS], slot))
         with code.loop(0, size) as channel:
             cache.store([page, head, _KEYS, heads.key_index(slot, channel)], column.load([channel]))
         with code.loop(head * heads.shared, (head + 1) * heads.shared) as query_head:
@@ -178,7 +192,7 @@ class _Attend:
                 with code.when(visible > 0):
                     self._score(queries, page, visible.min(PAGE_SIZE))
                     with code.loop(0, height) as offset:
-                        self._soften(self._query(index + offset), offset, start)
+                        self._soften(self._query(index + offset), offset, page, start)
                     self._mix(queries, page, following, visible.min(PAGE_SIZE))
 
     def _following_page(self, row: Value, run_end: Value, last_position: Value, start: Value) -> Value:
@@ -193,11 +207,21 @@ class _Attend:
         """The `count` keys or values after the first `done`, counted over two streams where they fill both."""
         if height == max(self.isa.attention_heights):  # A full tile waits on arithmetic instead.
             return
-        line = _LINE_BITS // self.cache.element.bits
+        line, size = _LINE_BITS // self.cache.element.bits, self.heads.stored.scale_offset
         streams = 2 if count >= 2 * line else 1
-        for start in range(0, self.cache.width, self.cache.width // streams):
+        for start in range(0, size, size // streams):
             for at in range(start, start + count // streams, line):
                 self.cache.prefetch([page, self.kv_head, half, done // streams + at])
+
+    def _load(self, place: Sequence[Index], lanes: int) -> Value:
+        return decode_cached(self.cache.load(place, lanes), self.heads.stored)
+
+    def _scaled(self, per_position: Value, page: Value, half: int) -> Value:
+        """A quantized cache's scales are applied to the scores and the weights, of which there are fewer."""
+        if not self.heads.stored.is_quantized:
+            return per_position
+        place: list[Index] = [page, self.kv_head, half, self.heads.stored.scale_offset]
+        return per_position * self.cache.load(place, PAGE_SIZE * SCALE_BYTES).bitcast(F32)
 
     def _tile_width(self, height: int) -> int:
         """Fewer queries leave registers for wider tiles."""
@@ -213,23 +237,23 @@ class _Attend:
             ]
             scores = [code.constant(0.0, F32 * width)] * len(queries)
             with code.loop(0, self.heads.size, carry=scores) as channel:
-                places = ([page, self.kv_head, _KEYS, run + channel * KEY_RUN] for run in runs)
-                keys = concatenate([self.cache.load(place, KEY_RUN).to(F32) for place in places])
+                places = ((page, self.kv_head, _KEYS, run + channel * KEY_RUN) for run in runs)
+                keys = concatenate([self._load(place, KEY_RUN) for place in places])
                 self._prefetch(len(queries), page, _VALUES, slot * self.heads.size + channel * width, width)
                 for at, query in enumerate(queries):
                     scores[at] = keys.fma(self.queries.load([query.row, query.head, channel]), scores[at])
             for at, score in enumerate(scores):
                 self.weights.store([at, slot], score)
 
-    def _soften(self, query: _Query, at: Value, start: Value) -> None:
+    def _soften(self, query: _Query, at: Value, page: Value, start: Value) -> None:
         """Turn one query's scores into weights, and note how much its earlier pages now shrink."""
         size = self.heads.size
         visible = self.code.vector(range(PAGE_SIZE)) <= (self.pages.position(query.row) - start).to(I32)
-        scores = visible.select(self.weights.load([at, 0], PAGE_SIZE), _MASKED)
+        scores = visible.select(self._scaled(self.weights.load([at, 0], PAGE_SIZE), page, _KEYS), _MASKED)
         old_largest, old_sum = (self.partials.load(self._partial(query, size + field)) for field in range(2))
         largest = fold(scores, Value.max).max(old_largest)
         weights, decay = exp2(scores - largest), exp2(old_largest - largest)
-        self.weights.store([at, 0], weights)
+        self.weights.store([at, 0], self._scaled(weights, page, _VALUES))
         self.decays.store([at], decay)
         self.partials.store(self._partial(query, size), largest)
         self.partials.store(self._partial(query, size + 1), old_sum.fma(decay, fold(weights, Value.__add__)))
@@ -251,10 +275,10 @@ class _Attend:
         ]
         # Slots past `filled` hold whatever was there before, and zero times NaN is not zero.
         with self.code.loop(0, filled, carry=totals) as slot:
-            values = self.cache.load([page, self.kv_head, _VALUES, slot * self.heads.size + channel], width)
+            values = self._load([page, self.kv_head, _VALUES, slot * self.heads.size + channel], width)
             self._prefetch(len(queries), following, _KEYS, slot * width + self.code.index(channel) * PAGE_SIZE, width)
             for at in range(len(queries)):
-                totals[at] = values.to(F32).fma(self.weights.load([at, slot]), totals[at])
+                totals[at] = values.fma(self.weights.load([at, slot]), totals[at])
         for query, total in zip(queries, totals, strict=True):
             self.partials.store(self._partial(query, channel), total)
 

@@ -130,15 +130,25 @@ class InstructionSet:
     """Queries per tile, tallest first."""
     attention_width: int
     """Positions or value channels per tile."""
+    byte_shuffle: str
+    """The intrinsic that looks each byte up in a table of 16."""
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """Replace each byte of some words by that entry of the table."""
+        entries = indices.code.vector(list(table) * (self.lanes // 4), I8)
+        parts = (part.bitcast(I8) for part in indices.split(self.lanes))
+        found = [indices.code.intrinsic(self.byte_shuffle, entries.type, entries, part) for part in parts]
+        return concatenate([part.bitcast(I32) for part in found])
 
 
 _TILES_16_REGISTERS = {4: 1, 2: 2, 1: 4}
 _TILES_NEON = {4: 1, 2: 2, 1: 2}
+_PSHUFB_512, _PSHUFB, _TBL = "x86.avx512.pshuf.b.512", "x86.avx2.pshuf.b", "aarch64.neon.tbl1.v16i8"
 
 INSTRUCTION_SETS = {
-    "avx512-vnni": InstructionSet(16, Vnni, {8: 2, 4: 4, 2: 4, 1: 4}, (4, 4), (6, 4, 3, 2, 1), 64),
-    "avx-vnni": InstructionSet(8, Vnni, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16),
-    "avx2": InstructionSet(8, Avx2, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16),
-    "arm-i8mm": InstructionSet(4, Smmla, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16),
-    "arm-dotprod": InstructionSet(4, Sdot, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16),
+    "avx512-vnni": InstructionSet(16, Vnni, {8: 2, 4: 4, 2: 4, 1: 4}, (4, 4), (6, 4, 3, 2, 1), 64, _PSHUFB_512),
+    "avx-vnni": InstructionSet(8, Vnni, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16, _PSHUFB),
+    "avx2": InstructionSet(8, Avx2, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16, _PSHUFB),
+    "arm-i8mm": InstructionSet(4, Smmla, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16, _TBL),
+    "arm-dotprod": InstructionSet(4, Sdot, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16, _TBL),
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from qcompile.compiler.cpu.activations import RowWriter, quantized_shape
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import Buffer, Kernel
-from qcompile.compiler.cpu.panels import activation_group_size, make_stage
+from qcompile.compiler.cpu.panels import activation_group_size, make_stage, takes_integers
 from qcompile.compiler.cpu.tasks import Task
 from qcompile.compiler.cpu.tiles import Block
 from qcompile.compiler.cpu.vector_math import ACTIVATIONS
@@ -15,13 +15,13 @@ from qcompile.compiler.mlir.builder import I32, Value
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.runtime.formats import WeightFormat
 
-TUNED_GROUP_SIZES = (32, 64, 128)
+TUNED_GROUP_STEP = 32
 _ROWS_PER_TASK = 64
 _ENOUGH_TASKS = 128
 
 
 def is_tuned(format: WeightFormat) -> bool:
-    return not format.is_quantized or format.group_size in TUNED_GROUP_SIZES
+    return not takes_integers(format) or format.group_size % TUNED_GROUP_STEP == 0
 
 
 @dataclass(frozen=True)
@@ -61,16 +61,17 @@ class _Matmul:
     def __init__(self, name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> None:
         self.kernel = kernel = Kernel(name, leading)
         self.isa, code = isa, kernel.code
-        matrix = outputs[0].projections[0].matrix
-        if group_size := activation_group_size(matrix.format):
-            self.activations = kernel.input_rows(*quantized_shape(matrix.inputs, group_size), element=I32)
+        matrices = [projection.matrix for output in outputs for projection in output.projections]
+        self.group_size = activation_group_size(*(matrix.format for matrix in matrices))
+        if self.group_size:
+            self.activations = kernel.input_rows(*quantized_shape(matrices[0].inputs, self.group_size), element=I32)
         else:
-            self.activations = kernel.input_rows(matrix.inputs)
+            self.activations = kernel.input_rows(matrices[0].inputs)
         operands = [self._declare(output) for output in outputs]
         writers = [RowWriter(kernel, output.width, output.group_size) for output in outputs]
         widest = max(output.block for output in outputs)
         self.products = kernel.scratch(max(len(output.projections) for output in outputs), _ROWS_PER_TASK, widest)
-        self.stage = make_stage(kernel, widest // PANEL, group_size)
+        self.stage = make_stage(kernel, widest // PANEL, self.group_size)
 
         blocks = [ceil_div(output.width, output.block) for output in outputs]
         # Quantizing a result needs its whole group in one task.
@@ -101,7 +102,8 @@ class _Matmul:
         code, top, count, chunk = self.kernel.code, task.first, task.end - task.first, min(writer.chunk, columns)
         for side, (projection, weights) in enumerate(zip(output.projections, operands.weights, strict=True)):
             panels = projection.matrix, weights, column // PANEL, columns // PANEL
-            Block(self.isa, *panels, self.activations, top, count, self.products, side).multiply(self.stage)
+            rows = self.activations, self.group_size, top, count
+            Block(self.isa, *panels, *rows, self.products, side).multiply(self.stage)
         with code.loop(0, count) as row, code.loop(0, columns, chunk) as offset:
             sides = [self.products.load([side, row, offset], chunk) for side in range(len(output.projections))]
             for side, bias in enumerate(operands.biases):
@@ -116,6 +118,6 @@ class _Matmul:
 def matmul_kernel(name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> str:
     """(activations, then for each output: its weights, its biases, its residual) -> one result per output
 
-    The activations are quantized if the weights are, in groups of `activation_group_size`.
+    The activations come in the form that `activation_group_size` gives for all the weights together.
     """
     return _Matmul(name, isa, leading, outputs).kernel.finish()

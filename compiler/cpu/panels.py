@@ -1,22 +1,48 @@
 """Reads one panel of quantized weights over one group of activations, from the packed matrix or from a stage."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from qcompile.compiler.cpu.isa import Quads
+from qcompile.compiler.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.cpu.kernel import Buffer, Kernel
-from qcompile.compiler.layout import PANEL, SCALE_WORDS, PackedMatrix
-from qcompile.compiler.mlir.builder import F16, F32, I32, Index, Value
+from qcompile.compiler.layout import NF4_VALUES, PANEL, PackedMatrix
+from qcompile.compiler.mlir.builder import F16, F32, I32, Index, Type, Value
+from qcompile.compiler.mlir.numbers import decode_scale
 from qcompile.runtime.formats import WeightFormat
 
-_PREFETCH_WORDS = 512
+PREFETCH_WORDS = 512
 _LOW_NIBBLES = 0x0F0F0F0F
 _SIGN_BITS = 0x80808080 - 2**32
+_NF4_UNIT = 127
+"""NF4's values are multiplied as the nearest multiples of 1/127, which adds 0.5% to their squared error."""
 
 
-def activation_group_size(format: WeightFormat) -> int:
-    """Activations that share a scale. Beside 8-bit weights their rounding is most of the error, so fewer do."""
-    return 32 if format.precision == "int8" else format.group_size
+def takes_integers(format: WeightFormat) -> bool:
+    return format.is_integer or format.precision == "nf4"
+
+
+def multiplied_bits(format: WeightFormat) -> int:
+    """The width of the integers that `Panel.codes` gives."""
+    return 4 if format.precision == "int4" else 8
+
+
+def activation_group_size(*formats: WeightFormat) -> int:
+    """How many activations share a scale for matrices that read the same ones, or 0 if they stay floats.
+
+    Beside int8 weights their rounding is most of the error, so there the fewest do.
+    """
+    if not all(map(takes_integers, formats)):
+        return 0
+    if all(format.precision == "int8" for format in formats):
+        return 32
+    return math.gcd(128, *(format.group_size for format in formats))
+
+
+def load_scales(matrix: PackedMatrix, weights: Buffer, panel: Value, group: Value) -> Value:
+    format = matrix.format
+    words = weights.load([panel, group, matrix.scale_offset], PANEL * format.scale_bits // 32)
+    return decode_scale(words.bitcast(Type(f"i{format.scale_bits}")), format.scale_type)
 
 
 class Panel(Protocol):
@@ -34,36 +60,43 @@ class PackedPanel:
     weights: Buffer
     panel: Value
     activation_group: Value
-    signed_bytes: bool
+    activation_group_size: int
+    isa: InstructionSet
 
     @property
     def _parts(self) -> int:
         """Groups of activations per group of weights."""
-        return self.matrix.format.group_size // activation_group_size(self.matrix.format)
+        return self.matrix.format.group_size // self.activation_group_size
 
     def _place(self, word: Index) -> list[Index]:
         return [self.panel, self.activation_group // self._parts, word]
 
     def _vector(self, index: Value) -> Value:
         word = self.activation_group % self._parts * (self.matrix.scale_offset // self._parts) + index * PANEL
-        self.weights.prefetch(self._place(word + _PREFETCH_WORDS))
+        self.weights.prefetch(self._place(word + PREFETCH_WORDS))
         return self.weights.load(self._place(word), PANEL)
 
     def codes(self, step: Value) -> Quads:
-        if self.matrix.format.bits == 4:
-            words = self._vector(step)
-            return words & _LOW_NIBBLES, (words >> 4) & _LOW_NIBBLES
-        first, second = (self._vector(step * 2 + half) for half in range(2))
-        return (first ^ _SIGN_BITS, second ^ _SIGN_BITS) if self.signed_bytes else (first, second)
+        format, signed = self.matrix.format, self.isa.dot.signed_bytes
+        if format.bits == 8:
+            first, second = (self._vector(step * 2 + half) for half in range(2))
+            return (first ^ _SIGN_BITS, second ^ _SIGN_BITS) if signed else (first, second)
+        words = self._vector(step)
+        first, second = words & _LOW_NIBBLES, (words >> 4) & _LOW_NIBBLES
+        if format.precision == "nf4":
+            table = [round(value * _NF4_UNIT) + (0 if signed else 128) for value in NF4_VALUES]
+            return self.isa.look_up(table, first), self.isa.look_up(table, second)
+        return first, second
 
     def scale(self) -> Value:
-        self.weights.prefetch(self._place(self.matrix.scale_offset + _PREFETCH_WORDS))
-        return self.weights.load(self._place(self.matrix.scale_offset), SCALE_WORDS).bitcast(F16).to(F32)
+        self.weights.prefetch(self._place(self.matrix.scale_offset + PREFETCH_WORDS))
+        scale = load_scales(self.matrix, self.weights, self.panel, self.activation_group // self._parts)
+        return scale * (1 / _NF4_UNIT) if self.matrix.format.precision == "nf4" else scale
 
     def minus_zero_point(self) -> Value:
         code, format, bits = self.weights.code, self.matrix.format, self.matrix.zero_point_bits
         if format.zero_point == "none":
-            point = code.constant(2 ** (format.bits - 1), F32 * PANEL)
+            point = code.constant(2 ** (multiplied_bits(format) - 1), F32 * PANEL)
         else:
             words = self.weights.load(self._place(self.matrix.zero_point_offset), PANEL * bits // 32)
             if format.zero_point == "float":
@@ -72,7 +105,7 @@ class PackedPanel:
                 spread = words.shuffle([lane * bits // 32 for lane in range(PANEL)])
                 shifts = code.vector([lane * bits % 32 for lane in range(PANEL)], I32)
                 point = ((spread >> shifts) & (2**bits - 1)).to(F32)
-        return -(point - 128.0 if format.bits == 8 and self.signed_bytes else point)
+        return -(point - 128.0 if multiplied_bits(format) == 8 and self.isa.dot.signed_bytes else point)
 
 
 def make_stage(kernel: Kernel, panels: int, group_size: int) -> Buffer:

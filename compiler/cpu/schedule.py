@@ -10,15 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel
+from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
 from qcompile.compiler.cpu.attention import Heads, attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.cpu.matmul import Output, Projection, is_tuned, matmul_kernel
-from qcompile.compiler.cpu.panels import activation_group_size
+from qcompile.compiler.cpu.panels import activation_group_size, takes_integers
 from qcompile.compiler.mlir.call_graph import Call, CallGraph
 from qcompile.compiler.mlir.calls import append_text
-from qcompile.runtime.paging import PAGE_SIZE
 
 
 @dataclass
@@ -42,12 +41,12 @@ def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     graph.remove_dead_code()
 
 
-def _is_tuned_matmul(call: Call | None) -> bool:
-    return call is not None and call.op.kind == "matmul" and is_tuned(call.op.matrix.format)
+def _is_tuned_matmul(call: Call) -> bool:
+    return call.op.kind == "matmul" and is_tuned(call.op.matrix.format)
 
 
-def _input_group_size(matmul: Call) -> int:
-    return activation_group_size(matmul.op.matrix.format)
+def _input_group_size(matmuls: list[Call]) -> int:
+    return activation_group_size(*(matmul.op.matrix.format for matmul in matmuls))
 
 
 class _Scheduler:
@@ -60,6 +59,8 @@ class _Scheduler:
         for call in self.graph.calls():
             if call.op.kind == "rms_norm":
                 self._norm(call)
+            elif call.op.kind == "round_to_fp8":
+                self._round_to_fp8(call)
             elif call.op.kind == "paged_attention":
                 self._attention(call)
             elif _is_tuned_matmul(call) and call not in self.scheduled:
@@ -68,8 +69,8 @@ class _Scheduler:
     def _wanted_group_size(self, call: Call) -> int:
         """The group size in which all users want this call's result quantized, or 0 if any wants floats."""
         users = self.graph.users(call.result)
-        sizes = {_input_group_size(user) if user and _is_tuned_matmul(user) else 0 for user in users}
-        return sizes.pop() if len(sizes) == 1 else 0
+        matmuls = [user for user in users if user and _is_tuned_matmul(user)]
+        return _input_group_size(matmuls) if matmuls and matmuls == users else 0
 
     def _provide(self, call: Call, result: Any, group_size: int) -> None:
         if group_size:
@@ -84,15 +85,20 @@ class _Scheduler:
         (result,) = self.graph.launch(label, rms_norm_kernel, arguments, call.operands)
         self._provide(call, result, group_size)
 
+    def _round_to_fp8(self, call: Call) -> None:
+        rows = call.op.operands[0]
+        arguments = (rows.shape[:-1], rows.size(-1))
+        (result,) = self.graph.launch("round_to_fp8", round_to_fp8_kernel, arguments, call.operands)
+        self._provide(call, result, 0)
+
     def _attention(self, call: Call) -> None:
         query, written, *places = call.operands
         write = self.graph.producer(written, "cache_write")
         if write is None:
             return
         cache, key, value = write.operands[:3]
-        rows, cache_type = call.op.operands[:2]
-        size = cache_type.size(-1) // PAGE_SIZE
-        leading, heads = (rows.shape[:-1], Heads(rows.size(-1) // size, cache_type.size(1), size, cache_type.element))
+        rows, shape = call.op.operands[0], call.op.cache
+        leading, heads = rows.shape[:-1], Heads(rows.size(-1) // shape.head_size, shape)
 
         angles = []
         turned_query, turned_key = (self.graph.producer(each, "rotary") for each in (query, key))
@@ -114,12 +120,13 @@ class _Scheduler:
     def _matmuls(self, first: Call) -> None:
         """One dispatch for all the matmuls that read the same activations in the same form."""
         source, rows = first.operands[0], first.op.operands[0]
-        group_size = _input_group_size(first)
+        as_integers = takes_integers(first.op.matrix.format)
         siblings = [
             user
             for user in self.graph.users(source)
-            if user and _is_tuned_matmul(user) and _input_group_size(user) == group_size
+            if user and _is_tuned_matmul(user) and takes_integers(user.op.matrix.format) == as_integers
         ]
+        group_size = _input_group_size(siblings)
         self.scheduled.update(siblings)
         chains = list(self._gated([self._biased(matmul) for matmul in siblings]))
         if len(chains) == 1:  # With several results, the residual could depend on one of the others.

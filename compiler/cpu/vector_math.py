@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable
 
 from qcompile.compiler.mlir.builder import F32, I32, Value
+from qcompile.compiler.mlir.numbers import ROUNDING_OFFSET
 
 LOG2_E = math.log2(math.e)
-
-ROUNDING_OFFSET = 1.5 * 2**23
-"""Adding this to a small float rounds it to the nearest integer, and leaves that in the low bits."""
 
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
@@ -16,6 +14,13 @@ def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while vector.type.lanes > 1:
         vector = combine(*vector.split(vector.type.lanes // 2))
     return vector.lane(0)
+
+
+def largest_magnitude(vector: Value) -> Value:
+    lanes = vector.type.lanes
+    if lanes & (lanes - 1):
+        vector = vector.shuffle([lane % lanes for lane in range(1 << lanes.bit_length())])
+    return fold(vector.apply("math.absf"), Value.max)
 
 
 def exp2(power: Value) -> Value:

@@ -4,9 +4,17 @@ They match structure, never a model's or a module's name. What they miss stays a
 generates the code. A target's scheduler then decides which of the named ops share a dispatch.
 """
 
-from torch.fx import GraphModule
+from collections.abc import Callable
 
-from qcompile.compiler.fusion.cleanup import cancel_reshapes, drop_identities, hoist_row_selection
+from torch.export import ExportedProgram
+
+from qcompile.compiler.fusion.cleanup import (
+    cancel_reshapes,
+    drop_identities,
+    hoist_row_selection,
+    share_prepared_inputs,
+)
+from qcompile.compiler.fusion.matching import STORED_NAME
 from qcompile.compiler.fusion.patterns import fuse_gated_activation, fuse_residual_add, fuse_rms_norm, fuse_rotary
 
 _REWRITES = (
@@ -16,11 +24,15 @@ _REWRITES = (
     fuse_rotary,
     cancel_reshapes,
     fuse_residual_add,
+    share_prepared_inputs,
     hoist_row_selection,
 )
 
 
-def fuse(module: GraphModule) -> None:
+def fuse(program: ExportedProgram, stored_name: Callable[[str], str]) -> None:
+    module = program.graph_module
+    for node, spec in zip(module.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        node.meta[STORED_NAME] = spec.target and stored_name(spec.target)
     for rewrite in _REWRITES:
         rewrite(module.graph)
         module.graph.eliminate_dead_code()

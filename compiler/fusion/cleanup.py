@@ -5,14 +5,15 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from qcompile.compiler import ops
-from qcompile.compiler.fusion.matching import Name, aten, insert, matches, shape
+from qcompile.compiler.fusion.matching import Name, aten, insert, matches, shape, stored_name
 
 _COPIES = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.contiguous.default, aten.alias.default)
 _RESHAPES = (aten.view.default, aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int)
 # How many leading operands of each op are rows, where a result's row depends on no other row.
 _ROW_WISE = {
-    ops.quantized_matmul: 1,
-    ops.float_matmul: 1,
+    **dict.fromkeys(ops.MATMULS, 1),
+    ops.permute_columns: 1,
+    ops.round_to_fp8: 1,
     ops.bias_add: 1,
     ops.rms_norm: 1,
     ops.residual_add: 2,
@@ -41,6 +42,19 @@ def cancel_reshapes(graph: Graph) -> None:
             if shape(node) and shape(source) == shape(node):
                 node.replace_all_uses_with(source)
                 break
+
+
+def share_prepared_inputs(graph: Graph) -> None:
+    """q(permute(x)), k(permute(x))  ->  y = permute(x); q(y), k(y), and the same for round_to_fp8
+
+    Equal orders are stored as one tensor. A scale follows from the rows alone, so it is equal for equal rows.
+    """
+    first: dict[tuple[object, ...], Node] = {}
+    for node in graph.nodes:
+        if node.target in (ops.permute_columns, ops.round_to_fp8):
+            order = stored_name(node.args[1]) if node.target == ops.permute_columns else None
+            if (twin := first.setdefault((node.target, node.args[0], order), node)) is not node:
+                node.replace_all_uses_with(twin)
 
 
 def hoist_row_selection(graph: Graph) -> None:

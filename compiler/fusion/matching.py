@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 aten: Any = torch.ops.aten
+STORED_NAME = "stored_name"
 _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 
 
@@ -61,6 +62,11 @@ def shape(node: object) -> tuple[int | str, ...] | None:
     if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:
         return None
     return tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+
+
+def stored_name(node: Any) -> str:
+    """The name in the weights file of a tensor of the model."""
+    return str(node.meta[STORED_NAME])
 
 
 def insert(before: Node, op: Any, *arguments: Any) -> Node:

@@ -92,6 +92,9 @@ class Value:
     def __and__(self, other: Index) -> Value:
         return self.apply("arith.andi", other)
 
+    def __or__(self, other: Index) -> Value:
+        return self.apply("arith.ori", other)
+
     def __xor__(self, other: Index) -> Value:
         return self.apply("arith.xori", other)
 

@@ -16,6 +16,7 @@ from qcompile.compiler.layout import PackedMatrix
 from qcompile.compiler.mlir.builder import Type
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.runtime.formats import WeightFormat
+from qcompile.runtime.paging import CacheShape
 
 OP_ATTRIBUTE = "qcompile.op"
 PARAMETER_ATTRIBUTE = "qcompile.parameter"
@@ -49,6 +50,11 @@ class Operation:
         """The weights of a matmul or an embedding."""
         format = msgspec.convert(self.settings, WeightFormat)
         return PackedMatrix(format, int(self.settings["outputs"]), int(self.settings["inputs"]))
+
+    @property
+    def cache(self) -> CacheShape:
+        """The KV cache of an op that writes or reads one."""
+        return msgspec.convert(self.settings, CacheShape)
 
     @property
     def attribute_text(self) -> str:

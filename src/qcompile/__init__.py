@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,7 +53,7 @@ def __getattr__(name: str) -> Any:
 
 def compile(
     model: str | os.PathLike[str],
-    precision: str = "int4",
+    precision: str | None = None,
     target: str = "llvm-cpu",
     output: str | os.PathLike[str] | None = None,
     *,
@@ -61,6 +61,12 @@ def compile(
     symmetric: bool = False,
     zero_point: str | None = None,
     lm_head: str | None = None,
+    method: str | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    layers: Mapping[str, str] | Sequence[str] = (),
+    bits_per_weight: float | None = None,
+    activations: str | None = None,
+    kv_cache: str | None = None,
     target_cpu: str = "host",
     kernels: str = "tuned",
     iree_flags: Sequence[str] = (),
@@ -69,17 +75,36 @@ def compile(
     dump_executables: bool = False,
     force: bool = False,
 ) -> Path:
-    """Compile a hub id, a local folder or an alias, unless that is already done, and return the artifact's folder."""
+    """Compile a hub id, a local folder or an alias, unless that is already done, and return the artifact's folder.
+
+    The precision is int4 by default, or that of a checkpoint which is already quantized.
+    """
     with compiler_needed():
         from qcompile.compiler import driver, options
 
         template = None if chat_template is None else options.read_chat_template(Path(chat_template))
-        recipe = options.make_recipe(precision, group_size, symmetric, zero_point, lm_head, template)
+        recipe = options.RecipeOptions(
+            precision=precision,
+            group_size=group_size,
+            symmetric=symmetric,
+            zero_point=zero_point,
+            lm_head=lm_head,
+            method=method,
+            calibration=None if calibration is None else options.read_calibration(Path(calibration).expanduser()),
+            layers=layers,
+            bits_per_weight=bits_per_weight,
+            activations=activations,
+            kv_cache=kv_cache,
+            chat_template=template,
+        )
         build = options.make_build_options(target, target_cpu, kernels, iree_flags, dump_executables)
-        job = driver.make_job(model, revision, recipe, build, template)
-        folder = Path(output).expanduser() if output else options.default_folder(job, target_cpu)
-        driver.ensure_artifact(job, folder, force)
-        return folder
+        return driver.ensure_artifact(
+            driver.find_model(model, revision),
+            recipe,
+            build,
+            lambda job: Path(output).expanduser() if output else options.default_folder(job, target_cpu),
+            force,
+        )
 
 
 def load(

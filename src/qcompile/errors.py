@@ -1,6 +1,7 @@
 """The errors that qcompile raises on purpose. Each message names the cause and the remedy."""
 
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -28,15 +29,20 @@ class GenerationError(QcompileError):
     """A loaded model could not produce an answer."""
 
 
+def require(packages: Sequence[str], purpose: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise InputError(f"{purpose} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`")
+
+
 @contextmanager
-def compiler_needed() -> Iterator[None]:
+def compiler_needed(purpose: str = "compiling") -> Iterator[None]:
     """Explains a missing package on an install that has only the runtime's."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise CompileError(
-            f"compiling needs the package {error.name}, which is not installed. "
-            "Install qcompile with its dependencies, or compile on another machine and copy the artifact"
+            f"{purpose} needs the package {error.name}, which is not installed. "
+            "Install qcompile with its dependencies, or do this on a machine that has them"
         ) from error
 
 

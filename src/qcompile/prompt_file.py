@@ -13,6 +13,7 @@ from qcompile.runtime.prompts import Prompt
 from qcompile.runtime.settings import Settings
 
 MOST_PROMPTS = 1_000_000
+_JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PROMPT_KEYS = {"text", "messages"}
 
 
@@ -42,11 +43,30 @@ def make_entry(place: str, record: object) -> Entry:
 
 
 def read_prompts(path: Path) -> list[Entry]:
-    # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    lines = {number: line for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()}
+    lines = _lines(read_text(path))
     if not 1 <= len(lines) <= MOST_PROMPTS:
         raise InputError(f"{path} has {len(lines)} prompts. Give from 1 to {MOST_PROMPTS:,}, one a line")
-    is_jsonl = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or any(map(_is_record, lines.values()))
+    entries = _entries(path, lines, path.suffix.lower() in _JSONL_SUFFIXES or any(map(_is_record, lines.values())))
+    warn_of_other_keys(entries)
+    return entries
+
+
+def read_documents(path: Path) -> list[Entry]:
+    """Each line of a JSONL file, or the whole of any other."""
+    text = read_text(path)
+    if not (lines := _lines(text)):
+        raise InputError(f"{path} is empty. Give some text")
+    if path.suffix.lower() in _JSONL_SUFFIXES or _is_record(next(iter(lines.values()))):
+        return _entries(path, lines, is_jsonl=True)
+    return [make_entry(str(path), text)]
+
+
+def _lines(text: str) -> dict[int, str]:
+    # Not `splitlines`, which also splits at characters that a JSON string may hold.
+    return {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+
+
+def _entries(path: Path, lines: dict[int, str], is_jsonl: bool) -> list[Entry]:
     entries = []
     for number, line in lines.items():
         place = f"{path}, line {number}"
@@ -55,7 +75,6 @@ def read_prompts(path: Path) -> list[Entry]:
         except (json.JSONDecodeError, RecursionError) as error:
             cause = getattr(error, "msg", "nested too deeply")
             raise InputError(f"{place}: it is not valid JSON ({cause}). JSONL has one object a line") from error
-    warn_of_other_keys(entries)
     return entries
 
 

@@ -1,6 +1,9 @@
 """Describes an artifact, for `inspect` and for the summary after a compile."""
 
+import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,7 +22,18 @@ def megabytes(size: float) -> str:
     return f"{size / 1e6:.1f} MB"
 
 
-def _sizes(manifest: Manifest) -> dict[str, Any]:
+def artifact_names(folders: Sequence[Path]) -> list[str]:
+    """The folders' own names, unless two are alike."""
+    names = [folder.resolve().name for folder in folders]
+    return names if len(set(names)) == len(names) else list(map(str, folders))
+
+
+def results_json(reports: Sequence[Mapping[str, Any]]) -> str:
+    """One object for one artifact, or a list."""
+    return json.dumps(reports[0] if len(reports) == 1 else reports, indent=1) + "\n"
+
+
+def sizes_of(manifest: Manifest) -> dict[str, Any]:
     build = manifest.builds[0]
     weights = manifest.files[build.weights]
     return {
@@ -38,10 +52,27 @@ def _kernels(build: Build) -> str:
     return f"tuned for {build.options.cpu}, in {matmuls - slow} of {matmuls} matmuls and in attention"
 
 
+def _recipe(manifest: Manifest) -> str:
+    recipe = manifest.recipe
+    formats = Counter(
+        f"{each.format.precision}, a scale for each row" if each.format.group_size >= each.inputs else str(each.format)
+        for each in manifest.model.layers
+    )
+    method = f"imported from {recipe.imported}" if recipe.imported else recipe.method
+    smoothed = recipe.precision == "w8a8" and recipe.calibrates_blocks and recipe.method != "awq"
+    parts = [
+        method + " after SmoothQuant" * smoothed,
+        *(f"{count} x {format}" for format, count in formats.most_common()),
+        recipe.activations and f"{recipe.activations} activations",
+        f"{recipe.kv_cache} KV cache",
+    ]
+    return "; ".join(filter(None, parts))
+
+
 def _overview(manifest: Manifest) -> list[tuple[str, object]]:
-    sizes, recipe, build = _sizes(manifest), manifest.recipe, manifest.builds[0]
+    sizes, build = sizes_of(manifest), manifest.builds[0]
     return [
-        ("recipe", f"{recipe.format(recipe.precision)}; head and embedding {recipe.lm_head}"),
+        ("recipe", _recipe(manifest)),
         ("size", f"{megabytes(sizes['total_bytes'])}, of which weights {megabytes(sizes['weights_bytes'])}"),
         ("bits per weight", f"{sizes['bits_per_weight']:.2f} over {manifest.model.parameters:,} parameters"),
         ("kernels", _kernels(build)),
@@ -61,7 +92,7 @@ def as_json(manifest: Manifest) -> dict[str, Any]:
         {**layer, "precision": layer["format"]["precision"], "kernel": build.layer_kernels[layer["name"]]}
         for layer in content["model"].pop("layers")
     ]
-    return content | {"sizes": _sizes(manifest), "dispatches": build.dispatches, "layers": layers}
+    return content | {"sizes": sizes_of(manifest), "dispatches": build.dispatches, "layers": layers}
 
 
 def as_text(manifest: Manifest) -> str:

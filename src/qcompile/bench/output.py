@@ -2,14 +2,13 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from qcompile.bench.samples import NOT_AVAILABLE
 from qcompile.bench.session import Report
-from qcompile.report import table
+from qcompile.report import results_json, table
 
 Row = dict[str, Any]
 
@@ -91,10 +90,6 @@ def as_text(reports: Sequence[Report]) -> str:
     return "\n\n".join([_conditions(reports[0]), *map(table, _grids(reports))]) + "\n"
 
 
-def as_json(reports: Sequence[Report]) -> str:
-    return json.dumps(reports[0] if len(reports) == 1 else reports, indent=1) + "\n"
-
-
 def as_csv(reports: Sequence[Report]) -> str:
     def inert(value: object) -> object:
         """A spreadsheet would run such text as a formula."""
@@ -118,8 +113,7 @@ def as_markdown(reports: Sequence[Report]) -> str:
     return "\n\n".join([escaped(_conditions(reports[0])), *map(markdown, _grids(reports))]) + "\n"
 
 
-WRITERS: dict[str, Callable[[Sequence[Report]], str]] = {".json": as_json, ".csv": as_csv, ".md": as_markdown}
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+WRITERS: dict[str, Callable[[Sequence[Report]], str]] = {".json": results_json, ".csv": as_csv, ".md": as_markdown}
 
 
 def as_plot(reports: Sequence[Report], suffix: str) -> bytes:

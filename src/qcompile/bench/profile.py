@@ -15,7 +15,6 @@ import numpy as np
 from qcompile.errors import GenerationError, InputError
 from qcompile.report import table
 from qcompile.runtime.compatibility import runnable_build
-from qcompile.runtime.device import cache_shape
 from qcompile.runtime.instance import check_cache_fits, choose_threads
 from qcompile.runtime.manifest import ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_manifest
 from qcompile.runtime.paging import pages_for
@@ -91,7 +90,8 @@ def _inputs(info: ModelInfo, rows: int, batch: int, depth: int, folder: Path) ->
     ]
     for at, array in enumerate(arrays):
         np.save(folder / f"{at}.npy", array.astype(np.int32))
-    caches = ("x".join([*map(str, cache_shape(each, pages)), each.dtype.replace("float", "f")]) for each in info.caches)
+    elements = {"float16": "f16", "float32": "f32", "int8": "i8"}
+    caches = ("x".join([*map(str, each.dimensions(pages)), elements[each.dtype]]) for each in info.caches)
     return [*(f"--input=@{folder / f'{at}.npy'}" for at in range(len(arrays))), *(f"--input={it}=1" for it in caches)]
 
 

@@ -1,7 +1,6 @@
 """One `qcompile bench`: every artifact, and its baseline, on every category. All are checked before any is timed."""
 
 import dataclasses
-import importlib.util
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,18 +11,14 @@ from qcompile.bench.measure import measure
 from qcompile.bench.samples import RESULT_VERSION, Samples, figures, pooled
 from qcompile.bench.suite import FinishedResults
 from qcompile.bench.workload import Plan, Workload
-from qcompile.errors import InputError
+from qcompile.errors import require
+from qcompile.report import artifact_names
 from qcompile.runtime.compatibility import runnable_build
 from qcompile.runtime.instance import check_cache_fits
 from qcompile.runtime.manifest import MANIFEST, Manifest, read_manifest
 from qcompile.runtime.paging import pages_for
 
 Report = dict[str, Any]
-
-
-def require(packages: Sequence[str], purpose: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise InputError(f"{purpose} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`")
 
 
 def _baseline_packages(baseline: str | None) -> list[str]:
@@ -44,8 +39,7 @@ class Session:
         require(_baseline_packages(self.baseline), f"--baseline {self.baseline}")
         manifests = [read_manifest(folder) for folder in artifacts]
         plans = list(map(self._plans, artifacts, manifests))
-        names = [folder.resolve().name for folder in artifacts]
-        names = names if len(set(names)) == len(names) else list(map(str, artifacts))
+        names = artifact_names(artifacts)
         baselines: dict[str, Report] = {}
         reports = []
         for name, folder, manifest, own in zip(names, artifacts, manifests, plans, strict=True):

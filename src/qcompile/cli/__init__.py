@@ -8,6 +8,7 @@ import click
 from qcompile import __version__
 from qcompile.cli.bench import bench_command, profile_command
 from qcompile.cli.compile import compile_command, rebuild_command
+from qcompile.cli.evaluate import eval_command
 from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
 from qcompile.errors import QcompileError
@@ -46,7 +47,15 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[compile_command, run_command, inspect_command, rebuild_command, bench_command, profile_command],
+    commands=[
+        compile_command,
+        run_command,
+        inspect_command,
+        rebuild_command,
+        eval_command,
+        bench_command,
+        profile_command,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="qcompile")

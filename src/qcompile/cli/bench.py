@@ -2,17 +2,15 @@
 
 import dataclasses
 import json
-import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from qcompile.cli.compile import choice
-from qcompile.cli.run import FILE, threads_option
-from qcompile.errors import InputError
+from qcompile.cli.compile import FILE, choice
+from qcompile.cli.destinations import check_destination, check_plot
+from qcompile.cli.run import threads_option
 from qcompile.files import write_whole
 
 _TOKENS, _BATCH = click.IntRange(1, 2**24), click.IntRange(1, 256)
@@ -20,16 +18,6 @@ _TOKENS, _BATCH = click.IntRange(1, 2**24), click.IntRange(1, 256)
 
 def _given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
-
-
-def _check_destination(path: Path, suffixes: Collection[str], inputs: Collection[Path | None]) -> None:
-    """Before the measuring, so that none of it is lost."""
-    if path.suffix.lower() not in suffixes:
-        raise InputError(f"cannot tell the format of {path}. End its name in {' or '.join(suffixes)}")
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}. Name a file in a folder that exists and is writable")
-    if path.resolve() in [each.resolve() for each in inputs if each]:
-        raise InputError(f"{path} is also an input. Choose another name")
 
 
 @click.command("bench", context_settings={"show_default": True})
@@ -63,10 +51,11 @@ def bench_command(
 ) -> None:
     """Measure the speed, memory and energy of one or more artifacts."""
     from qcompile.bench import output
-    from qcompile.bench.session import Session, require
+    from qcompile.bench.session import Session
     from qcompile.bench.suite import FinishedResults, read_suite
     from qcompile.bench.workload import Workload
     from qcompile.prompt_file import read_prompts
+    from qcompile.report import results_json
     from qcompile.runtime.instance import choose_threads
     from qcompile.runtime.manifest import MANIFEST
 
@@ -74,16 +63,15 @@ def bench_command(
         raise click.UsageError("the prompts come from --prompts, --suite, or --prompt-tokens and --depth. Give one")
     inputs = [prompts, suite, *(folder / MANIFEST for folder in artifacts)]
     if destination:
-        _check_destination(destination, output.WRITERS, inputs)
+        check_destination(destination, output.WRITERS, inputs)
     if plot:
-        _check_destination(plot, output.PLOT_SUFFIXES, inputs)
-        require(["matplotlib"], "--plot")
+        check_plot(plot, inputs)
 
     workload = Workload(threads=choose_threads(threads), prompts=read_prompts(prompts) if prompts else (), **sizes)
     workloads = read_suite(suite, workload, keep_runs=_given("runs")) if suite else {"": workload}
     reports = Session(workloads, tag, baseline, FinishedResults(suite, force) if suite else None).run(artifacts)
 
-    click.echo(output.as_json(reports) if as_json else output.as_text(reports), nl=False)
+    click.echo(results_json(reports) if as_json else output.as_text(reports), nl=False)
     if destination:
         write_whole(destination, output.WRITERS[destination.suffix.lower()](reports).encode(errors="replace"))
     if plot:

@@ -33,7 +33,8 @@ def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) 
         logging.getLogger("qcompile").setLevel(logging.DEBUG)
 
 
-PRECISION = choice("int4", "int8", "fp16", "bf16", "fp32")
+FILE = click.Path(path_type=Path)
+PRECISION = choice("int4", "int8", "w8a8", "fp8", "nf4", "fp16", "bf16", "fp32")
 _build_options = options(
     click.option(
         "--target-cpu",
@@ -52,15 +53,25 @@ _build_options = options(
 
 @click.command("compile")
 @click.argument("model")
-@click.option("--precision", type=PRECISION, default="int4", show_default=True, help="Of the linear layers.")
+@click.option("--precision", type=PRECISION, help="Of the linear layers.  [default: int4, or the checkpoint's]")
 @click.option("--group-size", type=int, help="Weights that share a scale.  [default: 64]")
 @click.option("--symmetric", is_flag=True, help="Store no zero points.")
 @click.option("--zero-point", type=choice("int", "float"), help="[default: int]")
 @click.option("--lm-head", type=PRECISION, help="Of the head and embedding.  [default: int8, or a float --precision]")
+@click.option("--method", type=choice("rtn", "awq", "gptq"), help="awq and gptq calibrate.  [default: rtn]")
+@click.option("--calibration", type=FILE, metavar="FILE", help="Text or JSONL.  [default: text by the model itself]")
+@click.option(
+    "--layer", "layers", metavar="PATTERN=PRECISION", multiple=True, help="Such as down_proj=int8. Repeatable."
+)
+@click.option(
+    "--bits-per-weight", type=float, metavar="X", help="Give int8 to the layers that need it, up to this size."
+)
+@click.option("--activations", type=choice("fp8"), help="With fp8 weights, round their inputs to fp8 too.")
+@click.option("--kv-cache", type=choice("fp16", "int8", "fp8", "fp32"), help="[default: fp16; fp32 at that precision]")
 @click.option("--target", metavar="TARGET", default="llvm-cpu", show_default=True)
 @_build_options
 @click.option("--revision", help="A branch, tag or commit of a hub model.")
-@click.option("--chat-template", type=click.Path(path_type=Path), metavar="FILE", help="Replaces the model's.")
+@click.option("--chat-template", type=FILE, metavar="FILE", help="Replaces the model's.")
 @click.option("-o", "--output", metavar="DIR", help="[default: artifacts/NAME-PRECISION-TARGET]")
 @click.option("--force", is_flag=True, help="Compile even if the artifact is up to date.")
 def compile_command(model: str, **given: Any) -> None:

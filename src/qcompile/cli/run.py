@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import qcompile
-from qcompile.cli.compile import PRECISION
+from qcompile.cli.compile import FILE, PRECISION
 from qcompile.errors import InputError, located
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from qcompile.runtime.instance import Instance
     from qcompile.runtime.model import Stream
 
-FILE = click.Path(path_type=Path)
 threads_option = click.option("--threads", type=int, metavar="N", help="[default: one per physical core]")
 
 
@@ -117,7 +116,7 @@ def _artifact(name: str, precision: str | None) -> Path:
     # A path under artifacts/ that does not exist is a mistyped artifact, although it looks like a hub id.
     is_artifact = (path / MANIFEST).exists() or any(path.glob("*.vmfb")) or path.parts[:1] == ("artifacts",)
     if not is_artifact or (path / "config.json").exists():
-        return qcompile.compile(name, precision or "int4")
+        return qcompile.compile(name, precision)
     if precision:
         raise InputError(f"{name} is already compiled, so --precision does not apply. Drop it, or give the model")
     return path

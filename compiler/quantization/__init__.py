@@ -1,0 +1,1 @@
+"""Chooses codes and scales. docs/quantization.md describes the methods."""

@@ -1,0 +1,1 @@
+"""`qcompile eval`: how far an artifact is from its source model. docs/quantization.md has the method."""

@@ -1,0 +1,66 @@
+"""Ranks an artifact's matrices by the error that they add."""
+
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+
+from qcompile.compiler.layout import PackedMatrix, unpack_float, unpack_quantized
+from qcompile.compiler.quantization.rescaling import Rescaling
+from qcompile.compiler.quantization.rounding import dequantize
+from qcompile.compiler.quantization.sensitivity import added_divergence
+from qcompile.errors import ArtifactError, InputError
+from qcompile.evaluation.reference import Reference
+from qcompile.runtime.manifest import RESCALING, Manifest
+
+
+class StoredMatrices:
+    """Reads an artifact's matrices back as floats, in the source model's own scale."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        if damage := manifest.damage(folder, [RESCALING]):
+            raise ArtifactError(f"{folder} is damaged: {damage}. Run `{manifest.compile_command(folder)}`")
+        self.layers = {layer.name: layer for layer in manifest.model.layers}
+        self._rescaling = Rescaling(
+            safetensors.torch.load_file(folder / RESCALING) if RESCALING in manifest.files else {}
+        )
+        self._path, index = folder / manifest.builds[0].weights, rt.ParameterIndex()
+        index.load(str(self._path))
+        self._places = {name: (entry.file_storage[1], entry.length) for name, entry in index.items()}
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        layer, (offset, length) = self.layers[name], self._places[name]
+        packed = np.fromfile(self._path, np.uint8, length, offset=offset)
+        matrix = PackedMatrix(layer.format, layer.outputs, layer.inputs)
+        if layer.format.is_quantized:
+            values = dequantize(unpack_quantized(packed, matrix), layer.format, layer.inputs)
+        else:
+            values = torch.from_numpy(unpack_float(packed, matrix))
+        return self._rescaling.apply(name, values, power=-1)
+
+
+def rank_layers(
+    folder: Path, manifest: Manifest, reference: Reference, windows: NDArray[np.int64]
+) -> list[dict[str, Any]]:
+    stored, originals = StoredMatrices(folder, manifest), reference.parameters
+    for name, layer in stored.layers.items():
+        if name not in originals or originals[name].shape != (layer.outputs, layer.inputs):
+            raise InputError(f"the reference model has no {name} of this shape. Drop --layers or --reference")
+    errors = added_divergence(
+        reference.model, torch.from_numpy(windows), stored.layers, lambda name: stored[name] - originals[name].values()
+    )
+    total = sum(errors.values()) or 1.0
+    return [
+        {
+            "name": name,
+            "precision": stored.layers[name].format.precision,
+            "bytes": stored.layers[name].bytes,
+            "kl_divergence": errors[name],
+            "share": errors[name] / total,
+        }
+        for name in sorted(errors, key=lambda name: -errors[name])
+    ]

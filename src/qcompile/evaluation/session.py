@@ -1,0 +1,103 @@
+"""Runs each artifact over the text, beside its source model."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcompile.compiler.driver import find_model
+from qcompile.errors import InputError, ModelError, located
+from qcompile.evaluation.reference import Reference
+from qcompile.evaluation.scores import score
+from qcompile.progress import progress_bar
+from qcompile.prompt_file import Entry, read_documents
+from qcompile.report import artifact_names, sizes_of
+from qcompile.runtime.compatibility import runnable_build
+from qcompile.runtime.device import cache_bytes
+from qcompile.runtime.instance import Instance, choose_threads
+from qcompile.runtime.manifest import Manifest, read_manifest
+from qcompile.runtime.model import Model
+from qcompile.runtime.paging import PAGE_SIZE
+from qcompile.runtime.prompts import PromptEncoder
+from qcompile.windows import WINDOW_TOKENS, cut_windows, joined_text
+
+DEFAULT_WINDOWS = 8
+Report = dict[str, Any]
+
+
+def text_windows(folder: Path, manifest: Manifest, text: Sequence[Entry], count: int | None) -> NDArray[np.int64]:
+    encoder, length = PromptEncoder(folder, manifest), min(WINDOW_TOKENS, manifest.model.context)
+    whole = joined_text(text, encoder)
+    with located("--text"):
+        windows = cut_windows(encoder, [whole], count or DEFAULT_WINDOWS, length)
+    if count and len(windows) < count:
+        raise InputError(f"the text fills {len(windows)} windows, not {count}. Lower --windows, or give more text")
+    return windows
+
+
+def reference_of(manifest: Manifest, other: str | None = None) -> Reference:
+    """The artifact's source model, unless another is named."""
+    source = manifest.source
+    if other is not None:
+        reference = Reference(find_model(other, None))
+    else:
+        try:
+            reference = Reference(find_model(source.model, source.revision))
+        except ModelError as error:
+            raise ModelError(f"cannot find the source model: {error}. --reference MODEL names it") from error
+        if reference.identity.files != source.files:
+            logging.getLogger("qcompile").warning("files in %s have changed since the compile", source.model)
+    if reference.settings.get("vocab_size", manifest.model.vocabulary) != manifest.model.vocabulary:
+        raise InputError(f"{reference.identity.model} has another vocabulary than the artifact. Use its source model")
+    return reference
+
+
+def evaluate(
+    artifacts: Sequence[Path], text: Path, count: int | None, other: str | None, threads: int | None, layers: bool
+) -> list[Report]:
+    threads, documents, plans = choose_threads(threads), read_documents(text), []
+    for folder in artifacts:  # Whatever is wrong is said before the long work starts.
+        manifest = read_manifest(folder)
+        runnable_build(folder, manifest)
+        if layers and manifest.recipe.imported:
+            raise InputError(f"{folder} was quantized elsewhere, so its layers have no originals here. Drop --layers")
+        plans.append(
+            (folder, manifest, text_windows(folder, manifest, documents, count), reference_of(manifest, other))
+        )
+
+    reports = []
+    for name, (folder, manifest, windows, reference) in zip(artifact_names(artifacts), plans, strict=True):
+        if manifest.recipe.imported and other is None:
+            message = "%s is compared with its own quantized checkpoint. --reference MODEL names the original"
+            logging.getLogger("qcompile").warning(message, name)
+        scores, sizes = score(windows, reference.logits(windows), _logits(folder, windows, threads)), sizes_of(manifest)
+        report = {
+            "name": name,
+            "artifact": str(folder),
+            "reference": reference.identity.model,
+            "text": str(text),
+            "windows": len(windows),
+            "window_tokens": windows.shape[1],
+            **dataclasses.asdict(scores),
+            "weights_bytes": sizes["weights_bytes"],
+            "bits_per_weight": sizes["bits_per_weight"],
+            "cache_bytes_per_token": cache_bytes(manifest.model.caches, 1) // PAGE_SIZE,
+        }
+        if layers:
+            from qcompile.evaluation.layers import rank_layers  # It needs torch, which saved results do not.
+
+            report["layers"] = rank_layers(folder, manifest, reference, windows)
+        reports.append(report)
+    return reports
+
+
+def _logits(folder: Path, windows: NDArray[np.int64], threads: int) -> Iterator[NDArray[np.float32]]:
+    model = Model(Instance(folder, threads, windows.shape[1], None))
+    with progress_bar("evaluate", len(windows), " windows") as bar:
+        for window in windows:
+            yield model.logits(window)
+            bar.update()
