@@ -10,7 +10,7 @@ from typing import Any
 import click
 from matplotlib.figure import Figure
 
-from contenders import Contender, LlamaCpp, PythonPeer, Qcompile, Setup
+from contenders import Contender, LlamaCpp, PythonPeer, Qcompile, Setup, markdown_table
 from qcompile.bench.machine import hardware
 
 PHASES = ("prefill", "decode")
@@ -72,7 +72,7 @@ def _ratio(ours: dict[str, Any], theirs: dict[str, Any], phase: str) -> str:
 
 
 def markdown(measured: dict[str, list[dict[str, Any]]]) -> str:
-    rows = [["case", "engine", "MB", "KL", "prefill", "decode", "our lead, prefill", "our lead, decode"], ["---"] * 8]
+    rows = [["case", "engine", "MB", "KL", "prefill", "decode", "our lead, prefill", "our lead, decode"]]
     for title, (ours, *peers) in measured.items():
         for result in (ours, *peers):
             row = [title if result is ours else "", result["name"], f"{result['bytes'] / 1e6:.0f}"]
@@ -82,7 +82,7 @@ def markdown(measured: dict[str, list[dict[str, Any]]]) -> str:
             else:
                 row += [_ratio(ours, result, phase) for phase in PHASES]
             rows.append(row)
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return markdown_table(rows)
 
 
 def draw(measured: dict[str, list[dict[str, Any]]], path: Path) -> None:

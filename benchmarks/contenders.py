@@ -11,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-import accuracy
-import qcompile
 from qcompile.compiler.source import locate
+from qcompile.evaluation.scores import score
+from qcompile.evaluation.session import DEFAULT_WINDOWS, evaluate, reference_of, text_windows
+from qcompile.prompt_file import read_documents
 from qcompile.runtime.manifest import read_manifest
+from qcompile.windows import WINDOW_TOKENS
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 64
 
@@ -62,13 +64,13 @@ class Setup:
 
     @cached_property
     def windows(self) -> np.ndarray:
-        return accuracy.windows(self.source, self.text)
+        artifact = Qcompile(self).artifact
+        return text_windows(artifact, read_manifest(artifact), read_documents(self.text), DEFAULT_WINDOWS)
 
     def divergence(self, logits: np.ndarray) -> float:
-        reference = self.text_path("fp32-logits.npy")
-        if not reference.exists():
-            np.save(reference, accuracy.float_logits(self.source, self.windows))
-        return accuracy.divergence(np.load(reference), logits)
+        """Of a peer's logits for `windows`, as `qcompile eval` scores ours."""
+        reference = reference_of(read_manifest(Qcompile(self).artifact))
+        return score(self.windows, reference.logits(self.windows), logits).kl_divergence
 
 
 @dataclass
@@ -77,29 +79,32 @@ class Qcompile:
     precision: str = "int4"
     cpu: str = "host"
     batch: int = 1
+    flags: str = ""
 
     @property
     def name(self) -> str:
-        return f"qcompile {self.precision}" + (f", {self.batch} sequences" if self.batch > 1 else "")
+        return f"qcompile {self.precision} {self.flags}".strip() + f", {self.batch} sequences" * (self.batch > 1)
 
     @cached_property
-    def _artifact(self) -> Path:
-        output = self.setup.path(f"{self.precision}-{self.cpu}")
-        return qcompile.compile(self.setup.model, self.precision, output=output, target_cpu=self.cpu)
+    def artifact(self) -> Path:
+        output = self.setup.path("-".join([self.precision, self.cpu, *self.flags.replace("--", "").split()]))
+        flags = ["--precision", self.precision, "--target-cpu", self.cpu, *self.flags.split()]
+        run(sys.executable, "-m", "qcompile", self.setup.model, *flags, "-o", output)
+        return output
 
     def size(self) -> int:
-        return read_manifest(self._artifact).files["weights.irpa"]
+        return read_manifest(self.artifact).files["weights.irpa"]
 
     def speeds(self, depth: int) -> Speeds:
         flags = ["--prompt-tokens", PROMPT_TOKENS, "--new-tokens", NEW_TOKENS, "--depth", depth, "--batch", self.batch]
         flags += ["--threads", self.setup.threads, "--runs", 1, "--json"]
-        report = json.loads(run(sys.executable, "-m", "qcompile", "bench", self._artifact, *flags))
+        report = json.loads(run(sys.executable, "-m", "qcompile", "bench", self.artifact, *flags))
         rates = {phase: report[f"{phase}_tokens_per_s"] for phase in ("prefill", "decode")}
         return rates | {"bandwidth_share": report["bandwidth_share"]}
 
     def divergence(self) -> float:
-        model = qcompile.load(self._artifact)
-        return self.setup.divergence(np.stack([model.logits(window) for window in self.setup.windows]))
+        (report,) = evaluate([self.artifact], self.setup.text, DEFAULT_WINDOWS, None, self.setup.threads, layers=False)
+        return report["kl_divergence"]
 
 
 @dataclass
@@ -146,10 +151,13 @@ class LlamaCpp:
     def divergence(self) -> float:
         """As its own tool measures it, against its f16 copy."""
         base, tool = self.setup.text_path("f16.kld"), self._tool("llama-perplexity")
-        flags = ["-f", self.setup.text, "-c", accuracy.WINDOW_TOKENS, "--chunks", accuracy.WINDOWS]
+        flags = ["-f", self.setup.text, "-c", WINDOW_TOKENS, "--chunks", DEFAULT_WINDOWS]
         flags += ["-t", self.setup.threads, "--kl-divergence-base", base]
         made(base, tool, "-m", self._f16, *flags)
-        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", run(tool, "-m", self._gguf, *flags, "--kl-divergence"))[0])
+        report = self.setup.text_path(f"{self.format}.txt")
+        if not report.exists():
+            report.write_text(run(tool, "-m", self._gguf, *flags, "--kl-divergence"))
+        return float(re.findall(r"Mean\s+KLD:\s+(\S+)", report.read_text())[0])
 
 
 @dataclass
@@ -193,3 +201,7 @@ class PythonPeer:
 
 
 Contender = Qcompile | LlamaCpp | PythonPeer
+
+
+def markdown_table(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
