@@ -66,13 +66,13 @@ def precisions(artifact):
 def test_gptq_is_the_papers_recurrence():
     """Frantar et al., 2023, equation 2, in NumPy and with the inverse kept whole."""
     random, format = np.random.default_rng(0), WeightFormat("int4", 64, "int")
-    inputs = torch.tensor(random.normal(size=(600, 200)) @ random.normal(size=(200, 200)), dtype=torch.float32)
-    weight = torch.tensor(random.normal(size=(24, 200)), dtype=torch.float32)
-    found = dequantize(gptq.gptq(weight.clone(), format, inputs), format, 200).numpy()
+    inputs = torch.tensor(random.normal(size=(600, 300)) @ random.normal(size=(300, 300)), dtype=torch.float32)
+    weight = torch.tensor(random.normal(size=(24, 300)), dtype=torch.float32)
+    found = dequantize(gptq.gptq(weight.clone(), format, inputs), format, 300).numpy()
 
     hessian = (inputs.T @ inputs / 600).double().numpy()
     grid = fit_grid(in_groups(weight, format), format, torch.tensor(hessian.diagonal(), dtype=torch.float32))
-    inverse = np.linalg.inv(hessian + gptq._DAMPING * hessian.diagonal().mean() * np.eye(200))
+    inverse = np.linalg.inv(hessian + gptq._DAMPING * hessian.diagonal().mean() * np.eye(300))
     expected = weight.double().numpy()
     for column in np.argsort(-hessian.diagonal()):
         scale, point = (each[:, column // 64, 0].numpy() for each in (grid.scale, grid.zero_point))
