@@ -68,7 +68,8 @@ def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
     artifact = qcompile.compile(IMPORTED / name, output=tmp_path / "out")
     assert "left in floats, as in the checkpoint: model.embed_tokens.weight, lm_head.weight" in caplog.text
     model, manifest = writers_model(IMPORTED / name), read_manifest(artifact)
-    assert worst_error(qcompile.load(artifact).logits(TOKENS), expected_logits(model, TOKENS)) < 0.06
+    found, logits = qcompile.load(artifact).logits(TOKENS), expected_logits(model, TOKENS)
+    assert np.linalg.norm(found - logits) < 0.04 * np.linalg.norm(logits)  # The kernels round activations to int8.
     assert "reference" not in manifest.builds[0].layer_kernels.values()
     stored = StoredMatrices(artifact, manifest)
     for matrix, expected in imported_matrices(name):

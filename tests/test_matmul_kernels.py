@@ -124,13 +124,16 @@ def test_rounding_to_fp8_at_every_value_and_tie(level):
     np.testing.assert_array_equal(found * 4, rows.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_fused_mlp(level, activation):
-    """norm + quantize | gate, up, biases, activation + quantize | down + residual"""
-    random, isa, hidden = np.random.default_rng(1), INSTRUCTION_SETS[level], 192
+@pytest.mark.parametrize(("activation", "hidden", "group"), [("silu", 192, 64), ("gelu_tanh", 160, 32)])
+def test_fused_mlp(level, activation, hidden, group):
+    """norm + quantize | gate, up, biases, activation + quantize | down + residual
+
+    A width of 160 ends halfway through a task, whose second group must not spill into the next row.
+    """
+    random, isa = np.random.default_rng(1), INSTRUCTION_SETS[level]
     matrices = PackedMatrix(INT4, hidden, INPUTS), PackedMatrix(WeightFormat("int4", 64, "float"), hidden, INPUTS)
-    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, group_size=64)
-    down = Output((Projection(PackedMatrix(INT4, INPUTS, hidden)),), has_residual=True)
+    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, group_size=group)
+    down = Output((Projection(PackedMatrix(WeightFormat("int4", group, "int"), INPUTS, hidden)),), has_residual=True)
     kernels = Kernels(
         level,
         [
@@ -153,4 +156,4 @@ def test_fused_mlp(level, activation):
         activated = x / (1 + np.exp(-x))
     else:
         activated = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
-    assert_close(found, rounded(activated * (normed @ up.T + up_bias), 64) @ down_dense.T + rows * 100, 1e-3)
+    assert_close(found, rounded(activated * (normed @ up.T + up_bias), group) @ down_dense.T + rows * 100, 1e-3)

@@ -104,7 +104,8 @@ class _Matmul:
             panels = projection.matrix, weights, column // PANEL, columns // PANEL
             rows = self.activations, self.group_size, top, count
             Block(self.isa, *panels, *rows, self.products, side).multiply(self.stage)
-        with code.loop(0, count) as row, code.loop(0, columns, chunk) as offset:
+        inside = (code.index(output.width) - column).min(columns) if output.width % columns else columns
+        with code.loop(0, count) as row, code.loop(0, inside, chunk) as offset:
             sides = [self.products.load([side, row, offset], chunk) for side in range(len(output.projections))]
             for side, bias in enumerate(operands.biases):
                 if bias:
