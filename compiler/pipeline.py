@@ -114,7 +114,7 @@ def _calibration_text(job: Job, source_folder: Path, folder: Path, so_far: Manif
     recipe, build = make_recipe(RecipeOptions("int8"), None), make_build_options("llvm-cpu", "host", "tuned", (), False)
     writer = work / "int8"
     shutil.rmtree(writer, ignore_errors=True)
-    writer.mkdir()
+    writer.mkdir(parents=True)
     try:
         run_pipeline(replace(job, recipe=recipe, build=build), source_folder, writer, work, Stages("int8 build: "))
         return torch.from_numpy(written_windows(writer, length))

@@ -169,10 +169,10 @@ def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
             tensor.data *= 0.05  # Only the first block's MLP is left to matter.
     llama.save_pretrained(tmp_path / "model")
     save_sentencepiece(tmp_path / "model")
-    artifact = qcompile.compile(tmp_path / "model", output=tmp_path / "out", bits_per_weight=6.7, calibration=text_file)
+    artifact = qcompile.compile(tmp_path / "model", output=tmp_path / "out", bits_per_weight=6.9, calibration=text_file)
     wide = {name for name, precision in precisions(artifact).items() if precision == "int8" and "proj" in name}
     assert wide == {f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")}
-    assert 6.4 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 6.7
+    assert 6.6 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 6.9
 
 
 @pytest.mark.parametrize("kernels", ["tuned", "reference"])

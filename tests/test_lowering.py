@@ -77,7 +77,8 @@ def torch_mlir_lowering(weight):
 
     codes = weight.codes.reshape(MATRIX.outputs, -1)
     rhs, rhs_type = literal(codes[:, 0::2] | codes[:, 1::2] << 4, "ui8")
-    (scale, group_type), (point, _) = (literal(each[..., None], "f16") for each in (weight.scale, weight.zero_point))
+    halves = (each[..., None].astype(np.float16) for each in (weight.scale, weight.zero_point))
+    (scale, group_type), (point, _) = (literal(each, "f16") for each in halves)
     lhs_type, result_type = "!torch.vtensor<[1,5,64],f16>", "!torch.vtensor<[1,5,24],f16>"
     source = f"""
     func.func @main(%lhs: {lhs_type}) -> {result_type} {{

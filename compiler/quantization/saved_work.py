@@ -15,18 +15,22 @@ class SavedWork:
     """Each file appears whole or not at all. Work that was done for another `key` is discarded."""
 
     def __init__(self, folder: Path, key: bytes) -> None:
-        self.folder, key_file = folder, folder / "key.json"
-        if not key_file.is_file() or key_file.read_bytes() != key:
+        self.folder, self._key, self._key_file = folder, key, folder / "key.json"
+        if not self._key_file.is_file() or self._key_file.read_bytes() != key:
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            write_whole(key_file, key)
+
+    def _save(self, name: str, tensors: dict[str, Tensor]) -> None:
+        if not self._key_file.exists():  # Only now, so that a refused recipe leaves nothing behind.
+            self.folder.mkdir(exist_ok=True)
+            write_whole(self._key_file, self._key)
+        write_whole(self._path(name), safetensors.torch.save(tensors))
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
     def once(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         if not self._path(name).exists():
-            write_whole(self._path(name), safetensors.torch.save(compute()))
+            self._save(name, compute())
         return safetensors.torch.load_file(self._path(name))
 
     def _blocks(self) -> list[Path]:
@@ -38,8 +42,8 @@ class SavedWork:
 
     def save_block(self, results: dict[str, Tensor], hidden: Tensor) -> None:
         index = self.blocks_done
-        write_whole(self._path(f"hidden-{index}"), safetensors.torch.save({"hidden": hidden.contiguous()}))
-        write_whole(self._path(f"block-{index}"), safetensors.torch.save(results))
+        self._save(f"hidden-{index}", {"hidden": hidden.contiguous()})
+        self._save(f"block-{index}", results)
         self._path(f"hidden-{index - 1}").unlink(missing_ok=True)
 
     def hidden(self) -> Tensor:
