@@ -177,6 +177,8 @@ class _Attend:
         first, end = row * self.heads.shared, run_end * self.heads.shared
         with code.loop(first, end) as index:
             query = self._query(index)
+            for channel in range(0, size, _LINE_BITS // F32.bits):  # Rows lie too far apart for the hardware to guess.
+                self.queries.prefetch([query.row, query.head, channel])
             self.partials.store(self._partial(query, 0), code.constant(0.0, F32 * size))
             self.partials.store(self._partial(query, size), code.constant(_MASKED, F32))
             self.partials.store(self._partial(query, size + 1), code.constant(0.0, F32))
