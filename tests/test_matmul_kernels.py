@@ -105,6 +105,16 @@ def test_matmul(level, format):
         assert np.isfinite(multiply(rows[:count], packed)).sum(axis=1).tolist()[:3] == [0, 0, OUTPUTS]
 
 
+def test_wide_matrix_gets_tall_tasks(level):
+    """With up to 18 workers, 300 rows of 16,000 outputs are tasks of 256 rows and of 44."""
+    random, matrix = np.random.default_rng(3), PackedMatrix(INT4, 16000, 128)
+    multiply, (packed, dense) = plain_matmul(level, matrix), random_weight(matrix, random)
+    rows = random.normal(size=(300, 128)).astype(np.float32)
+    product = multiply(rows, packed)
+    assert_close(product, rounded(rows, 64) @ dense.T, 1e-5)
+    np.testing.assert_array_equal(multiply(rows[250:261], packed), product[250:261])
+
+
 def test_siblings_of_different_formats_share_their_input(level):
     random, matrices = np.random.default_rng(2), [PackedMatrix(each, OUTPUTS, INPUTS) for each in (INT4, INT8, NF4)]
     outputs = [Output((Projection(matrix),)) for matrix in matrices]

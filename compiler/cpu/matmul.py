@@ -16,7 +16,8 @@ from qcompile.compiler.mlir.tensors import Shape
 from qcompile.runtime.formats import WeightFormat
 
 TUNED_GROUP_STEP = 32
-_ROWS_PER_TASK = 64
+_PRODUCTS_PER_TASK = 16384
+"""They lie on the stack. The more rows a task has, the less often its weights are read and unpacked."""
 _ENOUGH_TASKS = 128
 
 
@@ -70,13 +71,15 @@ class _Matmul:
         operands = [self._declare(output) for output in outputs]
         writers = [RowWriter(kernel, output.width, output.group_size) for output in outputs]
         widest = max(output.block for output in outputs)
-        self.products = kernel.scratch(max(len(output.projections) for output in outputs), _ROWS_PER_TASK, widest)
+        sides = max(len(output.projections) for output in outputs)
+        most_rows = _PRODUCTS_PER_TASK // (sides * widest)
+        self.products = kernel.scratch(sides, most_rows, widest)
         self.stage = make_stage(kernel, widest // PANEL, self.group_size)
 
         blocks = [ceil_div(output.width, output.block) for output in outputs]
         # Quantizing a result needs its whole group in one task.
         sliced = sum(blocks) < _ENOUGH_TASKS and not any(output.group_size for output in outputs)
-        with kernel.tasks(sum(blocks), _ROWS_PER_TASK, slices=widest // PANEL if sliced else 1) as task:
+        with kernel.tasks(sum(blocks), most_rows, slices=widest // PANEL if sliced else 1) as task:
             for at, output in enumerate(outputs):
                 block = task.part - sum(blocks[:at])
                 parts, column = (output, operands[at], writers[at], task), block * output.block

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from qcompile.compiler.mlir.builder import Value
 
-_ROW_STEP = 16
+_ROW_STEP, _USUAL_ROWS = 16, 64
+_TALL_TASKS_PER_WORKER = 16
 _MOST_SLICED_ROWS = 2
 
 
@@ -22,7 +23,8 @@ class Task:
 class Split:
     """A task is one of `parts` for up to `most_rows` rows.
 
-    Where that would leave workers idle, tasks get fewer rows, or, with hardly any rows, a part is cut into `slices`.
+    It has more than the usual rows only if each worker still gets many tasks, so that all end together. Where workers
+    would be idle, tasks get fewer rows, or, with hardly any rows, a part is cut into `slices`.
     """
 
     parts: int
@@ -30,7 +32,11 @@ class Split:
     slices: int = 1
 
     def _rows(self, rows: Value, workers: Value) -> Value:
-        return ((rows * self.parts // workers // _ROW_STEP).max(1) * _ROW_STEP).min(self.most_rows)
+        share = rows * self.parts // workers
+        usual = ((share // _ROW_STEP).max(1) * _ROW_STEP).min(min(self.most_rows, _USUAL_ROWS))
+        if self.most_rows <= _USUAL_ROWS:
+            return usual
+        return (share < self.most_rows * _TALL_TASKS_PER_WORKER).select(usual, self.most_rows)
 
     def _slices(self, rows: Value, workers: Value) -> Value:
         return ((rows <= _MOST_SLICED_ROWS) & (workers > self.parts)).select(rows.like(self.slices), 1)
