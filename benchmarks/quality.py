@@ -14,12 +14,9 @@ RECIPES = [
     partial(Qcompile, flags="--method gptq"),
     partial(LlamaCpp, format="Q4_K_M"),
     partial(Qcompile, flags="--method gptq --bits-per-weight 4.93"),
-    partial(Qcompile, precision="nf4"),
     partial(LlamaCpp, format="Q8_0"),
     partial(Qcompile, precision="int8"),
     partial(Qcompile, precision="int8", flags="--kv-cache int8"),
-    partial(Qcompile, precision="w8a8"),
-    partial(Qcompile, precision="fp8"),
 ]
 
 
