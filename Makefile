@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test lint
+.PHONY: demo install test test-all lint
 
 demo: install
 	$(BIN)/qcompile run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
@@ -10,6 +10,9 @@ install: .venv/installed
 
 test: install
 	$(BIN)/pytest --numprocesses 2
+
+test-all: install
+	$(BIN)/pytest --numprocesses 2 -m ""
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ from tiny import edit_json, edit_weights, expected_logits, worst_error
 
 IMPORTED = Path(__file__).with_name("imported")
 NAMES = sorted(path.parent.name for path in IMPORTED.glob("*/config.json"))
+ONE_OF_EACH_KIND = {"awq", "gptq-act-order", "ct-fp8-blocks", "bnb-nf4-nested", "bnb-int8", "quark-asymmetric"}
 TOKENS = np.random.default_rng(0).integers(0, 64, 80).tolist()
 UP = "model.layers.0.mlp.up_proj"
 
@@ -63,7 +64,9 @@ def test_the_checkpoints_hold_the_zero_points_0_8_and_15(name):
     assert {0, 8, 15} <= {point for matrix, _ in imported_matrices(name) for point in matrix.read().zero_point.flat}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.exhaustive) for name in NAMES]
+)
 def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
     artifact = qcompile.compile(IMPORTED / name, output=tmp_path / "out")
     assert "left in floats, as in the checkpoint: model.embed_tokens.weight, lm_head.weight" in caplog.text

@@ -81,7 +81,15 @@ def level(request):
     return request.param
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=str)
+def matmul_cases():
+    """AVX-VNNI and Arm dot-product differ from their siblings in little but one instruction."""
+    for level in INSTRUCTION_SETS:
+        for format in FORMATS:
+            usual = level not in ("avx-vnni", "arm-dotprod") or format in (INT4, INT8, NF4)
+            yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
+
+
+@pytest.mark.parametrize(("level", "format"), list(matmul_cases()))
 def test_matmul(level, format):
     random, matrix, group = (
         np.random.default_rng(0),
