@@ -17,8 +17,13 @@ WEIGHTS = "weights.irpa"
 EXECUTABLES = "ir/executables"
 _VMFB, _COMPILED_IR = "model.vmfb", "ir/compiled.mlir"
 
-# Left to itself, IREE may dequantize the reference path's weights once at load, into a float copy.
-IREE_FLAGS = ("--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false")
+IREE_FLAGS = (
+    # Left to itself, IREE may dequantize the reference path's weights once at load, into a float copy.
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-opt-const-eval=false",
+    # The input is verified as it is parsed. Doing so again after every pass takes a third of IREE's time.
+    "--verify=false",
+)
 
 
 def build_vmfb(linalg: str, options: BuildOptions, folder: Path) -> Build:
