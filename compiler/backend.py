@@ -1,21 +1,25 @@
-"""From the linalg IR to a vmfb. It needs no source model, so `rebuild` runs it too."""
+"""From the linalg IR to a vmfb for each target. It needs no source model, so `rebuild` runs it too."""
 
-import json
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
-from iree.compiler import ir
+from iree.compiler import ir, passmanager
 
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.cpu.schedule import use_tuned_kernels
+from qcompile.compiler.cpu.targets import CPU_LEVELS
+from qcompile.compiler.gpu.schedule import add_greedy_choice, use_gpu_kernels
+from qcompile.compiler.gpu.targets import GpuTarget, vulkan_features
 from qcompile.compiler.mlir.call_graph import CallGraph
-from qcompile.compiler.targets import CPU_LEVELS
 from qcompile.compiler.tools import run_tool
-from qcompile.runtime.manifest import Build, BuildOptions
+from qcompile.runtime.manifest import ENTRY_POINT, PREFILL_ENTRY_POINT, Build, BuildOptions
 
 WEIGHTS = "weights.irpa"
 EXECUTABLES = "ir/executables"
-_VMFB, _COMPILED_IR = "model.vmfb", "ir/compiled.mlir"
 
 IREE_FLAGS = (
     # Left to itself, IREE may dequantize the reference path's weights once at load, into a float copy.
@@ -26,44 +30,75 @@ IREE_FLAGS = (
 )
 
 
-def build_vmfb(linalg: str, options: BuildOptions, folder: Path) -> Build:
+def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path) -> list[Build]:
+    """Where there are several, each one's files have its target in their names."""
+    return [_build(linalg, each, folder, f".{each.target}" if len(builds) > 1 else "") for each in builds]
+
+
+def _build(linalg: str, options: BuildOptions, folder: Path, suffix: str) -> Build:
     with ir.Context(), ir.Location.unknown():
-        graph = CallGraph(ir.Module.parse(linalg))
-        notes = _choose_kernels(graph, options)
-        compiled = str(graph.module)
-        matrices, tuned, generated = graph.matrix_readers(), graph.launches(), graph.generated_ops()
-    (folder / _COMPILED_IR).write_text(compiled, encoding="utf-8")
+        module = ir.Module.parse(linalg)
+        graphs, notes = (_for_cpu if options.cpu else _for_gpu)(CallGraph(module), options)
+        entry_point, graph = next(iter(graphs.items()))
+        kernels = graph.matrix_readers(), dict(graph.launches()), dict(graph.generated_ops())
+        prefill = dict(graphs[PREFILL_ENTRY_POINT].launches()) if PREFILL_ENTRY_POINT in graphs else {}
+        passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+        compiled = str(module)
+    vmfb, compiled_ir = f"model{suffix}.vmfb", f"ir/compiled{suffix}.mlir"
+    (folder / compiled_ir).write_text(compiled, encoding="utf-8")
 
-    statistics = folder / "statistics.json"
-    outputs = [
-        f"-o={folder / _VMFB}",
-        "--iree-scheduling-dump-statistics-format=json",
-        f"--iree-scheduling-dump-statistics-file={statistics}",
-    ]
-    if options.dump_executables:
-        outputs += [
-            f"--iree-hal-dump-executable-{kind}-to={folder / EXECUTABLES}" for kind in ("sources", "intermediates")
-        ]
+    target = CPU_LEVELS[options.cpu] if options.cpu else GpuTarget(options.target, options.architecture)
     overridden = {flag.partition("=")[0] for flag in options.iree_flags}
-    defaults = [flag for flag in IREE_FLAGS if flag.partition("=")[0] not in overridden]
-    flags = [*CPU_LEVELS[options.cpu].iree_flags, *defaults, *options.iree_flags]
-    run_tool("iree-compile", compiled, flags, outputs)
-    dispatches = json.loads(statistics.read_bytes())["stream-aggregate"]["execution"]["dispatch-count"]
-    statistics.unlink()
-    return Build(options, _VMFB, WEIGHTS, _COMPILED_IR, dispatches, matrices, dict(tuned), dict(generated), notes)
+    defaults = [flag for flag in (*target.iree_flags, *IREE_FLAGS) if flag.partition("=")[0] not in overridden]
+    dump_to = folder / EXECUTABLES / suffix.removeprefix(".") if options.dump_executables else None
+    code, dispatches = compile_vmfb(compiled, [*defaults, *options.iree_flags], dump_to)
+    (folder / vmfb).write_bytes(code)
+    features = vulkan_features(code) if options.target == "vulkan" else []
+    return Build(options, vmfb, WEIGHTS, compiled_ir, dispatches[entry_point], *kernels, notes, prefill, features)
 
 
-def _choose_kernels(graph: CallGraph, options: BuildOptions) -> list[str]:
-    """Returns what the user should know about anything that stays on the reference path."""
-    if options.kernels == "reference":
-        return []
-    if options.cpu not in INSTRUCTION_SETS:
-        return [
+def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tuple[bytes, Counter[str]]:
+    """Also gives the number of dispatches in each entry point."""
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
+        vmfb, statistics = Path(scratch, "model.vmfb"), Path(scratch, "statistics.csv")
+        outputs = [f"-o={vmfb}", f"--iree-scheduling-dump-statistics-file={statistics}"]
+        outputs += ["--iree-scheduling-dump-statistics-format=csv"]
+        outputs += [
+            f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in ("sources", "intermediates") if dump_to
+        ]
+        run_tool("iree-compile", source, flags, outputs)
+        return vmfb.read_bytes(), _dispatches(statistics.read_text(encoding="utf-8"))
+
+
+def _dispatches(statistics: str) -> Counter[str]:
+    """IREE lists each command buffer under the name of its function."""
+    counts: Counter[str] = Counter()
+    for function, commands in re.findall(r"func @(\w+) >(.*?)\n\n", statistics, re.DOTALL):
+        counts[function] += commands.count(',"dispatch",')
+    return counts
+
+
+def _for_cpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGraph], list[str]]:
+    """The calls behind each entry point, first those for one row; and notes on what stays on the reference path."""
+    notes = []
+    if options.kernels == "tuned" and options.cpu not in INSTRUCTION_SETS:
+        notes.append(
             f"{options.cpu} has no tuned kernels (they need AVX2 or Arm dot-product): "
             "every layer uses the much slower reference path"
-        ]
-    use_tuned_kernels(graph, INSTRUCTION_SETS[options.cpu])
-    if missed := list(graph.matrix_readers().values()).count("reference"):
-        need = f"tuned kernels need a group size that is a multiple of {TUNED_GROUP_STEP}"
-        return [f"{missed} layers use the much slower reference path: {need}"]
-    return []
+        )
+    elif options.kernels == "tuned":
+        use_tuned_kernels(graph, INSTRUCTION_SETS[options.cpu])
+        if missed := list(graph.matrix_readers().values()).count("reference"):
+            need = f"tuned kernels need a group size that is a multiple of {TUNED_GROUP_STEP}"
+            notes.append(f"{missed} layers use the much slower reference path: {need}")
+    return {ENTRY_POINT: graph}, notes
+
+
+def _for_gpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGraph], list[str]]:
+    platform = GpuTarget(options.target, options.architecture).platform
+    graphs = use_gpu_kernels(graph, platform) if options.kernels == "tuned" else {ENTRY_POINT: graph}
+    add_greedy_choice(graphs, platform)
+    if options.kernels == "tuned" and (missed := graphs[ENTRY_POINT].generated_ops()["paged_attention"]):
+        need = "the tuned kernels need a head whose cached keys fill whole 32-bit words"
+        return graphs, [f"on {options.target}, {missed} attention layers use the much slower reference path: {need}"]
+    return graphs, []

@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from qcompile.compiler import store
+from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.imports.schemes import read_scheme
 from qcompile.compiler.job import Job, Stages
-from qcompile.compiler.options import RecipeOptions, compiler_versions, make_build_options, make_recipe
+from qcompile.compiler.options import RecipeOptions, compiler_versions, make_recipe
 from qcompile.compiler.source import ModelSource, locate
 from qcompile.errors import ArtifactError, InputError
 from qcompile.files import read_json_object
@@ -29,14 +30,14 @@ def find_model(model: str | os.PathLike[str], revision: str | None) -> ModelSour
 
 
 def ensure_artifact(
-    model: ModelSource, options: RecipeOptions, build: BuildOptions, name: Callable[[Job], Path], force: bool
+    model: ModelSource, options: RecipeOptions, builds: list[BuildOptions], name: Callable[[Job], Path], force: bool
 ) -> Path:
     """`name` gives the artifact's folder."""
 
     def plan(source_folder: Path | None) -> tuple[Job, Path]:
         scheme = read_scheme(read_json_object(source_folder / "config.json")) if source_folder else None
         recipe = make_recipe(options, scheme)
-        job = Job(model, scheme, recipe, build, options.chat_template, options.calibration, compiler_versions())
+        job = Job(model, scheme, recipe, builds, options.chat_template, options.calibration, compiler_versions())
         store.check_replaceable(name(job))
         return job, name(job)
 
@@ -63,27 +64,24 @@ def _compile(job: Job, source_folder: Path, folder: Path, stages: Stages) -> Non
         run_pipeline(job, source_folder, staging, work, stages)
 
 
-def rebuild_artifact(
-    artifact: Path, target_cpu: str, kernels: str | None, iree_flags: Sequence[str], dump_executables: bool
-) -> None:
-    """A new vmfb from the artifact's linalg IR. Kernels and IREE flags stay as they were unless given."""
-    from qcompile.compiler.backend import EXECUTABLES, build_vmfb
+def rebuild_artifact(artifact: Path, request: BuildRequest) -> None:
+    """New vmfbs from the artifact's linalg IR."""
+    from qcompile.compiler.backend import EXECUTABLES, build_vmfbs
 
     folder, stages = artifact.resolve(), Stages()
     read_manifest(artifact)  # No lock file appears beside something that is not an artifact.
     with store.locked(folder), stages("build"):
         manifest = read_manifest(folder)
-        old = manifest.builds[0]
-        kernels, iree_flags = kernels or old.options.kernels, iree_flags or old.options.iree_flags
-        options = make_build_options(old.options.target, target_cpu, kernels, iree_flags, dump_executables)
-        kept = [name for name in manifest.files if not name.startswith((old.vmfb, old.compiled_ir, EXECUTABLES))]
+        options = request.after(manifest.build_options).options()
+        replaced = (EXECUTABLES, *(name for old in manifest.builds for name in (old.vmfb, old.compiled_ir)))
+        kept = [name for name in manifest.files if not name.startswith(replaced)]
         if damage := manifest.damage(folder, kept):
             raise ArtifactError(f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`")
         with store.staged(folder) as staging:
             for name in kept:
                 store.carry_over(name, folder, staging)
-            build = build_vmfb((folder / IR_FILES["linalg"]).read_text(encoding="utf-8"), options, staging)
-            msgspec.structs.replace(manifest, builds=[build], files=file_sizes(staging)).write(staging)
+            builds = build_vmfbs((folder / IR_FILES["linalg"]).read_text(encoding="utf-8"), options, staging)
+            msgspec.structs.replace(manifest, builds=builds, files=file_sizes(staging)).write(staging)
     _report(artifact, stages)
 
 
@@ -93,5 +91,5 @@ def _report(folder: Path, stages: Stages) -> None:
         _log.info("%s", summary(manifest, stages.seconds))
     else:
         _log.info("%s is up to date: using the cached artifact", folder)
-    for note in manifest.builds[0].notes:
+    for note in (note for build in manifest.builds for note in build.notes):
         _log.warning("%s", note)

@@ -35,7 +35,7 @@ class Job:
     model: ModelSource
     scheme: Scheme | None
     recipe: Recipe
-    build: BuildOptions
+    builds: list[BuildOptions]
     chat_template: str | None
     calibration: Calibration | None
     versions: dict[str, str]
@@ -46,10 +46,14 @@ class Job:
             old = read_manifest(folder)
         except ArtifactError:
             return "its manifest is damaged, or from another format version"
-        old_settings = _settings(old.recipe, old.builds[0].options, old.versions)
-        for name, value in _settings(self.recipe, self.build, self.versions).items():
-            if old_settings.get(name) != value and (name, value) != ("dump_executables", False):
-                return f"{name.replace('_', ' ')} changed from {old_settings.get(name)} to {value}"
+        old_targets, targets = (",".join(each.target for each in builds) for builds in (old.build_options, self.builds))
+        if old_targets != targets:
+            return f"target changed from {old_targets} to {targets}"
+        for old_build, build in zip(old.build_options, self.builds, strict=True):
+            old_settings = _settings(old.recipe, old_build, old.versions)
+            for name, value in _settings(self.recipe, build, self.versions).items():
+                if old_settings.get(name) != value and (name, value) != ("dump_executables", False):
+                    return f"{name.replace('_', ' ')} changed from {old_settings.get(name)} to {value}"
         return self.model.change_since(old.source) or old.damage(folder)
 
 

@@ -1,27 +1,26 @@
-"""Checks what the caller asked for, and turns it into a recipe, build options and a folder name."""
+"""Checks what the caller asked for, and turns it into a recipe and a folder name."""
 
 import hashlib
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from qcompile import __version__
+from qcompile.compiler.build_options import BuildRequest
+from qcompile.compiler.gpu.targets import ANY_GPU
 from qcompile.compiler.imports.schemes import Scheme
 from qcompile.compiler.job import Calibration, Job
-from qcompile.compiler.targets import TARGETS, cpu_level
-from qcompile.errors import InputError
+from qcompile.errors import InputError, choice
 from qcompile.files import read_text
 from qcompile.runtime.chat import ChatTemplate
 from qcompile.runtime.formats import FLOAT_PRECISIONS, PRECISION_BITS, Precision, ZeroPoint
-from qcompile.runtime.manifest import BuildOptions
 from qcompile.runtime.paging import CacheFormat
 from qcompile.runtime.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache, default_head
 
 _LARGEST_GROUP = 4096
-_TARGET_FLAGS = ("iree-llvmcpu-target-cpu", "iree-llvmcpu-target-triple", "iree-hal-target-")
 _WORDS = {
     "method": "{}",
     "group-size": "g{}",
@@ -32,12 +31,6 @@ _WORDS = {
     "activations": "activations-{}",
     "kv-cache": "kv-{}",
 }
-
-
-def _choice(option: str, value: object, choices: Collection[str]) -> Any:
-    if str(value).lower() not in choices:
-        raise InputError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}")
-    return str(value).lower()
 
 
 def _digest(text: str) -> str:
@@ -64,25 +57,25 @@ class RecipeOptions:
 
 def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
     """`scheme` is that of a checkpoint that is already quantized."""
-    precision = given.precision and _choice("--precision", given.precision, PRECISION_BITS)
+    precision = given.precision and choice("--precision", given.precision, PRECISION_BITS)
     if scheme:
         _check_import(given, precision, scheme)
     precision, imported = (scheme.precision, scheme.method) if scheme else (precision or "int4", None)
-    head = given.lm_head and _choice("--lm-head", given.lm_head, PRECISION_BITS)
+    head = given.lm_head and choice("--lm-head", given.lm_head, PRECISION_BITS)
     layers = tuple(_layer_rules(given.layers))
     group_size, zero_point = _groups(given, [*([] if scheme else [precision]), head, *(each for _, each in layers)])
-    cache = given.kv_cache and _choice("--kv-cache", given.kv_cache, get_args(CacheFormat))
+    cache = given.kv_cache and choice("--kv-cache", given.kv_cache, get_args(CacheFormat))
     recipe = Recipe(
         precision=precision,
         group_size=group_size,
         zero_point=zero_point,
         lm_head=head or default_head(precision, imported),
         kv_cache=cache or default_cache(precision),
-        method=_choice("--method", given.method or "rtn", get_args(Method)),
+        method=choice("--method", given.method or "rtn", get_args(Method)),
         calibration=_digest(repr([each.prompt for each in given.calibration.documents])) if given.calibration else None,
         layers=layers,
         bits_per_weight=_budget(given.bits_per_weight, precision),
-        activations=_choice("--activations", given.activations, ("fp8",)) if given.activations else None,
+        activations=choice("--activations", given.activations, ("fp8",)) if given.activations else None,
         imported=imported,
         chat_template=given.chat_template and _digest(given.chat_template),
     )
@@ -109,7 +102,7 @@ def _layer_rules(layers: Mapping[str, str] | Sequence[str]) -> Iterator[tuple[st
         pattern, _, precision = (part.strip() for part in str(rule).rpartition("="))
         if not pattern:
             raise InputError(f"--layer takes PATTERN=PRECISION, such as down_proj=int8, not {rule!r}")
-        yield pattern.lower(), _choice(f"the precision of --layer {pattern}", precision, PRECISION_BITS)
+        yield pattern.lower(), choice(f"the precision of --layer {pattern}", precision, PRECISION_BITS)
 
 
 def _groups(given: RecipeOptions, chosen: Sequence[str | None]) -> tuple[int, ZeroPoint]:
@@ -126,7 +119,7 @@ def _groups(given: RecipeOptions, chosen: Sequence[str | None]) -> tuple[int, Ze
             f"--group-size must be a multiple of 8 from 8 to {_LARGEST_GROUP}, not {size!r}. "
             "Multiples of 32 run on the tuned kernels"
         )
-    return size, "none" if given.symmetric else _choice("--zero-point", given.zero_point or "int", ("int", "float"))
+    return size, "none" if given.symmetric else choice("--zero-point", given.zero_point or "int", ("int", "float"))
 
 
 def _budget(bits: float | None, precision: str) -> float | None:
@@ -162,44 +155,23 @@ def read_chat_template(path: Path) -> str:
     return source
 
 
-def make_build_options(
-    target: str, target_cpu: str, kernels: str, iree_flags: Sequence[str], dump_executables: bool
-) -> BuildOptions:
-    for flag in [iree_flags] if isinstance(iree_flags, str) else iree_flags:
-        if isinstance(iree_flags, str) or not flag.startswith("-"):
-            raise InputError(f"IREE flags are a list of items like --name=value, not {flag!r}")
-        if flag.lstrip("-").startswith(_TARGET_FLAGS):
-            raise InputError(f"{flag} would defeat the CPU check at load. Use --target or --target-cpu")
-    target, kernels = (_choice("--target", target, TARGETS), _choice("--kernels", kernels, ("tuned", "reference")))
-    level = cpu_level(target_cpu.lower())
-    return BuildOptions(
-        target=target,
-        cpu=level.name,
-        architecture=level.architecture,
-        cpu_features=list(level.features),
-        kernels="tuned" if kernels == "tuned" else "reference",
-        iree_flags=list(iree_flags),
-        iree_version=version("iree-base-compiler"),
-        dump_executables=dump_executables,
-    )
-
-
 def compiler_versions() -> dict[str, str]:
     packages = ("brevitas", "torch", "torch-mlir", "transformers")
     return {"qcompile": __version__} | {package: version(package) for package in packages}
 
 
-def default_folder(job: Job, target_cpu: str) -> Path:
+def default_folder(job: Job, request: BuildRequest) -> Path:
     """Every option that is not the default adds a word, so one recipe never replaces another."""
-    recipe, build, revision = job.recipe, job.build, job.model.revision
+    recipe, build, revision = job.recipe, job.builds[0], job.model.revision
     words = [
         job.model.name,
         recipe.precision,
-        build.target,
+        *(each.target for each in job.builds),
         *(_WORDS[name].format(value) for name, value in recipe.unusual_options() if name != "layer"),
         bool(recipe.layers) and f"layers-{_digest(repr(recipe.layers))[:8]}",
         recipe.calibration and f"text-{recipe.calibration[:8]}",
-        target_cpu.lower() != "host" and build.cpu,
+        request.target_cpu.lower() != "host" and build.cpu,
+        *(each.architecture for each in job.builds if not each.cpu and each.architecture != ANY_GPU[each.target]),
         build.kernels == "reference" and "reference",
         revision and "rev-" + re.sub(r"[^\w.]+", "-", revision),
         recipe.chat_template and f"template-{recipe.chat_template[:8]}",

@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 import transformers
 
-from qcompile.compiler.backend import WEIGHTS, build_vmfb
+from qcompile.compiler.backend import WEIGHTS, build_vmfbs
+from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.checkpoint import Checkpoint
 from qcompile.compiler.config import load_config
 from qcompile.compiler.export import export_step
@@ -22,7 +23,7 @@ from qcompile.compiler.fusion import fuse
 from qcompile.compiler.job import Job, Stages
 from qcompile.compiler.linking import link_reference
 from qcompile.compiler.lowering import import_program, lower_to_linalg, lower_to_torch_backend
-from qcompile.compiler.options import RecipeOptions, make_build_options, make_recipe
+from qcompile.compiler.options import RecipeOptions, make_recipe
 from qcompile.compiler.quantization.plan import plan_with_text, plan_without_text
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.text import windows_from, written_windows
@@ -90,7 +91,7 @@ def run_pipeline(job: Job, source_folder: Path, folder: Path, work: Path, stages
             (folder / LINALG_BYTECODE).write_bytes(bytecode)
 
         with stages("build"):
-            describe([build_vmfb(linalg, job.build, folder)]).write(folder)
+            describe(build_vmfbs(linalg, job.builds, folder)).write(folder)
 
 
 def _model_info(skeleton: Skeleton) -> ModelInfo:
@@ -111,12 +112,12 @@ def _calibration_text(job: Job, source_folder: Path, folder: Path, so_far: Manif
     if job.calibration:
         return torch.from_numpy(windows_from(job.calibration.documents, PromptEncoder(folder, so_far), length))
     _log.info("no --calibration was given: an int8 build of the model writes the text")
-    recipe, build = make_recipe(RecipeOptions("int8"), None), make_build_options("llvm-cpu", "host", "tuned", (), False)
+    recipe, builds = make_recipe(RecipeOptions("int8"), None), BuildRequest().options()
     writer = work / "int8"
     shutil.rmtree(writer, ignore_errors=True)
     writer.mkdir(parents=True)
     try:
-        run_pipeline(replace(job, recipe=recipe, build=build), source_folder, writer, work, Stages("int8 build: "))
+        run_pipeline(replace(job, recipe=recipe, builds=builds), source_folder, writer, work, Stages("int8 build: "))
         return torch.from_numpy(written_windows(writer, length))
     finally:
         shutil.rmtree(writer)

@@ -79,14 +79,15 @@ def _rms_norm(op: Operation, rows: Tensor, weight: Tensor) -> Tensor:
     return generic("...k,...,k->...k", [rows, squares, weight], empty(code, rows.sizes), normalize)
 
 
-def _gated_activation(op: Operation, gate: Tensor, up: Tensor) -> Tensor:
-    def activate(x: Value, factor: Value) -> Value:
-        argument = x
-        if op.text("function") == "gelu_tanh":
-            argument = (x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi))
-        return x / ((-argument).apply("math.exp") + 1.0) * factor
+def activate(function: str, x: Value) -> Value:
+    """silu or gelu_tanh."""
+    argument = (x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi)) if function == "gelu_tanh" else x
+    return x / ((-argument).apply("math.exp") + 1.0)
 
-    return generic("...,...->...", [gate, up], empty(gate.code, gate.sizes), activate)
+
+def _gated_activation(op: Operation, gate: Tensor, up: Tensor) -> Tensor:
+    result = empty(gate.code, gate.sizes)
+    return generic("...,...->...", [gate, up], result, lambda x, factor: activate(op.text("function"), x) * factor)
 
 
 def _add(op: Operation, rows: Tensor, addend: Tensor) -> Tensor:

@@ -5,21 +5,25 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qcompile.errors import GenerationError
 from qcompile.runtime.paging import PagePool, pages_for
-from qcompile.runtime.sampling import Logits
+from qcompile.runtime.sampling import Logits, check_chosen
 
 ROWS_PER_STEP = 256
+Tokens = NDArray[np.int32]
 
 
 class Job:
     """A sequence of tokens that the engine feeds to the model. `receive` may append more."""
 
     wants_every_row = False
+    is_greedy = False
+    """Whether it would only pick the largest logit. A GPU then does that, and calls `receive_token`."""
 
     def __init__(self, tokens: list[int], longest: int) -> None:
         self.tokens = tokens
@@ -40,6 +44,9 @@ class Job:
         """
         raise NotImplementedError
 
+    def receive_token(self, token: int) -> None:
+        raise NotImplementedError
+
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
@@ -47,8 +54,9 @@ AnyJob = TypeVar("AnyJob", bound=Job)
 class Engine:
     """A job starts when pages are free for all that it may need, in order of arrival, and leaves when done."""
 
-    def __init__(self, model: Callable[..., Logits], pages: int) -> None:
-        self._model = model
+    def __init__(self, model: Callable[..., Logits], pages: int, choose: Callable[..., Tokens] | None = None) -> None:
+        """`choose` runs the same step as `model`, and gives each row's most likely token, or -1."""
+        self._model, self._choose = model, choose
         self.pool = PagePool(pages)
         self.rows_per_step = ROWS_PER_STEP
         self._waiting: deque[Job] = deque()
@@ -110,7 +118,7 @@ class Engine:
                 room -= count
         return plan
 
-    def _run(self, plan: list[tuple[Job, int]]) -> Logits:
+    def _run(self, plan: list[tuple[Job, int]]) -> Logits | Tokens:
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
@@ -122,21 +130,25 @@ class Engine:
             sequences += [sequence] * count
             logit_rows += range(len(tokens) - _wanted_rows(job, count), len(tokens))
             table[sequence, : len(job.pages)] = job.pages[: table.shape[1]]
-        return self._model(tokens, positions, sequences, table, logit_rows or [0])
+        is_greedy = all(job.is_greedy or not _wanted_rows(job, count) for job, count in plan)
+        run = self._choose if self._choose and is_greedy else self._model
+        return run(tokens, positions, sequences, table, logit_rows or [0])
 
-    def _deliver(self, plan: list[tuple[Job, int]], logits: Logits) -> None:
+    def _deliver(self, plan: list[tuple[Job, int]], results: NDArray[Any]) -> None:
         for job, count in plan:
             wanted = _wanted_rows(job, count)
             job.cached += count
             try:
-                if wanted:
-                    job.receive(logits[:wanted])
+                if wanted and results.ndim == 1:
+                    job.receive_token(check_chosen(results.item(0)))
+                elif wanted:
+                    job.receive(results[:wanted])
             except GenerationError as error:
                 job.error, job.done = error, True
             except BaseException:  # Interrupted halfway, the job could neither go on nor end.
                 job.error, job.done = GenerationError("this generation was interrupted"), True
                 raise
-            logits = logits[wanted:]
+            results = results[wanted:]
 
 
 def _wanted_rows(job: Job, count: int) -> int:

@@ -25,6 +25,10 @@ def cpuinfo() -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in fields}
 
 
+def model() -> str:
+    return cpuinfo().get("model name", architecture())
+
+
 def cpu_features() -> frozenset[str]:
     """By LLVM's names."""
     flags = cpuinfo().get("flags") or cpuinfo().get("Features", "")

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from qcompile.errors import ArtifactError, InputError
+from qcompile.errors import ArtifactError, DeviceError, InputError
 from qcompile.runtime import host
-from qcompile.runtime.compatibility import runnable_build
-from qcompile.runtime.device import CompiledStep, cache_bytes
+from qcompile.runtime.cpu_step import CpuStep
 from qcompile.runtime.engine import Engine
+from qcompile.runtime.gpu_step import GpuStep
+from qcompile.runtime.gpus import cause_of, is_out_of_memory, is_unavailable
 from qcompile.runtime.jobs import Generation, Scoring
 from qcompile.runtime.manifest import Manifest, read_manifest
-from qcompile.runtime.paging import PAGE_SIZE, CacheShape, pages_for
+from qcompile.runtime.paging import pages_for
+from qcompile.runtime.placement import memory_needed, place
 from qcompile.runtime.prompts import Prompt, PromptEncoder
 from qcompile.runtime.settings import make_settings
 
@@ -33,13 +33,9 @@ def choose_threads(threads: int | None) -> int:
     return _count("threads", threads, MOST_THREADS, "IREE's limit")
 
 
-def check_cache_fits(caches: Sequence[CacheShape], pages: int) -> None:
-    needed, memory = cache_bytes(caches, pages), psutil.virtual_memory().total
-    if needed > memory:
-        raise InputError(
-            f"a KV cache of {pages * PAGE_SIZE} tokens needs {needed / 1e9:.1f} GB, and this machine has "
-            f"{memory / 1e9:.1f} GB. Choose a smaller context, or fewer sequences at once"
-        )
+def choose_context(manifest: Manifest, context: int | None) -> int:
+    context = min(manifest.model.context, DEFAULT_CONTEXT) if context is None else context
+    return _count("context", context, manifest.model.longest_context, "this model's longest")
 
 
 class JobMaker:
@@ -47,8 +43,7 @@ class JobMaker:
 
     def __init__(self, folder: Path, manifest: Manifest, context: int | None) -> None:
         self._manifest = manifest
-        context = min(manifest.model.context, DEFAULT_CONTEXT) if context is None else context
-        self.context = _count("context", context, manifest.model.longest_context, "this model's longest")
+        self.context = choose_context(manifest, context)
         self.encoder = PromptEncoder(folder, manifest)
 
     def generation(self, prompt: Prompt, *given: Mapping[str, Any]) -> Generation:
@@ -74,21 +69,43 @@ class JobMaker:
 
 
 class Instance:
-    def __init__(self, folder: Path, threads: int | None, context: int | None, cache_tokens: int | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        threads: int | None,
+        context: int | None,
+        cache_tokens: int | None,
+        device: str | None = None,
+    ) -> None:
         self.manifest = manifest = read_manifest(folder)
-        self.build = build = runnable_build(folder, manifest)
         self.threads = choose_threads(threads)
-        self.jobs = JobMaker(folder, manifest, context)
-        caches, context = manifest.model.caches, self.jobs.context
+        context = choose_context(manifest, context)
         if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < context):
             raise InputError(f"the cache must hold at least the context's {context} tokens, not {cache_tokens!r}")
         pages = pages_for(cache_tokens or context)
-        check_cache_fits(caches, pages)
-        try:
-            self.step = CompiledStep(folder / build.vmfb, folder / build.weights, caches, pages, context, self.threads)
-        except (RuntimeError, ValueError, IndexError) as error:
-            cause, remedy = str(error).partition("\n")[0][:200], manifest.compile_command(folder)
-            raise ArtifactError(f"IREE cannot load {folder} ({cause}). Run `{remedy}`") from error
-        self.engine = Engine(self.step, pages)
-        for note in build.notes:
+        self.placement = place(folder, manifest, device, pages)
+        self.build, self.jobs = self.placement.build, JobMaker(folder, manifest, context)
+        self.step = step = self._load(folder, pages)
+        self.engine = Engine(step, pages, step.choose if isinstance(step, GpuStep) else None)
+        for note in self.placement.notes(folder):
             logging.getLogger("qcompile").warning("%s", note)
+
+    def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep:
+        manifest, build, gpu = self.manifest, self.build, self.placement.gpu
+        model = folder / build.vmfb, folder / build.weights, manifest.model.caches, pages, self.jobs.context
+        try:
+            return GpuStep(gpu.open(), *model) if gpu else CpuStep(self.threads, *model)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if gpu and is_out_of_memory(error):
+                remedy = "Close the other programs that use it, or choose a smaller context"
+                needed = memory_needed(manifest, build, pages)
+                raise DeviceError(f"{needed}, and {gpu.name} has less than that free. {remedy}") from error
+            if (
+                gpu
+                and (unreported := sorted(set(build.vulkan_features) - gpu.features.keys()))
+                and is_unavailable(error)
+            ):
+                lacking = f"{gpu.name} ({gpu.model}) lacks Vulkan's {' or '.join(unreported)}"
+                raise DeviceError(f"{lacking}. Update its driver, or use another device") from error
+            remedy = manifest.compile_command(folder)
+            raise ArtifactError(f"IREE cannot load {folder} ({cause_of(error)}). Run `{remedy}`") from error

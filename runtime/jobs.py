@@ -45,6 +45,7 @@ class Generation(Job):
         self._limit = min(context, self._prompt_length + settings.max_new_tokens)
         super().__init__(list(prompt.tokens), self._limit - 1)  # The last token is never fed back.
         self.done = settings.max_new_tokens == 0
+        self.is_greedy = not settings.temperature and settings.repetition_penalty == 1
         self.unread: deque[str] = deque()
         self._pieces: list[str] = []
         self._eos_ids = () if settings.ignore_eos else eos_ids
@@ -55,7 +56,9 @@ class Generation(Job):
         self.first_token_at = self.last_token_at = self.created_at
 
     def receive(self, logits: Logits) -> None:
-        token = self._sampler.pick(logits[0])
+        self.receive_token(self._sampler.pick(logits[0]))
+
+    def receive_token(self, token: int) -> None:
         self.tokens.append(token)
         is_eos = token in self._eos_ids
         is_last = is_eos or len(self.tokens) == self._limit

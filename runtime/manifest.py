@@ -21,8 +21,19 @@ RESCALING = "rescaling.safetensors"
 IR_FILES = {"torch": "ir/torch.mlir", "linalg": "ir/linalg.mlir"}
 LINALG_BYTECODE = "ir/linalg.mlirbc"
 
+CPU_TARGET, GPU_TARGETS = "llvm-cpu", ("cuda", "vulkan")
+TARGETS = (CPU_TARGET, *GPU_TARGETS)
+TENSOR_CORES_FROM = 80
+
 ENTRY_POINT = "step"
+DECODE_ENTRY_POINT, PREFILL_ENTRY_POINT = "decode", "prefill"
+"""On a GPU: the same step for one row, and for many."""
 PARAMETER_SCOPE = "model"
+
+
+def compute_capability(architecture: str) -> int:
+    """80 for sm_80."""
+    return int(architecture.strip("sm_af"))
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -69,13 +80,19 @@ class BuildOptions(msgspec.Struct, frozen=True):
 
     target: str
     cpu: str
+    """The CPU level, or nothing for a GPU."""
     architecture: str
+    """Such as x86_64, sm_80 or rdna3."""
     cpu_features: list[str]
     """What the CPU must have, by LLVM's names."""
     kernels: Literal["tuned", "reference"]
     iree_flags: list[str]
     iree_version: str
     dump_executables: bool
+
+    @property
+    def processor(self) -> str:
+        return self.cpu or f"{self.target} {self.architecture}"
 
 
 class Build(msgspec.Struct, frozen=True):
@@ -84,6 +101,7 @@ class Build(msgspec.Struct, frozen=True):
     weights: str
     compiled_ir: str
     dispatches: int
+    """In a step of one row."""
     layer_kernels: dict[str, str]
     """The kernel that reads each weight matrix, or "reference"."""
     tuned_kernels: dict[str, int]
@@ -92,6 +110,10 @@ class Build(msgspec.Struct, frozen=True):
     """The ops for which IREE generated the code."""
     notes: list[str]
     """Why something missed the tuned kernels."""
+    prefill_kernels: dict[str, int] = {}
+    """On a GPU: `tuned_kernels` of a step with many rows."""
+    vulkan_features: list[str] = []
+    """What a Vulkan device must have, by Vulkan's names."""
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -108,6 +130,17 @@ class Manifest(msgspec.Struct, frozen=True):
     files: dict[str, int]
     """The size of each other file in the folder."""
 
+    @property
+    def build_options(self) -> list[BuildOptions]:
+        return [build.options for build in self.builds]
+
+    def build_for(self, target: str, folder: Path) -> Build:
+        built = [each.target for each in self.build_options]
+        if target not in built:
+            remedy = shlex.join(["qcompile", "rebuild", str(folder), "--target", ",".join([*built, target])])
+            raise ArtifactError(f"{folder} has no build for {target}, only for {' and '.join(built)}. Run `{remedy}`")
+        return self.builds[built.index(target)]
+
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
 
@@ -116,6 +149,9 @@ class Manifest(msgspec.Struct, frozen=True):
         recipe, revision = self.recipe, self.source.requested_revision
         words = ["qcompile", "compile", self.source.model, *recipe.flags()]
         words += ["--calibration", self.calibration_file] if self.calibration_file else []
+        targets = [each.target for each in self.build_options]
+        gpus = dict.fromkeys(each.architecture for each in self.build_options if not each.cpu)
+        words += ["--target", ",".join(targets), "--target-arch", ",".join(gpus)] if gpus else []
         words += ["--revision", revision] if revision else []
         words += ["--chat-template", str(folder / CHAT_TEMPLATE)] if recipe.chat_template else []
         return shlex.join([*words, "-o", str(folder), "--force"])

@@ -61,6 +61,7 @@ class Model:
 
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
+        self.device = instance.placement.device
         self.threads = instance.threads
         self.context = instance.jobs.context
 

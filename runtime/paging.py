@@ -4,8 +4,12 @@ Each layer has one tensor `[pages, kv_heads, 2, width]`. A page holds 64 consecu
 first its keys as `[4, head_size, 16]`, in runs of 16 positions so that scores need no horizontal sums, then its
 values as `[64, head_size]`. In an int8 or fp8 cache those are bytes, and the keys and the values are each followed by
 64 f32 scales, one per position. Row s of the page table lists sequence s's pages.
+
+The tuned GPU kernels keep these sizes, and have their own order inside the keys.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -15,6 +19,7 @@ KEY_RUN = 16
 SCALE_BYTES = 4
 
 CacheFormat = Literal["fp16", "fp32", "int8", "fp8"]
+_ITEM_BYTES = {"fp16": 2, "fp32": 4, "int8": 1, "fp8": 1}
 
 
 class CacheShape(msgspec.Struct, frozen=True):
@@ -40,6 +45,10 @@ class CacheShape(msgspec.Struct, frozen=True):
 
     def dimensions(self, pages: int) -> list[int]:
         return [pages, self.heads, 2, self.width]
+
+
+def cache_bytes(caches: Sequence[CacheShape], pages: int) -> int:
+    return sum(math.prod(cache.dimensions(pages)) * _ITEM_BYTES[cache.format] for cache in caches)
 
 
 def pages_for(tokens: int) -> int:

@@ -18,7 +18,13 @@ _FLOORS = (3e-4, 3e-6, 1e-30)
 def check_finite(logits: Logits) -> int:
     """Returns the index of the largest, which the check finds anyway."""
     best = int(logits.argmax())
-    if not (math.isfinite(logits.item(best)) and math.isfinite(logits.item(logits.argmin()))):
+    is_finite = math.isfinite(logits.item(best)) and math.isfinite(logits.item(logits.argmin()))
+    return check_chosen(best if is_finite else -1)
+
+
+def check_chosen(best: int) -> int:
+    """-1 stands for logits that are not finite."""
+    if best < 0:
         raise GenerationError(
             "the model produced non-finite logits (NaN or infinity). Its activations overflow or its weights "
             "are damaged: compile it again with --force, or with --precision fp32"

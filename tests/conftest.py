@@ -1,6 +1,6 @@
 import hashlib
+import pickle
 import shutil
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import qcompile
 from qcompile.cli import main
-from qcompile.compiler import backend, tools
+from qcompile.compiler import backend
 from qcompile.files import write_whole
 from tiny import PROSE, save_llama, save_sentencepiece
 
@@ -18,28 +18,18 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_builds(tmp_path_factory, worker_id):
-    """Weights are not in the IR, so many tests build the same vmfb: IREE builds it once for all workers.
-
-    It also skips MLIR's verifier between passes, a third of its time. The kernel and install tests keep that.
-    """
-    own = tmp_path_factory.getbasetemp()
+    """Weights are not in the IR, so many tests build the same vmfb: IREE builds it once for all workers."""
+    own, compile_vmfb = tmp_path_factory.getbasetemp(), backend.compile_vmfb
     shared = own if worker_id == "master" else own.parent
 
-    def build(tool, source, flags, outputs):
-        key = hashlib.sha256(repr((source, flags)).encode()).hexdigest()
-        paths = [Path(flag.partition("=")[2]) for flag in outputs if not flag.endswith("-format=json")]
-        kept = {path: shared / f"{key}-{path.name}" for path in paths}
-        if all(copy.is_file() for copy in kept.values()):
-            for path, copy in kept.items():
-                shutil.copyfile(copy, path)
-            return
-        tools.run_tool(tool, source, [*flags, "--verify=false"], outputs)
-        for path, copy in kept.items():
-            if path.is_file():
-                write_whole(copy, path.read_bytes())
+    def remembered(source, flags, dump_to):
+        kept = shared / hashlib.sha256(repr((source, flags)).encode()).hexdigest()
+        if dump_to or not kept.is_file():
+            write_whole(kept, pickle.dumps(compile_vmfb(source, flags, dump_to)))
+        return pickle.loads(kept.read_bytes())
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(backend, "run_tool", build)
+        patches.setattr(backend, "compile_vmfb", remembered)
         yield
 
 

@@ -12,8 +12,8 @@ import pytest
 from iree.compiler import ir
 
 from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
+from qcompile.compiler.cpu.targets import CPU_LEVELS
 from qcompile.compiler.mlir.calls import append_text, functions
-from qcompile.compiler.targets import CPU_LEVELS
 from qcompile.compiler.tools import run_tool
 from qcompile.runtime import host
 
@@ -26,17 +26,22 @@ def host_runs(level):
     return level.architecture == host.architecture() and host.cpu_features() >= set(level.features)
 
 
+def kernel_module(texts):
+    """With every launcher public."""
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(texts[0])
+        for text in texts[1:]:
+            append_text(module, [text])
+        for function in functions(module).values():
+            del function.attributes["sym_visibility"]
+        return str(module)
+
+
 class Kernels:
     """Always compiles. Calling a kernel skips the test if nothing here can run it."""
 
     def __init__(self, level, texts):
-        with ir.Context(), ir.Location.unknown():
-            module = ir.Module.parse(WORKERS_INITIALIZER)
-            for text in texts:
-                append_text(module, [text])
-            for function in functions(module).values():
-                del function.attributes["sym_visibility"]
-            self._source = str(module)
+        self._source = kernel_module([WORKERS_INITIALIZER, *texts])
         self._folder = tempfile.TemporaryDirectory()
         self._compile(level)
         if level == "avx-vnni" and not host_runs(level) and host_runs("avx512-vnni"):

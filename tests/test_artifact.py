@@ -9,7 +9,7 @@ import pytest
 import qcompile
 from kernel_harness import host_runs
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
-from qcompile.compiler.targets import cpu_level
+from qcompile.compiler.cpu.targets import cpu_level
 from qcompile.compiler.tools import tool_path
 from qcompile.runtime import host
 from qcompile.runtime.manifest import read_manifest

@@ -1,12 +1,13 @@
 """The tuned attention kernels against NumPy, on every instruction set."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from kernel_harness import Kernels
-from qcompile.compiler.cpu.attention import Heads, attend_kernel, combine_kernel, store_kernel
+from numpy_kernels import as_stored, attention, rotate
+from qcompile.compiler.cpu.attention import attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
+from qcompile.compiler.fused import Heads
 from qcompile.runtime.paging import CacheShape, pages_for
 
 LENGTHS = (1100, 1, 70)
@@ -17,26 +18,6 @@ HEADS = [
     Heads(4, CacheShape(2, 22, "int8")),
     Heads(2, CacheShape(1, 64, "fp8")),
 ]
-
-
-def as_stored(rows, format):
-    if format not in ("int8", "fp8"):
-        return rows.astype(format.replace("fp", "float"))
-    step = np.abs(rows).max(-1, keepdims=True) / (127 if format == "int8" else 448)
-    return (np.rint(rows / step) if format == "int8" else (rows / step).astype(ml_dtypes.float8_e4m3fn)) * step
-
-
-def rotate(rows, cos, sin):
-    first, second = np.split(rows, 2, axis=-1)
-    return rows * cos[:, None] + np.concatenate([-second, first], axis=-1) * sin[:, None]
-
-
-def attention(query, key, value, scale):
-    key, value = (each.repeat(query.shape[1] // each.shape[1], axis=1).astype(float) for each in (key, value))
-    scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * scale
-    weights = np.exp(scores - scores.max(-1, keepdims=True)) * np.tri(len(query))
-    mixed = weights / weights.sum(-1, keepdims=True) @ value.transpose(1, 0, 2)
-    return mixed.transpose(1, 0, 2).reshape(len(query), -1)
 
 
 @pytest.mark.parametrize("level", INSTRUCTION_SETS)

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from qcompile import CompileError
+from qcompile.compiler.cpu.targets import cpu_level
 from qcompile.compiler.layers import PackedLinear
 from qcompile.compiler.layout import PackedMatrix, pack_quantized
 from qcompile.compiler.linking import link_reference
 from qcompile.compiler.lowering import import_program, lower_to_linalg, lower_to_torch_backend
 from qcompile.compiler.quantization.rounding import quantize
-from qcompile.compiler.targets import cpu_level
 from qcompile.compiler.tools import run_tool
 from qcompile.runtime.formats import WeightFormat
 from tiny import dequantize

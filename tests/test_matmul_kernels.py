@@ -1,15 +1,20 @@
 """The tuned matmul and norm kernels against NumPy, on every instruction set."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 
+import numpy_kernels
 from kernel_harness import Kernels
+from numpy_kernels import activate, rms_norm
 from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
-from qcompile.compiler.cpu.matmul import Output, Projection, matmul_kernel
+from qcompile.compiler.cpu.matmul import matmul_kernel
 from qcompile.compiler.cpu.panels import activation_group_size
-from qcompile.compiler.layout import NF4_VALUES, PackedMatrix, QuantizedWeight, pack_float, pack_quantized
+from qcompile.compiler.fused import Output, Projection
+from qcompile.compiler.layout import NF4_VALUES, PackedMatrix
 from qcompile.runtime.formats import WeightFormat
 
 INT4, INT8 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int")
@@ -31,30 +36,8 @@ FORMATS = [
 ]
 
 
-def random_weight(matrix, random):
-    """The packed matrix, and the floats that it stands for. Codes and zero points use their whole range."""
-    format = matrix.format
-    if not format.is_quantized:
-        dense = random.normal(size=(matrix.outputs, matrix.inputs)).astype(np.float16).astype(np.float32)
-        return pack_float(dense, format), dense
-    top, groups = 2**format.bits - 1, (matrix.outputs, matrix.groups)
-    codes = random.integers(0, top + 1, (*groups, format.group_size), np.uint8)
-    codes[0], codes[1] = 0, top
-    scale = random.integers(8, 32, groups) // 2 / 2 ** (format.bits + 3)  # Exact in every scale type.
-    points = {
-        "int": random.integers(0, top + 1, groups),
-        "float": random.uniform(0, top, groups),
-        "none": np.full(groups, (top + 1) // 2),
-    }[format.zero_point].astype(np.float16)
-    values = codes - points[..., None].astype(np.float64)
-    if format.precision == "fp8":
-        codes[codes % 128 == 127] -= 1  # That is NaN.
-        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
-    elif format.precision == "nf4":
-        values = np.rint(np.array(NF4_VALUES) * 127)[codes] / 127
-    dense = values * scale[..., None]
-    packed = pack_quantized(QuantizedWeight(codes, scale, points), format)
-    return packed, dense.reshape(matrix.outputs, -1)[:, : matrix.inputs]
+random_weight = partial(numpy_kernels.random_weight, nf4_values=np.rint(np.array(NF4_VALUES) * 127) / 127)
+"""A CPU multiplies nf4 as int8."""
 
 
 def rounded(rows, group_size):
@@ -168,10 +151,6 @@ def test_fused_mlp(level, activation, hidden, group):
     quantized = kernels("gated", kernels("norm", rows, weight), gate_packed, up_packed, gate_bias, up_bias)
     found = kernels("down", quantized, down_packed, rows * 100)
 
-    normed = rounded(rows / np.sqrt((rows**2).mean(-1, keepdims=True) + 0.1) * weight, 64)
-    x = normed @ gate.T + gate_bias
-    if activation == "silu":
-        activated = x / (1 + np.exp(-x))
-    else:
-        activated = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    normed = rounded(rms_norm(rows, weight, 0.1), 64)
+    activated = activate(activation, normed @ gate.T + gate_bias)
     assert_close(found, rounded(activated * (normed @ up.T + up_bias), group) @ down_dense.T + rows * 100, 1e-3)

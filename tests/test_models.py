@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import qcompile
-from qcompile.runtime.device import cache_bytes
 from qcompile.runtime.manifest import read_manifest
+from qcompile.runtime.paging import cache_bytes
 from tiny import (
     edit_json,
     edit_weights,

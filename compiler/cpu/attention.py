@@ -14,10 +14,11 @@ from qcompile.compiler.cpu.activations import ROWS_PER_TASK, RowWriter
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import Buffer, Kernel, tiles
 from qcompile.compiler.cpu.vector_math import LOG2_E, exp2, fold, largest_magnitude
+from qcompile.compiler.fused import Heads
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Code, Index, Value, concatenate
-from qcompile.compiler.mlir.numbers import cache_element, cache_step, decode_cached, encode_cached
+from qcompile.compiler.mlir.numbers import cache_step, decode_cached, encode_cached
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES, CacheShape
+from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES
 
 _SPLITS = 8
 _SEGMENT = 2 * PAGE_SIZE
@@ -27,35 +28,13 @@ _MASKED = -1e30
 _KEYS, _VALUES = 0, 1
 
 
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    stored: CacheShape
+def _key_index(heads: Heads, slot: Value, channel: Value) -> Value:
+    return (slot // KEY_RUN * heads.size + channel) * KEY_RUN + slot % KEY_RUN
 
-    @property
-    def kv(self) -> int:
-        return self.stored.heads
 
-    @property
-    def size(self) -> int:
-        return self.stored.head_size
-
-    @property
-    def cache(self) -> TensorType:
-        return TensorType((None, self.kv, 2, self.stored.width), cache_element(self.stored))
-
-    @property
-    def shared(self) -> int:
-        """Query heads per key head."""
-        return self.queries // self.kv
-
-    def key_index(self, slot: Value, channel: Value) -> Value:
-        return (slot // KEY_RUN * self.size + channel) * KEY_RUN + slot % KEY_RUN
-
-    @property
-    def partial(self) -> tuple[int, int, int]:
-        """Per split and head: the weighted sum of values, the largest score, the sum of weights, padding."""
-        return _SPLITS, self.queries, self.size + 16
+def _partial_shape(heads: Heads) -> tuple[int, int, int]:
+    """Per split and head: the weighted sum of values, the largest score, the sum of weights, padding."""
+    return _SPLITS, heads.queries, heads.size + 16
 
 
 class _Pages:
@@ -112,12 +91,12 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         next_position = pages.position(next_row)
         next_page = pages.page(next_row, next_position)
         with code.loop(0, size, _LINE_BITS // cache.element.bits // KEY_RUN) as channel:
-            cache.prefetch([next_page, head, _KEYS, heads.key_index(next_position % PAGE_SIZE, channel)])
+            cache.prefetch([next_page, head, _KEYS, _key_index(heads, next_position % PAGE_SIZE, channel)])
         values = encoded(value.load([row, head * size], size), [page, head, _VALUES], slot)
         cache.store([page, head, _VALUES, slot * size], values)
         column.store([0], encoded(rotated(key, row, head), [page, head, _KEYS], slot))
         with code.loop(0, size) as channel:
-            cache.store([page, head, _KEYS, heads.key_index(slot, channel)], column.load([channel]))
+            cache.store([page, head, _KEYS, _key_index(heads, slot, channel)], column.load([channel]))
         with code.loop(head * heads.shared, (head + 1) * heads.shared) as query_head:
             queries.store([row, query_head, 0], rotated(query, row, query_head) * (scale * LOG2_E))
     return kernel.finish()
@@ -142,7 +121,7 @@ class _Attend:
         self.queries = kernel.input_rows(heads.queries, heads.size)
         self.cache = kernel.input(heads.cache)
         self.pages = _Pages(kernel)
-        self.partials = kernel.output_rows(*heads.partial)
+        self.partials = kernel.output_rows(*_partial_shape(heads))
         self.weights = kernel.scratch(max(isa.attention_heights), PAGE_SIZE)
         self.decays = kernel.scratch(max(isa.attention_heights))
 
@@ -293,7 +272,7 @@ def combine_kernel(name: str, leading: Shape, heads: Heads, group_size: int) -> 
     """(partial results, positions) -> attention's result, and then its quantized form if there is a group size"""
     kernel = Kernel(name, leading)
     code, size = kernel.code, heads.size
-    partials = kernel.input_rows(*heads.partial)
+    partials = kernel.input_rows(*_partial_shape(heads))
     positions = kernel.input(TensorType((None,), I32))
     result = kernel.output_rows(heads.queries * size)
     writer = RowWriter(kernel, result.width, group_size) if group_size else None

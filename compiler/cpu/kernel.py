@@ -1,4 +1,4 @@
-"""One dispatch: an executable that IREE lowers as written, and the function that launches it."""
+"""A CPU kernel: its buffers, and how its work is shared among the threads."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from qcompile.compiler.cpu.tasks import Split, Task
 from qcompile.compiler.mlir.builder import F32, I1, INDEX, Code, Index, Type, Value
-from qcompile.compiler.mlir.tensors import Shape, Tensor, TensorType, function_text, shape_text
+from qcompile.compiler.mlir.dispatch import Dispatch
+from qcompile.compiler.mlir.tensors import Shape, TensorType, shape_text
 
 WORKERS_INITIALIZER = """
 util.global private @workers : index
@@ -28,6 +29,10 @@ util.initializer {
 _FEW_WORKGROUPS, _PLENTY, _MANY_WORKGROUPS = 6, 64, 256
 
 
+def _memref(sizes: Sequence[Index], element: Type) -> str:
+    return f"memref<{shape_text(tuple(size if isinstance(size, int) else None for size in sizes), element)}>"
+
+
 @dataclass(frozen=True)
 class Buffer:
     """Memory as the kernel sees it. Loads and stores run along the last axis."""
@@ -39,8 +44,7 @@ class Buffer:
 
     @property
     def type(self) -> str:
-        shape = tuple(size if isinstance(size, int) else None for size in self.sizes)
-        return f"memref<{shape_text(shape, self.element)}>"
+        return _memref(self.sizes, self.element)
 
     @property
     def width(self) -> int:
@@ -90,47 +94,32 @@ class Buffer:
         self.code.emit(f"memref.prefetch {self._place(indices)}, read, locality<3>, data : {self.type}")
 
 
-class Kernel:
-    """Declare the operands in order, then the results, then write the body into `code`.
-
-    Every kernel works on rows. The first operand, and any other declared as rows, is a tensor whose leading
-    dimensions are `leading`; the kernel sees them as one dimension of size `rows`.
-    """
-
+class Kernel(Dispatch):
     def __init__(self, name: str, leading: Shape) -> None:
-        self.name = name
-        self.code = Code()
-        self.rows = Value(self.code, "%rows", INDEX)
-        self._leading = leading
-        self._host = Code()
-        self._operands: list[Tensor] = []
-        self._results: list[TensorType | Tensor] = []
-        self._sizes: list[tuple[Value, Value]] = []
+        super().__init__(name, leading)
+        self._host_workers = self.host.value("util.global.load @workers : index", INDEX)
+        self._workers = self.pass_size(self._host_workers)
         self._split = Split(1, 1)
 
     def input_rows(self, *shape: int, element: Type = F32) -> Buffer:
-        self._add_operand(TensorType((*self._leading, *shape), element))
-        return self._bind(f"%in{len(self._operands) - 1}", (self.rows, *shape), element)
+        tensor = self.add_operand(TensorType((*self.leading, *shape), element))
+        return self._bind(tensor.name, (self.rows, *shape), element)
 
     def input_vector(self, width: int) -> Buffer:
         return self.input(TensorType((width,)))
 
     def input(self, type: TensorType, *, updated: bool = False) -> Buffer:
-        """An operand seen with its own shape. If `updated`, it is also a result, changed in place."""
-        tensor = self._add_operand(type)
-        if updated:
-            self._results.append(tensor)
-        sizes = [self._pass(size) if isinstance(size, Value) else size for size in tensor.sizes]
-        return self._bind(f"%in{len(self._operands) - 1}", tuple(sizes), type.element)
+        """An operand seen with its own shape."""
+        tensor = self.add_operand(type, updated=updated)
+        sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in tensor.sizes]
+        return self._bind(tensor.name, tuple(sizes), type.element)
 
     def output_rows(self, *shape: int, element: Type = F32) -> Buffer:
-        self._results.append(TensorType((*self._leading, *shape), element))
-        return self._bind(f"%out{len(self._results) - 1}", (self.rows, *shape), element)
+        return self._bind(self.add_result(shape, element), (self.rows, *shape), element)
 
     def scratch(self, *shape: int, element: Type = F32) -> Buffer:
         """Memory on the worker's stack. `targets.py` has the limit."""
-        type = f"memref<{shape_text(shape, element)}>"
-        name = self.code.define(f"memref.alloca() alignment = 64 : {type}")
+        name = self.code.define(f"memref.alloca() alignment = 64 : {_memref(shape, element)}")
         return Buffer(self.code, name, shape, element)
 
     @contextmanager
@@ -141,89 +130,21 @@ class Kernel:
         `uneven`, every nth. No result depends on which workgroup computes it.
         """
         self._split = split = Split(parts, rows, slices)
-        code, workers = self.code, Value(self.code, "%workers", INDEX)
-        me = code.value("stream.dispatch.workgroup.id[0] : index", INDEX)
+        code, workers, me = self.code, self._workers, self.workgroup(0)
         workgroups = code.value("stream.dispatch.workgroup.count[0] : index", INDEX)
         total = split.count(self.rows, workers)
         share = (me, total, workgroups) if uneven else (me * total // workgroups, (me + 1) * total // workgroups, 1)
         with code.loop(*share) as index:
             yield split.task(index, self.rows, workers)
 
-    def _add_operand(self, type: TensorType) -> Tensor:
-        self._operands.append(Tensor(self._host, f"%in{len(self._operands)}", type))
-        return self._operands[-1]
-
-    def _pass(self, size: Value) -> Value:
-        self._sizes.append((size, Value(self.code, f"%size{len(self._sizes)}", INDEX)))
-        return self._sizes[-1][1]
-
     def _bind(self, binding: str, sizes: tuple[Index, ...], element: Type) -> Buffer:
-        buffer = Buffer(self.code, self.code.name(), sizes, element)
-        self.code.emit(
-            f"{buffer.name} = stream.binding.subspan {binding}[{self.code.index(0)}] "
-            f": !stream.binding -> {buffer.type}{_dynamic(sizes)}"
-        )
-        return buffer
+        return Buffer(self.code, self.subspan(binding, _memref(sizes, element), sizes), sizes, element)
 
     def finish(self) -> str:
-        """The executable, and a function of the kernel's name that launches it."""
-        return "util.global private @workers : index" + self._executable() + self._launcher()
-
-    def _executable(self) -> str:
-        arguments = [f"{operand}: !stream.binding" for operand in self._operands]
-        arguments += ["%rows: index", "%workers: index", *(f"{size}: index" for _, size in self._sizes)]
-        arguments += [
-            f"%out{at}: !stream.binding" for at, result in enumerate(self._results) if isinstance(result, TensorType)
-        ]
-        return f"""
-stream.executable private @{self.name}_kernel {{
-  stream.executable.export public @{self.name} workgroups(%count: index) -> (index, index, index) {{
-    %one = arith.constant 1 : index
-    stream.return %count, %one, %one : index, index, index
-  }}
-  builtin.module {{
-    func.func @{self.name}({", ".join(arguments)}) attributes {{
-      translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>
-    }} {{
-{self.code}
-      return
-    }}
-  }}
-}}
-"""
-
-    def _launcher(self) -> str:
-        host = self._host
-        leading = self._operands[0].sizes[: len(self._leading)]
-        rows = host.index(1)
-        for size in leading:
-            rows *= size
-        workers = host.value("util.global.load @workers : index", INDEX)
-        tasks = self._split.count(rows, workers)
+        workers = self._host_workers
+        tasks = self._split.count(self.host_rows(), workers)
         most = (tasks < workers * _PLENTY).select(workers * _FEW_WORKGROUPS, workers * _MANY_WORKGROUPS)
-        workgroups = tasks.min(most)
-
-        sizes = [rows, workers, *(size for size, _ in self._sizes)]
-        operands = ", ".join(map(str, [*self._operands, *sizes]))
-        types = [f"{operand.type}{_dynamic(operand.sizes)}" for operand in self._operands]
-        types += ["index"] * len(sizes)
-        returned = [
-            f"{result}{_dynamic(result.sizes if isinstance(result, Tensor) else leading)}" for result in self._results
-        ]
-        host.emit(
-            f"%results:{len(returned)} = flow.dispatch @{self.name}_kernel::@{self.name}[{workgroups}]"
-            f"({operands}) : ({', '.join(types)}) -> ({', '.join(returned)})"
-        )
-        results = [
-            Tensor(host, f"%results#{at}", result.type if isinstance(result, Tensor) else result)
-            for at, result in enumerate(self._results)
-        ]
-        return function_text(self.name, self._operands, results)
-
-
-def _dynamic(sizes: Sequence[Index]) -> str:
-    dynamic = ", ".join(str(size) for size in sizes if isinstance(size, Value))
-    return f"{{{dynamic}}}" if dynamic else ""
+        return "util.global private @workers : index" + self.text([tasks.min(most)])
 
 
 def tiles(code: Code, start: Index, stop: Value, heights: Sequence[int]) -> Iterator[tuple[int, Value]]:

@@ -10,7 +10,8 @@ from qcompile.compiler.cpu.panels import activation_group_size, make_stage, take
 from qcompile.compiler.cpu.tasks import Task
 from qcompile.compiler.cpu.tiles import Block
 from qcompile.compiler.cpu.vector_math import ACTIVATIONS
-from qcompile.compiler.layout import PANEL, ROW_PADDING, PackedMatrix, ceil_div
+from qcompile.compiler.fused import Output
+from qcompile.compiler.layout import PANEL, ROW_PADDING, ceil_div
 from qcompile.compiler.mlir.builder import I32, Value
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.runtime.formats import WeightFormat
@@ -25,30 +26,9 @@ def is_tuned(format: WeightFormat) -> bool:
     return not takes_integers(format) or format.group_size % TUNED_GROUP_STEP == 0
 
 
-@dataclass(frozen=True)
-class Projection:
-    matrix: PackedMatrix
-    has_bias: bool = False
-
-
-@dataclass(frozen=True)
-class Output:
-    """One result: a projection, or `activation(first) * second` of two; then a residual, if it has one."""
-
-    projections: tuple[Projection, ...]
-    activation: str | None = None
-    has_residual: bool = False
-    group_size: int = 0
-    """Quantize the result for the next matmul. The width must be a multiple of this."""
-
-    @property
-    def width(self) -> int:
-        return self.projections[0].matrix.outputs
-
-    @property
-    def block(self) -> int:
-        """The columns of one task."""
-        return max(ROW_PADDING, self.group_size)
+def _block(output: Output) -> int:
+    """The columns of one task."""
+    return max(ROW_PADDING, output.group_size)
 
 
 @dataclass(frozen=True)
@@ -70,22 +50,22 @@ class _Matmul:
             self.activations = kernel.input_rows(matrices[0].inputs)
         operands = [self._declare(output) for output in outputs]
         writers = [RowWriter(kernel, output.width, output.group_size) for output in outputs]
-        widest = max(output.block for output in outputs)
+        widest = max(_block(output) for output in outputs)
         sides = max(len(output.projections) for output in outputs)
         most_rows = _PRODUCTS_PER_TASK // (sides * widest)
         self.products = kernel.scratch(sides, most_rows, widest)
         self.stage = make_stage(kernel, widest // PANEL, self.group_size)
 
-        blocks = [ceil_div(output.width, output.block) for output in outputs]
+        blocks = [ceil_div(output.width, _block(output)) for output in outputs]
         # Quantizing a result needs its whole group in one task.
         sliced = sum(blocks) < _ENOUGH_TASKS and not any(output.group_size for output in outputs)
         with kernel.tasks(sum(blocks), most_rows, slices=widest // PANEL if sliced else 1) as task:
             for at, output in enumerate(outputs):
                 block = task.part - sum(blocks[:at])
-                parts, column = (output, operands[at], writers[at], task), block * output.block
+                parts, column = (output, operands[at], writers[at], task), block * _block(output)
                 with code.when((block > -1) & (block < blocks[at])):
                     with code.when(task.is_slice.equals(0)):
-                        self._compute(*parts, column, output.block)
+                        self._compute(*parts, column, _block(output))
                     if sliced:
                         column += task.slice * PANEL
                         with code.when(task.is_slice & (column < output.width)):

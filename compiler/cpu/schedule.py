@@ -6,39 +6,24 @@ For a Llama block that gives nine dispatches::
     rms_norm + quantize | gate, up + activation + quantize | down + residual
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
-from qcompile.compiler.cpu.attention import Heads, attend_kernel, combine_kernel, store_kernel
+from qcompile.compiler.cpu.attention import attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
-from qcompile.compiler.cpu.matmul import Output, Projection, is_tuned, matmul_kernel
+from qcompile.compiler.cpu.matmul import is_tuned, matmul_kernel
 from qcompile.compiler.cpu.panels import activation_group_size, takes_integers
+from qcompile.compiler.fused import find_attention, find_chains, matmul_label
 from qcompile.compiler.mlir.call_graph import Call, CallGraph
 from qcompile.compiler.mlir.calls import append_text
-
-
-@dataclass
-class _Chain:
-    """The calls that make one result of a matmul kernel."""
-
-    output: Output
-    matmuls: list[Call]
-    last: Call
-    biases: list[Any] = field(default_factory=list)
-    residuals: list[Any] = field(default_factory=list)
-
-    @property
-    def operands(self) -> list[Any]:
-        return [*(matmul.operands[1] for matmul in self.matmuls), *self.biases, *self.residuals]
 
 
 def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     append_text(graph.module, [WORKERS_INITIALIZER])
     _Scheduler(graph, isa).run()
-    graph.remove_dead_code()
+    graph.remove_dead_calls()
 
 
 def _is_tuned_matmul(call: Call) -> bool:
@@ -92,25 +77,13 @@ class _Scheduler:
         self._provide(call, result, 0)
 
     def _attention(self, call: Call) -> None:
-        query, written, *places = call.operands
-        write = self.graph.producer(written, "cache_write")
-        if write is None:
+        attention = find_attention(self.graph, call)
+        if attention is None:
             return
-        cache, key, value = write.operands[:3]
-        rows, shape = call.op.operands[0], call.op.cache
-        leading, heads = rows.shape[:-1], Heads(rows.size(-1) // shape.head_size, shape)
-
-        angles = []
-        turned_query, turned_key = (self.graph.producer(each, "rotary") for each in (query, key))
-        if turned_query and turned_key and turned_query.operands[1:] == turned_key.operands[1:]:
-            (query, *angles), key = turned_query.operands, turned_key.operands[0]
-        cache, queries = self.graph.launch(
-            "rotary_cache_write" if angles else "cache_write",
-            store_kernel,
-            (leading, heads, call.op.number("scale"), bool(angles)),
-            [query, key, value, *angles, cache, *places],
-        )
-        write.result.replace_all_uses_with(cache)
+        leading, heads, places = call.op.operands[0].shape[:-1], attention.heads, attention.places
+        arguments = (leading, heads, call.op.number("scale"), attention.is_rotary)
+        cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands + places)
+        attention.write.result.replace_all_uses_with(cache)
         (partials,) = self.graph.launch("attend", attend_kernel, (self.isa, leading, heads), [queries, cache, *places])
         group_size = self._wanted_group_size(call)
         label = "combine_quantize" if group_size else "combine"
@@ -128,9 +101,7 @@ class _Scheduler:
         ]
         group_size = _input_group_size(siblings)
         self.scheduled.update(siblings)
-        chains = list(self._gated([self._biased(matmul) for matmul in siblings]))
-        if len(chains) == 1:  # With several results, the residual could depend on one of the others.
-            self._add_residual(chains[0])
+        chains = find_chains(self.graph, siblings)
         for chain in chains:
             wanted = self._wanted_group_size(chain.last)
             if wanted and chain.output.width % wanted == 0:
@@ -143,43 +114,7 @@ class _Scheduler:
             (source,) = self.graph.launch("quantize", quantize_kernel, arguments, [source])
         outputs = tuple(chain.output for chain in chains)
         operands = [source, *(operand for chain in chains for operand in chain.operands)]
-        results = self.graph.launch(_label(outputs), matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands)
+        label = matmul_label("matmul", outputs)
+        results = self.graph.launch(label, matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands)
         for chain, result in zip(chains, results, strict=True):
             self._provide(chain.last, result, chain.output.group_size)
-
-    def _biased(self, matmul: Call) -> _Chain:
-        add = self.graph.only_user(matmul.result, "bias_add")
-        output = Output((Projection(matmul.op.matrix, has_bias=add is not None),))
-        return _Chain(output, [matmul], add or matmul, add.operands[1:] if add else [])
-
-    def _gated(self, chains: list[_Chain]) -> Iterator[_Chain]:
-        by_result = {chain.last.result: chain for chain in chains}
-        for chain in chains:
-            gate = self.graph.only_user(chain.last.result, "gated_activation")
-            if not gate or not all(
-                side in by_result and self.graph.only_user(side, "gated_activation") for side in gate.operands
-            ):
-                yield chain
-            elif chain.last.result == gate.operands[0]:
-                up = by_result[gate.operands[1]]
-                output = Output(chain.output.projections + up.output.projections, gate.op.text("function"))
-                yield _Chain(output, chain.matmuls + up.matmuls, gate, chain.biases + up.biases)
-
-    def _add_residual(self, chain: _Chain) -> None:
-        add = self.graph.only_user(chain.last.result, "residual_add")
-        if add and add.operands[0] == chain.last.result:
-            chain.output = replace(chain.output, has_residual=True)
-            chain.last, chain.residuals = add, add.operands[1:]
-
-
-def _label(outputs: tuple[Output, ...]) -> str:
-    """Such as matmul_int4_576x1536x1536_silu_quantize: the inputs, each matrix's outputs, and what follows."""
-    matrices = [projection.matrix for output in outputs for projection in output.projections]
-    words = ["matmul", *dict.fromkeys(matrix.format.precision for matrix in matrices)]
-    words.append("x".join(map(str, [matrices[0].inputs, *(matrix.outputs for matrix in matrices)])))
-    extras = (
-        word
-        for output in outputs
-        for word in (output.activation, output.has_residual and "residual", output.group_size and "quantize")
-    )
-    return "_".join([*words, *dict.fromkeys(word for word in extras if isinstance(word, str))])

@@ -181,6 +181,14 @@ class Value:
         scalar = self.type * 0
         return self.code.value(f"vector.extract {self}[{index}] : {scalar} from {self.type}", scalar)
 
+    def scalars(self) -> list[Value]:
+        return [self.lane(index) for index in range(self.type.lanes)] or [self]
+
+
+def vector_of(scalars: Sequence[Value]) -> Value:
+    type = scalars[0].type * len(scalars)
+    return scalars[0].code.value(f"vector.from_elements {', '.join(map(str, scalars))} : {type}", type)
+
 
 def concatenate(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
@@ -240,8 +248,13 @@ class Code:
         return self.value(f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {result}', result)
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: Index = 1, carry: list[Value] | None = None) -> Iterator[Value]:
-        """A counted loop. Assign to the items of `carry` inside; afterwards they hold the results."""
+    def loop(
+        self, start: Index, stop: Index, step: Index = 1, carry: list[Value] | None = None, unroll: int = 0
+    ) -> Iterator[Value]:
+        """A counted loop. Assign to the items of `carry` inside; afterwards they hold the results.
+
+        `unroll` is a hint to LLVM, for a loop that carries values.
+        """
         index = Value(self, self.name(), INDEX)
         head = f"scf.for {index} = {self.index(start)} to {self.index(stop)} step {self.index(step)}"
         if not carry:
@@ -256,6 +269,8 @@ class Code:
         with self._region(f"{results}:{len(carry)} = {head} iter_args({bound}) -> ({types})"):
             yield index
             self.emit(f"scf.yield {', '.join(map(str, carry))} : {types}")
+        if unroll:
+            self.emit(f"{{llvm.loop_annotation = #llvm.loop_annotation<unroll = <count = {unroll} : i32>>}}")
         carry[:] = [Value(self, f"{results}#{at}", value.type) for at, value in enumerate(initial)]
 
     @contextmanager

@@ -7,9 +7,11 @@ from functools import cmp_to_key
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.passmanager import PassManager
 
 from qcompile.compiler.mlir.calls import FORWARD, OP_ATTRIBUTE, Operation, append_text, functions, parameter_names
+
+LOOKUP = "lookup"
+"""How an embedding reads its matrix. A tuned kernel for that has a name that starts so."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,21 @@ def _program_order(first: Any, second: Any) -> int:
 
 
 class CallGraph:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, name: str = FORWARD) -> None:
         self.module = module
         defined = functions(module)
-        self._forward = defined[FORWARD]
-        self._block = self._forward.regions[0].blocks[0]
+        self.function = defined[name]
+        self._block = self.function.regions[0].blocks[0]
         self._ops = {name: Operation.of(each) for name, each in defined.items() if OP_ATTRIBUTE in each.attributes}
         self._kernels: dict[tuple[object, ...], Any] = {}
+
+    def copy(self, name: str) -> "CallGraph":
+        """The same calls in a new function, which shares its kernels with this one."""
+        function = self.function.operation.clone(ir.InsertionPoint(self.module.body))
+        function.attributes["sym_name"] = ir.StringAttr.get(name)
+        graph = CallGraph(self.module, name)
+        graph._kernels = self._kernels
+        return graph
 
     def _call(self, operation: Any) -> Call | None:
         callee = _callee(operation)
@@ -82,11 +92,10 @@ class CallGraph:
         callee = {"callee": ir.FlatSymbolRefAttr.get(kernel.sym_name.value)}
         return list(ir.Operation.create("func.call", kernel.type.results, operands, callee, ip=place).results)
 
-    def remove_dead_code(self) -> None:
+    def remove_dead_calls(self) -> None:
         for call in reversed(self.calls()):
             if not list(call.result.uses):
                 call.operation.erase()
-        PassManager.parse("builtin.module(symbol-dce)").run(self.module.operation)
 
     def launches(self) -> Counter[str]:
         """How often each tuned kernel is called."""
@@ -101,13 +110,13 @@ class CallGraph:
     def matrix_readers(self) -> dict[str, str]:
         """The kernel that reads each weight matrix: a tuned one, or "reference", or "lookup" for an embedding."""
         readers: dict[str, str] = {}
-        for name, argument in zip(parameter_names(self._forward), self._block.arguments, strict=True):
+        for name, argument in zip(parameter_names(self.function), self._block.arguments, strict=True):
             for use in argument.uses:
                 if name is None or len(argument.type.shape) != 3:
                     continue
                 call = self._call(use.owner)
-                if call and call.op.kind == "embedding":
-                    readers.setdefault(name, "lookup")
+                if (call and call.op.kind == "embedding") or _callee(use.owner).startswith(LOOKUP):
+                    readers.setdefault(name, LOOKUP)
                 else:
                     readers[name] = "reference" if call else _callee(use.owner)
         return readers

@@ -34,7 +34,9 @@ def round_to_fp8(value: Value) -> Value:
     value = (value < -LARGEST_FP8).select(value.like(-LARGEST_FP8), value)
     power = (value.bitcast(I32) & _F32_EXPONENT).bitcast(F32).max(_SMALLEST_NORMAL_FP8)
     offset = power * (ROUNDING_OFFSET / 8)
-    return value + offset - offset
+    # A Vulkan driver would simplify `value + offset - offset`, so the steps are counted in the sum's bits.
+    steps = ((value + offset).bitcast(I32) - offset.bitcast(I32)).to(F32)
+    return steps.fma(power * (1 / 8), value * 0.0)
 
 
 def cache_element(cache: CacheShape) -> Type:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from qcompile.errors import (
     ArtifactError,
     CompileError,
+    DeviceError,
     GenerationError,
     InputError,
     ModelError,
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArtifactError",
     "CompileError",
+    "DeviceError",
     "GenerationError",
     "InputError",
     "Model",
@@ -68,6 +70,7 @@ def compile(
     activations: str | None = None,
     kv_cache: str | None = None,
     target_cpu: str = "host",
+    target_arch: str | None = None,
     kernels: str = "tuned",
     iree_flags: Sequence[str] = (),
     revision: str | None = None,
@@ -81,6 +84,7 @@ def compile(
     """
     with compiler_needed():
         from qcompile.compiler import driver, options
+        from qcompile.compiler.build_options import BuildRequest
 
         template = None if chat_template is None else options.read_chat_template(Path(chat_template))
         recipe = options.RecipeOptions(
@@ -97,12 +101,13 @@ def compile(
             kv_cache=kv_cache,
             chat_template=template,
         )
-        build = options.make_build_options(target, target_cpu, kernels, iree_flags, dump_executables)
+        request = BuildRequest(target, target_cpu, target_arch, kernels, iree_flags, dump_executables)
+        builds = request.options()
         return driver.ensure_artifact(
             driver.find_model(model, revision),
             recipe,
-            build,
-            lambda job: Path(output).expanduser() if output else options.default_folder(job, target_cpu),
+            builds,
+            lambda job: Path(output).expanduser() if output else options.default_folder(job, request),
             force,
         )
 
@@ -112,12 +117,14 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     cache_tokens: int | None = None,
+    device: str | None = None,
 ) -> Model:
     """Load an artifact. By default it uses every physical core, and the model's context up to 4,096 tokens.
 
     `cache_tokens` sizes the KV cache that all sequences share. By default it holds one context.
+    `device` is a name from `qcompile devices`. By default it is the best one that the artifact has a build for.
     """
     from qcompile.runtime.instance import Instance
     from qcompile.runtime.model import Model
 
-    return Model(Instance(Path(path).expanduser(), threads, context, cache_tokens))
+    return Model(Instance(Path(path).expanduser(), threads, context, cache_tokens, device))

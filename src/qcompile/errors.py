@@ -1,8 +1,9 @@
 """The errors that qcompile raises on purpose. Each message names the cause and the remedy."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class QcompileError(Exception):
@@ -25,8 +26,19 @@ class ArtifactError(QcompileError):
     """An artifact is missing, damaged, or made for another machine or release."""
 
 
+class DeviceError(QcompileError):
+    """The GPU that an artifact needs is missing, lacks a feature, or has too little memory."""
+
+
 class GenerationError(QcompileError):
     """A loaded model could not produce an answer."""
+
+
+def choice(option: str, value: object, choices: Collection[str]) -> Any:
+    """The value in lower case, if it is one of the choices."""
+    if str(value).lower() not in choices:
+        raise InputError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}")
+    return str(value).lower()
 
 
 def require(packages: Sequence[str], purpose: str) -> None:

@@ -1,4 +1,4 @@
-"""An artifact's source model in transformers, on the CPU, with the same prompts and the same sampler."""
+"""An artifact's source model in transformers, on the same device, with the same prompts and the same sampler."""
 
 import time
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import transformers
 
 from qcompile.bench.workload import Plan
 from qcompile.compiler.source import locate
-from qcompile.errors import ModelError
+from qcompile.errors import InputError, ModelError
 from qcompile.runtime.instance import JobMaker
 from qcompile.runtime.jobs import Generation
 from qcompile.runtime.manifest import read_manifest
@@ -26,16 +26,21 @@ class Baseline:
         source = locate(manifest.source.model, manifest.source.revision)
         folder = source.fetch()
         self.size_bytes = sum(shard.stat().st_size for shard in source.fetch_shards(folder))
+        self._device = torch.device(plan.device or "cpu")
+        if self._device.type == "cuda" and not torch.cuda.is_available():
+            raise InputError("this torch has no CUDA. Install its CUDA build, or use --device cpu")
         options: dict[str, Any] = {"dtype": _DTYPES.get(precision, torch.bfloat16), "trust_remote_code": False}
         if precision not in _DTYPES:
             quantization = transformers.BitsAndBytesConfig(**{f"load_in_{precision}": True})
-            options |= {"quantization_config": quantization, "device_map": "cpu"}
+            options |= {"quantization_config": quantization, "device_map": self._device}
         torch.set_num_threads(plan.threads)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         start = time.perf_counter()
         try:
             self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+            if precision in _DTYPES:
+                self._model.to(self._device)
         except Exception as error:  # Each backend of transformers has errors of its own.
             cause = str(error).strip().partition("\n")[0][:200]
             raise ModelError(
@@ -45,14 +50,14 @@ class Baseline:
 
     def begin(self, jobs: Sequence[Generation]) -> None:
         self._cache = None
-        self._mask = torch.zeros(len(jobs), 0, dtype=torch.long)
+        self._mask = torch.zeros(len(jobs), 0, dtype=torch.long, device=self._device)
 
     @torch.inference_mode()
     def feed(self, jobs: Sequence[Generation]) -> None:
         """transformers wants a rectangle, so shorter and finished sequences are padded on the left."""
         fresh = [[] if job.done else job.tokens[job.cached : job.horizon] for job in jobs]
         width = max(map(len, fresh))
-        tokens = torch.tensor([[-1] * (width - len(each)) + each for each in fresh])
+        tokens = torch.tensor([[-1] * (width - len(each)) + each for each in fresh], device=self._device)
         self._mask = torch.cat([self._mask, tokens >= 0], dim=1)
         output = self._model(
             input_ids=tokens.clamp_min(0),
@@ -63,7 +68,7 @@ class Baseline:
             logits_to_keep=1,
         )
         self._cache = output.cache
-        for job, fed, logits in zip(jobs, fresh, output.logits.float().numpy(), strict=True):
+        for job, fed, logits in zip(jobs, fresh, output.logits.float().cpu().numpy(), strict=True):
             job.cached += len(fed)
             if fed and job.cached == len(job.tokens):
                 job.receive(logits)

@@ -14,13 +14,14 @@ import psutil
 
 from qcompile import __version__
 from qcompile.runtime import host
+from qcompile.runtime.gpu_memory import GpuMemory
 
 _BANDWIDTH_BYTES = 2**30  # More than any CPU's caches.
 
 
 def hardware() -> dict[str, Any]:
     return {
-        "cpu": host.cpuinfo().get("model name", host.architecture()),
+        "cpu": host.model(),
         "architecture": host.architecture(),
         "physical_cores": psutil.cpu_count(logical=False),
         "logical_cores": psutil.cpu_count(),
@@ -49,6 +50,17 @@ def read_bandwidth(threads: int) -> float:
             list(pool.map(np.max, arrays))
             seconds.append(time.perf_counter() - start)
     return 4 * length * threads / min(seconds)
+
+
+def gpu_bandwidth(memory: GpuMemory, capacity: int) -> float:
+    """Bytes read and written a second when the GPU copies a buffer; the best of five passes."""
+    size = min(_BANDWIDTH_BYTES, capacity // 32) // 256 * 256
+    source, target, seconds = memory.allocate(size), memory.allocate(size), []
+    for _ in range(5):
+        start = time.perf_counter()
+        memory.copy(source, target)
+        seconds.append(time.perf_counter() - start)
+    return 2 * size / min(seconds)
 
 
 def peak_ram() -> int:

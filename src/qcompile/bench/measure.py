@@ -13,10 +13,12 @@ from qcompile.bench.energy import EnergyMeter
 from qcompile.bench.samples import Run, Samples
 from qcompile.bench.workload import Plan
 from qcompile.errors import GenerationError
-from qcompile.runtime.device import cache_bytes
+from qcompile.runtime.gpu_memory import GpuMemory
+from qcompile.runtime.gpus import find_gpus
 from qcompile.runtime.instance import Instance, JobMaker
 from qcompile.runtime.jobs import Generation
-from qcompile.runtime.paging import PAGE_SIZE
+from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
+from qcompile.runtime.placement import parse_device
 
 
 class Subject(Protocol):
@@ -41,7 +43,7 @@ class Subject(Protocol):
 class _Artifact:
     def __init__(self, plan: Plan) -> None:
         start = time.perf_counter()
-        self._instance = instance = Instance(plan.folder, plan.threads, plan.context, plan.cache_tokens)
+        self._instance = instance = Instance(plan.folder, plan.threads, plan.context, plan.cache_tokens, plan.device)
         self.load_s = time.perf_counter() - start
         self.jobs, self.size_bytes = instance.jobs, sum(instance.manifest.files.values())
         info, readers = instance.manifest.model, instance.build.layer_kernels
@@ -110,9 +112,17 @@ def _measure(plan: Plan, baseline: str | None) -> Samples:
         for _ in range(plan.runs)
     ]
     memory = machine.peak_ram(), subject.device_memory_bytes
-    return Samples(
-        runs, subject.load_s, subject.size_bytes, *memory, machine.read_bandwidth(plan.threads), meter.source
-    )
+    sizes = subject.load_s, subject.size_bytes
+    del subject  # The GPU may have no room for both.
+    return Samples(runs, *sizes, *memory, _bandwidth(plan), meter.source)
+
+
+def _bandwidth(plan: Plan) -> float:
+    target, index = parse_device(plan.device or "cpu")
+    if index is None:
+        return machine.read_bandwidth(plan.threads)
+    gpu = find_gpus(target)[index]
+    return machine.gpu_bandwidth(GpuMemory(gpu.open()), gpu.memory_bytes)
 
 
 def measure(plan: Plan, baseline: str | None = None) -> Samples:

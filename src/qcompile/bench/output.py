@@ -71,12 +71,16 @@ def _grid(rows: Sequence[Row]) -> list[list[str]]:
         return format.format(*(row[key] * factor for key in keys)) if known else NOT_AVAILABLE
 
     lines = ([line[0], *(cell(row, *line[1:]) for row in rows)] for line in _LINES)
-    return [["", *map(_title, rows)], *lines]
+    return [["", *map(_title, rows)], ["device", *(row["device"] for row in rows)], *lines]
 
 
-def _conditions(report: Report) -> str:
+def _conditions(reports: Sequence[Report]) -> str:
+    report, processors = (
+        reports[0],
+        dict.fromkeys(each["hardware"]["gpu"] or each["hardware"]["cpu"] for each in reports),
+    )
     numbers = ", ".join(f"{name} {report[name]}" for name in ("threads", "batch", "depth", "runs"))
-    return f"{report['hardware']['cpu']}; {numbers}" + (f"; tag {report['tag']}" if report["tag"] else "")
+    return f"{' and '.join(processors)}; {numbers}" + (f"; tag {report['tag']}" if report["tag"] else "")
 
 
 def _grids(reports: Sequence[Report]) -> list[list[list[str]]]:
@@ -87,7 +91,7 @@ def _grids(reports: Sequence[Report]) -> list[list[list[str]]]:
 
 
 def as_text(reports: Sequence[Report]) -> str:
-    return "\n\n".join([_conditions(reports[0]), *map(table, _grids(reports))]) + "\n"
+    return "\n\n".join([_conditions(reports), *map(table, _grids(reports))]) + "\n"
 
 
 def as_csv(reports: Sequence[Report]) -> str:
@@ -110,7 +114,7 @@ def as_markdown(reports: Sequence[Report]) -> str:
         lines = [grid[0], ["---"] * len(grid[0]), *grid[1:]]
         return "\n".join(f"| {' | '.join(map(escaped, line))} |" for line in lines)
 
-    return "\n\n".join([escaped(_conditions(reports[0])), *map(markdown, _grids(reports))]) + "\n"
+    return "\n\n".join([escaped(_conditions(reports)), *map(markdown, _grids(reports))]) + "\n"
 
 
 WRITERS: dict[str, Callable[[Sequence[Report]], str]] = {".json": results_json, ".csv": as_csv, ".md": as_markdown}
@@ -121,7 +125,7 @@ def as_plot(reports: Sequence[Report], suffix: str) -> bytes:
 
     rows, image = _rows(reports), io.BytesIO()
     figure = Figure(figsize=(11, 1.5 + 0.45 * len(rows)), layout="constrained")
-    figure.suptitle(_conditions(reports[0]), parse_math=False, fontsize="medium")
+    figure.suptitle(_conditions(reports), parse_math=False, fontsize="medium")
     for axes, phase in zip(figure.subplots(1, 2, sharey=True), ("prefill", "decode"), strict=True):
         middle, low, high = (
             [row[f"{phase}_{key}"] or 0 for row in rows] for key in ("tokens_per_s", "spread_min", "spread_max")

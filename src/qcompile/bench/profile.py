@@ -14,10 +14,10 @@ import numpy as np
 
 from qcompile.errors import GenerationError, InputError
 from qcompile.report import table
-from qcompile.runtime.compatibility import runnable_build
-from qcompile.runtime.instance import check_cache_fits, choose_threads
-from qcompile.runtime.manifest import ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_manifest
+from qcompile.runtime.instance import choose_threads
+from qcompile.runtime.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_manifest
 from qcompile.runtime.paging import pages_for
+from qcompile.runtime.placement import place
 
 _BETWEEN = "(between kernels)"
 
@@ -54,10 +54,14 @@ class Profile:
 def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int | None, steps: int) -> Profile:
     """A step that gives `rows` new tokens to each of `batch` sequences, which hold `depth` tokens already."""
     manifest = read_manifest(folder)
-    build, info, threads = runnable_build(folder, manifest), manifest.model, choose_threads(threads)
+    info, threads = manifest.model, choose_threads(threads)
     depth = max(0, min(256, info.longest_context - rows)) if depth is None else depth
     if depth + rows > info.longest_context:
         raise InputError(f"{depth} + {rows} tokens exceed this model's {info.longest_context}. Lower --depth or --rows")
+    if not manifest.builds[0].options.cpu:
+        remedy = "Use `qcompile bench`, or the GPU maker's profiler on `qcompile run`"
+        raise InputError(f"profile times CPU kernels, and {folder} has no build for {CPU_TARGET}. {remedy}")
+    build = place(folder, manifest, "cpu", batch * pages_for(depth + rows)).build
     with tempfile.TemporaryDirectory(prefix="qcompile-profile-") as scratch:
         recording = Path(scratch, "steps.ireeprof")
         _run_iree_tool(
@@ -79,7 +83,6 @@ def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int
 
 def _inputs(info: ModelInfo, rows: int, batch: int, depth: int, folder: Path) -> list[str]:
     pages = batch * pages_for(depth + rows)
-    check_cache_fits(info.caches, pages)
     arrays = [
         np.random.default_rng(0).integers(0, info.vocabulary, batch * rows),
         np.tile(np.arange(depth, depth + rows), batch),

@@ -11,12 +11,11 @@ from qcompile.bench.measure import measure
 from qcompile.bench.samples import RESULT_VERSION, Samples, figures, pooled
 from qcompile.bench.suite import FinishedResults
 from qcompile.bench.workload import Plan, Workload
-from qcompile.errors import require
+from qcompile.errors import InputError, require
 from qcompile.report import artifact_names
-from qcompile.runtime.compatibility import runnable_build
-from qcompile.runtime.instance import check_cache_fits
 from qcompile.runtime.manifest import MANIFEST, Manifest, read_manifest
 from qcompile.runtime.paging import pages_for
+from qcompile.runtime.placement import Placement, place
 
 Report = dict[str, Any]
 
@@ -42,26 +41,35 @@ class Session:
         names = artifact_names(artifacts)
         baselines: dict[str, Report] = {}
         reports = []
-        for name, folder, manifest, own in zip(names, artifacts, manifests, plans, strict=True):
+        for name, folder, manifest, (own, placement) in zip(names, artifacts, manifests, plans, strict=True):
             facts = {"artifact": str(folder), "precision": manifest.recipe.precision}
-            report = self._report(name, own, None) | facts | {"cpu_level": manifest.builds[0].options.cpu}
+            report = (
+                self._report(name, own, placement, None) | facts | {"cpu_level": placement.build.options.cpu or None}
+            )
             if self.baseline:
-                source = repr((manifest.source, [plan.requests for plan in own.values()]))
+                source = repr((manifest.source, placement.device, [plan.requests for plan in own.values()]))
                 if source not in baselines:
                     label = f"{Path(manifest.source.model).name} in transformers, {self.baseline}"
-                    baselines[source] = self._report(label, own, self.baseline) | {"precision": self.baseline}
+                    baselines[source] = self._report(label, own, placement, self.baseline) | {
+                        "precision": self.baseline
+                    }
                 report["baseline"] = baselines[source]
             reports.append(report)
         return reports
 
-    def _plans(self, folder: Path, manifest: Manifest) -> dict[str, Plan]:
-        runnable_build(folder, manifest)
+    def _plans(self, folder: Path, manifest: Manifest) -> tuple[dict[str, Plan], Placement]:
+        """All categories run on one device."""
         plans = {category: workload.plan(folder, manifest) for category, workload in self.workloads.items()}
-        check_cache_fits(manifest.model.caches, max(pages_for(plan.cache_tokens) for plan in plans.values()))
-        return plans
+        largest = max(plans.values(), key=lambda plan: plan.cache_tokens)
+        placement = place(folder, manifest, largest.device, pages_for(largest.cache_tokens))
+        if self.baseline and placement.build.options.target == "vulkan":
+            raise InputError("transformers does not run on Vulkan. Drop --baseline, or choose another --device")
+        return {name: dataclasses.replace(plan, device=placement.device) for name, plan in plans.items()}, placement
 
-    def _report(self, name: str, plans: Mapping[str, Plan], baseline: str | None) -> Report:
-        surroundings = {"hardware": machine.hardware(), "versions": machine.versions(*_baseline_packages(baseline))}
+    def _report(self, name: str, plans: Mapping[str, Plan], placement: Placement, baseline: str | None) -> Report:
+        hardware = machine.hardware() | {"gpu": placement.gpu and placement.gpu.model}
+        versions = machine.versions(*_baseline_packages(baseline))
+        surroundings = {"device": placement.device, "hardware": hardware, "versions": versions}
         samples = {
             category: self._samples(f"{name}: {category}" if category else name, plan, baseline, surroundings)
             for category, plan in plans.items()

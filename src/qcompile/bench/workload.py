@@ -29,6 +29,7 @@ class Plan:
     threads: int
     runs: int
     context: int
+    device: str | None
 
     @property
     def cache_tokens(self) -> int:
@@ -51,6 +52,7 @@ class Workload:
     prompts: Sequence[Entry] = ()
     """If there are none, the prompts are random tokens, and the answers greedy and of full length."""
     settings: dict[str, Any] = field(default_factory=dict)
+    device: str | None = None
 
     def plan(self, folder: Path, manifest: Manifest) -> Plan:
         longest = manifest.model.longest_context
@@ -69,7 +71,8 @@ class Workload:
             prompts = np.random.default_rng(self.seed).integers(0, manifest.model.vocabulary, shape).tolist()
             plain = {"max_new_tokens": self.new_tokens, "ignore_eos": True, "temperature": 0, "repetition_penalty": 1}
             requests = [(tokens, plain) for tokens in prompts]
-        return Plan(folder, requests, self.depth, min(self.batch, len(requests)), self.threads, self.runs, context)
+        batch = min(self.batch, len(requests))
+        return Plan(folder, requests, self.depth, batch, self.threads, self.runs, context, self.device)
 
     def _real(self, maker: JobMaker, entry: Entry) -> Request:
         settings = {"max_new_tokens": self.new_tokens, "seed": self.seed}

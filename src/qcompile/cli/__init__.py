@@ -8,6 +8,7 @@ import click
 from qcompile import __version__
 from qcompile.cli.bench import bench_command, profile_command
 from qcompile.cli.compile import compile_command, rebuild_command
+from qcompile.cli.devices import devices_command
 from qcompile.cli.evaluate import eval_command
 from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
@@ -52,6 +53,7 @@ class _Commands(click.Group):
         run_command,
         inspect_command,
         rebuild_command,
+        devices_command,
         eval_command,
         bench_command,
         profile_command,

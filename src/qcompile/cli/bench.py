@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 from qcompile.cli.compile import FILE, choice
 from qcompile.cli.destinations import check_destination, check_plot
-from qcompile.cli.run import threads_option
+from qcompile.cli.run import device_option, threads_option
 from qcompile.files import write_whole
 
 _TOKENS, _BATCH = click.IntRange(1, 2**24), click.IntRange(1, 256)
@@ -27,6 +27,7 @@ def _given(name: str) -> bool:
 @click.option("--depth", type=click.IntRange(0), metavar="N", default=0, help="Untimed tokens before the prompt.")
 @click.option("--batch", type=_BATCH, metavar="N", default=1, help="Sequences at once.")
 @threads_option
+@device_option
 @click.option("--runs", type=click.IntRange(1, 10_000), metavar="N", default=5, help="After one warm-up.")
 @click.option("--tag", metavar="TEXT", help="A label for the results.")
 @click.option("--prompts", type=FILE, metavar="FILE", help="Real prompts: JSONL with `text`, or one a line.")

@@ -33,6 +33,7 @@ def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) 
         logging.getLogger("qcompile").setLevel(logging.DEBUG)
 
 
+_TARGETS = "llvm-cpu, cuda or vulkan, or several with commas."
 FILE = click.Path(path_type=Path)
 PRECISION = choice("int4", "int8", "w8a8", "fp8", "nf4", "fp16", "bf16", "fp32")
 _build_options = options(
@@ -42,6 +43,7 @@ _build_options = options(
         default="host",
         help="A level (avx512-vnni, avx-vnni, avx2, arm-i8mm, arm-dotprod) or an LLVM CPU name.  [default: host]",
     ),
+    click.option("--target-arch", metavar="GPU", help="Such as sm_80, sm_90 or rdna3.  [default: any GPU]"),
     click.option("--kernels", type=choice("tuned", "reference"), help="reference is plain linalg.  [default: tuned]"),
     click.option("--iree-flag", "iree_flags", metavar="FLAG", multiple=True, help="For iree-compile. Repeatable."),
     click.option("--dump-executables", is_flag=True, help="Keep each kernel's source and assembly in ir/."),
@@ -68,7 +70,7 @@ _build_options = options(
 )
 @click.option("--activations", type=choice("fp8"), help="With fp8 weights, round their inputs to fp8 too.")
 @click.option("--kv-cache", type=choice("fp16", "int8", "fp8", "fp32"), help="[default: fp16; fp32 at that precision]")
-@click.option("--target", metavar="TARGET", default="llvm-cpu", show_default=True)
+@click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: llvm-cpu]")
 @_build_options
 @click.option("--revision", help="A branch, tag or commit of a hub model.")
 @click.option("--chat-template", type=FILE, metavar="FILE", help="Replaces the model's.")
@@ -81,11 +83,13 @@ def compile_command(model: str, **given: Any) -> None:
 
 @click.command("rebuild")
 @click.argument("artifact", type=click.Path(path_type=Path))
+@click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: the artifact's]")
 @_build_options
 def rebuild_command(artifact: Path, **given: Any) -> None:
-    """Make a new vmfb from ARTIFACT alone, for another CPU or IREE release."""
+    """Make a new vmfb from ARTIFACT alone, for another CPU, GPU or IREE release."""
     with compiler_needed():
+        from qcompile.compiler.build_options import BuildRequest
         from qcompile.compiler.driver import rebuild_artifact
 
-        rebuild_artifact(artifact, **given)
+        rebuild_artifact(artifact, BuildRequest(**given))
     click.echo(artifact)

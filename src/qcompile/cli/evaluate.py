@@ -6,7 +6,7 @@ import click
 
 from qcompile.cli.compile import FILE
 from qcompile.cli.destinations import check_plot
-from qcompile.cli.run import threads_option
+from qcompile.cli.run import device_option, threads_option
 from qcompile.errors import compiler_needed
 from qcompile.files import write_whole
 
@@ -18,6 +18,7 @@ from qcompile.files import write_whole
 @click.option("--layers", is_flag=True, help="Also rank the layers by the error that they add.")
 @click.option("--reference", metavar="MODEL", help="What to compare with.  [default: each artifact's source]")
 @threads_option
+@device_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or a list for several artifacts.")
 @click.option("--plot", type=FILE, metavar="FILE", help="Draw error against size as .png, .svg or .pdf.")
 def eval_command(
@@ -27,6 +28,7 @@ def eval_command(
     layers: bool,
     reference: str | None,
     threads: int | None,
+    device: str | None,
     as_json: bool,
     plot: Path | None,
 ) -> None:
@@ -39,7 +41,7 @@ def eval_command(
         from qcompile.evaluation import output
         from qcompile.evaluation.session import evaluate
 
-        reports = evaluate(artifacts, text, windows, reference, threads, layers)
+        reports = evaluate(artifacts, text, windows, reference, threads, device, layers)
     click.echo(report.results_json(reports) if as_json else output.as_text(reports) + "\n", nl=False)
     if plot:
         write_whole(plot, output.as_plot(reports, plot.suffix.lower()))

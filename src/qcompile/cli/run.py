@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from qcompile.runtime.model import Stream
 
 threads_option = click.option("--threads", type=int, metavar="N", help="[default: one per physical core]")
+device_option = click.option(
+    "--device", metavar="DEVICE", help="cpu, cuda, vulkan, or one such as cuda:1.  [default: the best one present]"
+)
 
 
 @click.command("run")
@@ -42,6 +45,7 @@ threads_option = click.option("--threads", type=int, metavar="N", help="[default
 @click.option("--context", type=int, help="Tokens of prompt and answer.  [default: the model's, at most 4096]")
 @click.option("--cache-tokens", type=int, help="The KV cache that --prompts share.  [default: the context]")
 @threads_option
+@device_option
 @click.option("--precision", type=PRECISION, help="If a model is given: what to compile it to.  [default: int4]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end, instead of streaming.")
 def run_command(
@@ -51,6 +55,7 @@ def run_command(
     context: int | None,
     cache_tokens: int | None,
     threads: int | None,
+    device: str | None,
     precision: str | None,
     as_json: bool,
     **settings: Any,
@@ -62,7 +67,7 @@ def run_command(
     from qcompile.runtime.settings import make_settings
 
     def load() -> Instance:
-        return Instance(_artifact(artifact_or_model, precision), threads, context, cache_tokens)
+        return Instance(_artifact(artifact_or_model, precision, device), threads, context, cache_tokens, device)
 
     # Bad input is reported before a compile, not after it.
     make_settings(settings)
@@ -109,14 +114,15 @@ def _answer_all(instance: Instance, entries: list[Entry], settings: dict[str, An
     click.echo(f"{tokens} new tokens at {tokens / (time.perf_counter() - start):.1f} tokens/s", err=True)
 
 
-def _artifact(name: str, precision: str | None) -> Path:
-    from qcompile.runtime.manifest import MANIFEST
+def _artifact(name: str, precision: str | None, device: str | None) -> Path:
+    from qcompile.runtime.manifest import CPU_TARGET, MANIFEST
+    from qcompile.runtime.placement import parse_device
 
     path = Path(name).expanduser()
     # A path under artifacts/ that does not exist is a mistyped artifact, although it looks like a hub id.
     is_artifact = (path / MANIFEST).exists() or any(path.glob("*.vmfb")) or path.parts[:1] == ("artifacts",)
     if not is_artifact or (path / "config.json").exists():
-        return qcompile.compile(name, precision)
+        return qcompile.compile(name, precision, CPU_TARGET if device is None else parse_device(device)[0])
     if precision:
         raise InputError(f"{name} is already compiled, so --precision does not apply. Drop it, or give the model")
     return path

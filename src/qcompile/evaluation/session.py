@@ -16,12 +16,11 @@ from qcompile.evaluation.scores import score
 from qcompile.progress import progress_bar
 from qcompile.prompt_file import Entry, read_documents
 from qcompile.report import artifact_names, sizes_of
-from qcompile.runtime.compatibility import runnable_build
-from qcompile.runtime.device import cache_bytes
 from qcompile.runtime.instance import Instance, choose_threads
 from qcompile.runtime.manifest import Manifest, read_manifest
 from qcompile.runtime.model import Model
-from qcompile.runtime.paging import PAGE_SIZE
+from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
+from qcompile.runtime.placement import place
 from qcompile.runtime.prompts import PromptEncoder
 from qcompile.windows import WINDOW_TOKENS, cut_windows, joined_text
 
@@ -57,12 +56,18 @@ def reference_of(manifest: Manifest, other: str | None = None) -> Reference:
 
 
 def evaluate(
-    artifacts: Sequence[Path], text: Path, count: int | None, other: str | None, threads: int | None, layers: bool
+    artifacts: Sequence[Path],
+    text: Path,
+    count: int | None,
+    other: str | None,
+    threads: int | None,
+    device: str | None,
+    layers: bool,
 ) -> list[Report]:
     threads, documents, plans = choose_threads(threads), read_documents(text), []
     for folder in artifacts:  # Whatever is wrong is said before the long work starts.
         manifest = read_manifest(folder)
-        runnable_build(folder, manifest)
+        place(folder, manifest, device)
         if layers and manifest.recipe.imported:
             raise InputError(f"{folder} was quantized elsewhere, so its layers have no originals here. Drop --layers")
         plans.append(
@@ -74,7 +79,10 @@ def evaluate(
         if manifest.recipe.imported and other is None:
             message = "%s is compared with its own quantized checkpoint. --reference MODEL names the original"
             logging.getLogger("qcompile").warning(message, name)
-        scores, sizes = score(windows, reference.logits(windows), _logits(folder, windows, threads)), sizes_of(manifest)
+        scores, sizes = (
+            score(windows, reference.logits(windows), _logits(folder, windows, threads, device)),
+            sizes_of(manifest),
+        )
         report = {
             "name": name,
             "artifact": str(folder),
@@ -95,8 +103,10 @@ def evaluate(
     return reports
 
 
-def _logits(folder: Path, windows: NDArray[np.int64], threads: int) -> Iterator[NDArray[np.float32]]:
-    model = Model(Instance(folder, threads, windows.shape[1], None))
+def _logits(
+    folder: Path, windows: NDArray[np.int64], threads: int, device: str | None
+) -> Iterator[NDArray[np.float32]]:
+    model = Model(Instance(folder, threads, windows.shape[1], None, device))
     with progress_bar("evaluate", len(windows), " windows") as bar:
         for window in windows:
             yield model.logits(window)

@@ -11,7 +11,6 @@ from qcompile.compiler.tools import try_tool
 from qcompile.errors import InputError
 from qcompile.runtime import host
 
-TARGETS = ("llvm-cpu",)
 _DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
 _STACK_FLAG = "--iree-llvmcpu-stack-allocation-limit=128kib"  # A worker's stack. A matmul uses up to 82 KiB.
 

@@ -1,0 +1,88 @@
+"""A GPU kernel: its threads, and flat arrays in device and in workgroup memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from qcompile.compiler.gpu.platforms import Platform
+from qcompile.compiler.mlir.builder import F32, INDEX, Code, Index, Type, Value, vector_of
+from qcompile.compiler.mlir.dispatch import Dispatch
+from qcompile.compiler.mlir.tensors import Shape, TensorType
+
+THREADS = 128
+"""With 16 KiB of workgroup memory, this is what every Vulkan device offers."""
+
+
+@dataclass(frozen=True)
+class Array:
+    """Its items are scalars, or vectors that one instruction moves."""
+
+    code: Code
+    name: str
+    type: str
+    item: Type
+    shape: Sequence[Index]
+    """Of the tensor that it holds."""
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.code.value(f"memref.load {self.name}[{self.code.index(index)}] : {self.type}", self.item)
+
+    def __setitem__(self, index: Index, value: Value | Sequence[Value]) -> None:
+        item = value if isinstance(value, Value) else vector_of(value)
+        self.code.emit(f"memref.store {item}, {self.name}[{self.code.index(index)}] : {self.type}")
+
+
+def widest_item(width: int) -> Type:
+    """For rows of that many floats."""
+    return F32 if width % 4 else F32 * 4
+
+
+class Kernel(Dispatch):
+    def __init__(self, name: str, platform: Platform, leading: Shape, threads: int = THREADS) -> None:
+        super().__init__(name, leading)
+        self.platform, self.threads = platform, threads
+        self.thread = self.code.value("gpu.thread_id x", INDEX)
+
+    def input_rows(self, *shape: int, item: Type = F32) -> Array:
+        tensor = self.add_operand(TensorType((*self.leading, *shape), item * 0))
+        return self._bind(tensor.name, [self.rows, *shape], item * 0, item)
+
+    def input(self, type: TensorType, item: Type | None = None, *, updated: bool = False) -> Array:
+        """`item` need not be the tensor's element: the kernel sees only its bytes."""
+        tensor, item = self.add_operand(type, updated=updated), item or type.element
+        sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in tensor.sizes]
+        return self._bind(tensor.name, sizes, type.element, item)
+
+    def output_rows(self, *shape: int, item: Type = F32) -> Array:
+        return self._bind(self.add_result(shape, item * 0), [self.rows, *shape], item * 0, item)
+
+    def _bind(self, binding: str, sizes: Sequence[Index], element: Type, item: Type) -> Array:
+        bits = math.prod(size for size in sizes if isinstance(size, int)) * element.bits
+        length = self.code.index(bits // (item.bits * (item.lanes or 1)))
+        for size in sizes:
+            length = length * size if isinstance(size, Value) else length
+        # IREE packs tensors into shared buffers. Unless the type has an offset, CUDA code silently ignores theirs.
+        # Vulkan refuses such a type if the offset is plainly zero, so it starts at a zero that IREE sees only later.
+        start = self.code.value("gpu.thread_id z", INDEX) * 64
+        type = f"memref<?x{item}, strided<[1], offset: ?>>"
+        return Array(self.code, self.subspan(binding, type, [length], start), type, item, sizes)
+
+    def shared(self, length: int, item: Type = F32) -> Array:
+        type = f"memref<{length}x{item}, #gpu.address_space<workgroup>>"
+        return Array(self.code, self.code.define(f"memref.alloc() : {type}"), type, item, [length])
+
+    def barrier(self) -> None:
+        self.code.emit("gpu.barrier")
+
+    def each(self, count: int) -> AbstractContextManager[Value]:
+        """Shares the numbers below `count` among the threads."""
+        return self.code.loop(self.thread, count, self.threads) if count > self.threads else self._first(count)
+
+    @contextmanager
+    def _first(self, count: int) -> Iterator[Value]:
+        with self.code.when(self.thread < count):
+            yield self.thread
+
+    def finish(self, *grid: Index) -> str:
+        return self.text(grid, f"workgroup_size = [{self.threads}, 1, 1]")

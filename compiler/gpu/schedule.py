@@ -1,0 +1,114 @@
+"""Replaces calls to reference functions with GPU kernels, once for each of the runtime's entry points.
+
+A Llama block is seven launches for few rows, and eight for many::
+
+    norm + q, k, v | rotary + cache write | attend | combine | o + residual | norm + gate, up | down + residual
+    norm | q, k, v | rotary + cache write | attend | o + residual | norm | gate, up | down + residual
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qcompile.compiler.fused import find_attention, find_chains, matmul_label
+from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, fills_words, store_kernel
+from qcompile.compiler.gpu.matmul import matmul_kernel, matvec_kernel, uses_tensor_cores
+from qcompile.compiler.gpu.platforms import Platform
+from qcompile.compiler.gpu.rows import choose_kernel, embedding_kernel, rms_norm_kernel
+from qcompile.compiler.linking import entry_point
+from qcompile.compiler.mlir.call_graph import LOOKUP, Call, CallGraph
+from qcompile.compiler.mlir.calls import FORWARD, append_text, functions, tensor_type
+from qcompile.runtime.manifest import DECODE_ENTRY_POINT, ENTRY_POINT, PREFILL_ENTRY_POINT
+
+_CHOOSE = "choose"
+
+
+@dataclass(frozen=True)
+class _Variant:
+    height: int
+    """The rows that a matvec takes at a time, or 0 for the tiled matmul."""
+    splits: int
+
+
+_VARIANTS = {DECODE_ENTRY_POINT: _Variant(1, 8), ENTRY_POINT: _Variant(4, 8), PREFILL_ENTRY_POINT: _Variant(0, 1)}
+
+
+def use_gpu_kernels(graph: CallGraph, platform: Platform) -> dict[str, CallGraph]:
+    """The calls behind each entry point."""
+    graphs = {name: graph.copy(f"{FORWARD}_{name}") for name in _VARIANTS}
+    for name, own in graphs.items():
+        _Scheduler(own, platform, _VARIANTS[name]).run()
+    if "paged_attention" in graphs[ENTRY_POINT].generated_ops():  # IREE's own code relies on the cache's true size.
+        del graphs[DECODE_ENTRY_POINT]
+    return graphs
+
+
+def add_greedy_choice(graphs: Mapping[str, CallGraph], platform: Platform) -> None:
+    """Replaces the module's entry point with these. Their last result is each row's most likely token."""
+    module, logits = graphs[ENTRY_POINT].module, tensor_type(graphs[ENTRY_POINT].function.type.results[0])
+    functions(module)[ENTRY_POINT].erase()
+    append_text(module, [choose_kernel(_CHOOSE, platform, logits.shape[:-1], logits.size(-1))])
+    for name, own in graphs.items():
+        choose, is_static = functions(module)[_CHOOSE], name == DECODE_ENTRY_POINT
+        append_text(module, [entry_point(name, own.function, choose, is_static=is_static)])
+
+
+class _Scheduler:
+    def __init__(self, graph: CallGraph, platform: Platform, variant: _Variant) -> None:
+        self.graph, self.platform, self.variant = graph, platform, variant
+        self.scheduled: set[Call] = set()
+
+    def run(self) -> None:
+        handlers = {
+            "embedding": self._embedding,
+            "rms_norm": self._norm,
+            "matmul": self._matmuls,
+            "paged_attention": self._attention,
+        }
+        for call in self.graph.calls():
+            if call.op.kind in handlers and call not in self.scheduled:
+                handlers[call.op.kind](call)
+        self.graph.remove_dead_calls()
+
+    def _embedding(self, call: Call) -> None:
+        arguments = (self.platform, call.op.operands[0].shape, call.op.matrix)
+        call.result.replace_all_uses_with(*self.graph.launch(LOOKUP, embedding_kernel, arguments, call.operands))
+
+    def _norm(self, call: Call) -> None:
+        if self.variant.height and all(user and user.op.kind == "matmul" for user in self.graph.users(call.result)):
+            return  # The matvec does it.
+        rows = call.op.operands[0]
+        arguments = (self.platform, rows.shape[:-1], rows.size(-1), call.op.number("epsilon"))
+        call.result.replace_all_uses_with(*self.graph.launch("rms_norm", rms_norm_kernel, arguments, call.operands))
+
+    def _matmuls(self, first: Call) -> None:
+        """One launch for all the matmuls that read the same activations."""
+        source, height = first.operands[0], self.variant.height
+        siblings = [user for user in self.graph.users(source) if user and user.op.kind == "matmul"]
+        self.scheduled.update(siblings)
+        chains, norm = find_chains(self.graph, siblings), self.graph.producer(source, "rms_norm")
+        outputs = tuple(chain.output for chain in chains)
+        arguments = (self.platform, first.op.operands[0].shape[:-1], outputs)
+        operands = [*(norm.operands if norm else [source]), *(each for chain in chains for each in chain.operands)]
+        if height:
+            label = matmul_label(f"{'norm_' if norm else ''}matvec{height}", outputs)
+            epsilon = norm.op.number("epsilon") if norm else None
+            results = self.graph.launch(label, matvec_kernel, (*arguments, height, epsilon), operands)
+        else:
+            label = matmul_label("mma" if uses_tensor_cores(self.platform, outputs) else "matmul", outputs)
+            results = self.graph.launch(label, matmul_kernel, arguments, operands)
+        for chain, result in zip(chains, results, strict=True):
+            chain.last.result.replace_all_uses_with(result)
+
+    def _attention(self, call: Call) -> None:
+        attention, splits = find_attention(self.graph, call), self.variant.splits
+        if attention is None or not fills_words(attention.heads.stored):
+            return
+        common, places = (self.platform, call.op.operands[0].shape[:-1], attention.heads), attention.places
+        arguments = (*common, call.op.number("scale"), attention.is_rotary)
+        cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands + places)
+        attention.write.result.replace_all_uses_with(cache)
+        label = "attend_split" if splits > 1 else "attend"
+        results = self.graph.launch(label, attend_kernel, (*common, splits), [queries, cache, *places])
+        if splits > 1:
+            results = self.graph.launch("combine", combine_kernel, (*common, splits), results)
+        call.result.replace_all_uses_with(*results)

@@ -1,0 +1,109 @@
+"""One dispatch on any target: an executable that IREE lowers as written, and the function that launches it."""
+
+from collections.abc import Sequence
+
+from qcompile.compiler.mlir.builder import INDEX, Code, Index, Type, Value
+from qcompile.compiler.mlir.tensors import Shape, Tensor, TensorType, function_text
+
+
+class Dispatch:
+    """Declare the operands in order, then the results, then write the body into `code`.
+
+    Every kernel works on rows. The first operand, and any other declared as rows, is a tensor whose leading
+    dimensions are `leading`; the kernel sees them as one dimension of size `rows`.
+    """
+
+    def __init__(self, name: str, leading: Shape) -> None:
+        self.name, self.leading = name, leading
+        self.code = Code()
+        self.host = Code()
+        """The launcher's body."""
+        self.rows = Value(self.code, "%rows", INDEX)
+        self._operands: list[Tensor] = []
+        self._results: list[TensorType | Tensor] = []
+        self._sizes: list[tuple[Value, Value]] = []
+
+    def add_operand(self, type: TensorType, *, updated: bool = False) -> Tensor:
+        """Its binding in the kernel has the same name. If `updated`, it is also a result, changed in place."""
+        self._operands.append(tensor := Tensor(self.host, f"%in{len(self._operands)}", type))
+        if updated:
+            self._results.append(tensor)
+        return tensor
+
+    def add_result(self, shape: Sequence[int], element: Type) -> str:
+        """Rows of that shape. Returns their binding."""
+        self._results.append(TensorType((*self.leading, *shape), element))
+        return f"%out{len(self._results) - 1}"
+
+    def pass_size(self, size: Value) -> Value:
+        """A number that the launcher knows, as the kernel sees it."""
+        self._sizes.append((size, Value(self.code, f"%size{len(self._sizes)}", INDEX)))
+        return self._sizes[-1][1]
+
+    def subspan(self, binding: str, type: str, sizes: Sequence[Index], start: Index = 0) -> str:
+        start = self.code.index(start)
+        return self.code.define(
+            f"stream.binding.subspan {binding}[{start}] : !stream.binding -> {type}{_dynamic(sizes)}"
+        )
+
+    def workgroup(self, axis: int) -> Value:
+        return self.code.value(f"stream.dispatch.workgroup.id[{axis}] : index", INDEX)
+
+    def host_rows(self) -> Value:
+        rows = self.host.index(1)
+        for size in self._leading_sizes():
+            rows *= size
+        return rows
+
+    def _leading_sizes(self) -> list[Index]:
+        return self._operands[0].sizes[: len(self.leading)]
+
+    def text(self, grid: Sequence[Index], translation: str = "") -> str:
+        """The executable, and a function of the kernel's name that launches that many workgroups of it."""
+        return self._executable(translation) + self._launcher([*grid, 1, 1][:3])
+
+    def _executable(self, translation: str) -> str:
+        arguments = [f"{operand}: !stream.binding" for operand in self._operands]
+        arguments += ["%rows: index", *(f"{size}: index" for _, size in self._sizes)]
+        arguments += [
+            f"%out{at}: !stream.binding" for at, result in enumerate(self._results) if isinstance(result, TensorType)
+        ]
+        return f"""
+stream.executable private @{self.name}_kernel {{
+  stream.executable.export public @{self.name} workgroups(%x: index, %y: index, %z: index) -> (index, index, index) {{
+    stream.return %x, %y, %z : index, index, index
+  }}
+  builtin.module {{
+    func.func @{self.name}({", ".join(arguments)}) attributes {{
+      translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {translation}>
+    }} {{
+{self.code}
+      return
+    }}
+  }}
+}}
+"""
+
+    def _launcher(self, grid: Sequence[Index]) -> str:
+        host, leading = self.host, self._leading_sizes()
+        sizes = [self.host_rows(), *(size for size, _ in self._sizes)]
+        operands = ", ".join(map(str, [*self._operands, *sizes]))
+        types = [f"{operand.type}{_dynamic(operand.sizes)}" for operand in self._operands]
+        types += ["index"] * len(sizes)
+        returned = [
+            f"{result}{_dynamic(result.sizes if isinstance(result, Tensor) else leading)}" for result in self._results
+        ]
+        host.emit(
+            f"%results:{len(returned)} = flow.dispatch @{self.name}_kernel::@{self.name}[{host.indices(grid)}]"
+            f"({operands}) : ({', '.join(types)}) -> ({', '.join(returned)})"
+        )
+        results = [
+            Tensor(host, f"%results#{at}", result.type if isinstance(result, Tensor) else result)
+            for at, result in enumerate(self._results)
+        ]
+        return function_text(self.name, self._operands, results)
+
+
+def _dynamic(sizes: Sequence[Index]) -> str:
+    dynamic = ", ".join(str(size) for size in sizes if isinstance(size, Value))
+    return f"{{{dynamic}}}" if dynamic else ""

@@ -1,0 +1,102 @@
+"""The GPUs that this machine has."""
+
+import ctypes
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import iree.runtime as rt
+
+from qcompile.errors import DeviceError
+
+_REMEDIES = {
+    "cuda": "Install NVIDIA's driver, and check it with nvidia-smi",
+    "vulkan": "Install the GPU's Vulkan driver and libvulkan, and check them with vulkaninfo",
+}
+_VULKAN_KINDS = {"discrete": 0, "integrated": 1, "virtual": 1}
+_DEVICE_LOCAL_HEAP = 1
+
+
+@dataclass(frozen=True)
+class Gpu:
+    target: str
+    index: int
+    model: str
+    memory_bytes: int
+    driver_id: int
+    rank: int = 0
+    """0 for a card, 1 for an integrated GPU, and 2 for a software device."""
+    architecture: str = ""
+    """On CUDA, such as sm_80."""
+    features: Mapping[str, bool] = field(default_factory=dict)
+    """On Vulkan: those that IREE reports on, by Vulkan's names."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.target}:{self.index}"
+
+    @property
+    def is_software(self) -> bool:
+        return self.rank == 2
+
+    def open(self) -> Any:
+        try:
+            return _open(self.target, self.driver_id)
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"cannot open {self.name} ({cause_of(error)}). {_REMEDIES[self.target]}") from error
+
+
+@cache
+def _open(target: str, driver_id: int) -> Any:
+    """A buffer does not keep its device alive, and freeing it after the device crashes. So none is ever closed."""
+    driver = rt.get_driver(target)
+    device = driver.create_device(driver_id)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, device)))
+    return device
+
+
+def cause_of(error: Exception) -> str:
+    """IREE's message, without its source line and its stack."""
+    return re.sub(r"^.*?\.\w+:\d+: ", "", str(error).partition("\n")[0])[:200]
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return re.search(r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_)?MEMORY", str(error)) is not None
+
+
+def is_unavailable(error: Exception) -> bool:
+    """A vmfb has asked the device for a feature, in vain."""
+    return "does not support any variant" in str(error)
+
+
+@cache
+def find_gpus(target: str) -> list[Gpu]:
+    """At least one, or the error says why there is none."""
+    try:
+        driver = rt.get_driver(target)
+        listed = [(each, driver.dump_device_info(each["device_id"])) for each in driver.query_available_devices()]
+    except (RuntimeError, ValueError) as error:
+        raise DeviceError(f"there is no {target} driver ({cause_of(error)}). {_REMEDIES[target]}") from error
+    if not listed:
+        raise DeviceError(f"the {target} driver finds no device. {_REMEDIES[target]}")
+    describe = _cuda_gpu if target == "cuda" else _vulkan_gpu
+    return [describe(index, each["device_id"], each["name"], details) for index, (each, details) in enumerate(listed)]
+
+
+def _cuda_gpu(index: int, driver_id: int, model: str, details: str) -> Gpu:
+    ((major, minor),) = re.findall(r"gpu-compute-capability: (\d+)\.(\d+)", details)
+    cuda, device, memory = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_size_t()
+    cuda.cuDeviceGet(ctypes.byref(device), index)
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+    return Gpu("cuda", index, model, memory.value, driver_id, architecture=f"sm_{major}{minor}")
+
+
+def _vulkan_gpu(index: int, driver_id: int, model: str, details: str) -> Gpu:
+    heaps = re.findall(r"size=(\d+) flags=(0x\w+)", details)
+    memory = max((int(size) for size, flags in heaps if int(flags, 16) & _DEVICE_LOCAL_HEAP), default=0)
+    (model,), (kind,) = (re.findall(rf"^{key}: (.*)", details, re.MULTILINE) for key in ("name", "type"))
+    rank = next((rank for word, rank in _VULKAN_KINDS.items() if kind.startswith(word)), 2)
+    features = {name: answer == "yes" for name, answer in re.findall(r"(\w+)=(yes|no)\b", details)}
+    return Gpu("vulkan", index, model, memory, driver_id, rank, features=features)

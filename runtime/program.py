@@ -1,0 +1,35 @@
+"""The compiled entry points, with their weights, on any device."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+
+from qcompile.runtime.manifest import PARAMETER_SCOPE
+
+ELEMENTS = {
+    "float16": rt.HalElementType.FLOAT_16,
+    "float32": rt.HalElementType.FLOAT_32,
+    "int8": rt.HalElementType.INT_8,
+    "int32": rt.HalElementType.INT_32,
+}
+
+
+class Program:
+    def __init__(self, device: Any, vmfb: bytes, weights: Path | None = None) -> None:
+        instance, parameters = rt.VmInstance(), rt.ParameterIndex()
+        if weights:
+            parameters.load(str(weights))
+        self._module = rt.VmModule.copy_buffer(instance, vmfb)
+        provider = rt.create_io_parameters_module(instance, parameters.create_provider(scope=PARAMETER_SCOPE))
+        self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, device), self._module])
+        self.functions = {name: self._module.lookup_function(name) for name in self._module.function_names}
+
+    def __call__(self, name: str, views: Sequence[Any], *results: int) -> list[Any]:
+        """The results at the given places, as buffer views."""
+        inputs, outputs = rt.VmVariantList(len(views)), rt.VmVariantList(len(views))
+        for view in views:
+            inputs.push_ref(view)
+        self._context.invoke(self.functions[name], inputs, outputs)
+        return [outputs.get_as_object(at % len(outputs), rt.HalBufferView) for at in results]

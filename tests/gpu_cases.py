@@ -1,0 +1,172 @@
+"""Each GPU kernel beside NumPy. A case writes a `Script`, and returns the kernels that it calls."""
+
+from functools import partial
+
+import numpy as np
+
+from gpu_runner import Script
+from kernel_harness import kernel_module
+from numpy_kernels import activate, as_stored, attention, random_weight, rms_norm, rotate
+from qcompile.compiler.backend import compile_vmfb
+from qcompile.compiler.fused import Heads, Output, Projection
+from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, store_kernel
+from qcompile.compiler.gpu.matmul import matmul_kernel, matvec_kernel, uses_tensor_cores
+from qcompile.compiler.gpu.rows import choose_kernel, embedding_kernel, rms_norm_kernel
+from qcompile.compiler.layout import PackedMatrix
+from qcompile.runtime.formats import WeightFormat
+from qcompile.runtime.paging import CacheShape, pages_for
+
+ROWS, EXACT, IN_F16 = (None,), 1e-5, 2e-3
+INT4, INT8, FP16 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int"), WeightFormat("fp16")
+NF4 = WeightFormat("nf4", 64, scale_type="e5m3")
+
+
+def normal(random, *shape):
+    return random.normal(size=shape).astype(np.float32)
+
+
+def plain(matrix):
+    return Output((Projection(matrix),))
+
+
+def tile_tolerance(platform, outputs):
+    return IN_F16 if uses_tensor_cores(platform, outputs) else EXACT
+
+
+def matrix_case(format, outputs, inputs, script, platform, random, scale=1.0):
+    matrix = PackedMatrix(format, outputs, inputs)
+    (packed, dense), own = random_weight(matrix, random, scale), [plain(matrix)]
+    rows, tokens = normal(random, 79, inputs), np.int32([0, 1, outputs - 1, 18, 39])
+    script.expect(script.call("lookup", tokens, packed), dense[tokens], 1e-6)
+    script.expect(script.call("matvec", rows[:6], packed), rows[:6] @ dense.T, EXACT)
+    script.expect(script.call("matmul", rows, packed), rows @ dense.T, tile_tolerance(platform, own))
+    if inputs < 1000:
+        identity = np.eye(inputs, dtype=np.float32)
+        script.expect(script.call("matmul", identity, packed), dense.T, tile_tolerance(platform, own))
+    return [
+        embedding_kernel("lookup", platform, ROWS, matrix),
+        matvec_kernel("matvec", platform, ROWS, own, 4 if format in (INT4, FP16) else 1, None),
+        matmul_kernel("matmul", platform, ROWS, own),
+    ]
+
+
+def siblings_case(script, platform, random):
+    matrices = [PackedMatrix(*each, 200) for each in ((INT4, 100), (INT8, 24), (FP16, 70))]
+    packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
+    outputs, rows = list(map(plain, matrices)), normal(random, 5, 200)
+    for name, tolerance in (("matvec", EXACT), ("matmul", tile_tolerance(platform, outputs))):
+        for found, weights in zip(script.call(name, rows, *packed, results=3), dense, strict=True):
+            script.expect(found, rows @ weights.T, tolerance)
+    return [matvec_kernel("matvec", platform, ROWS, outputs, 1, None), matmul_kernel("matmul", platform, ROWS, outputs)]
+
+
+def mlp_case(activation, width, height, script, platform, random):
+    """norm, gate and up with biases, the activation | down with the residual"""
+    matrices = [PackedMatrix(INT4, 136, width), PackedMatrix(INT8, 136, width), PackedMatrix(INT4, width, 136)]
+    (gate_packed, gate), (up_packed, up), (down_packed, down) = (random_weight(each, random) for each in matrices)
+    gated = [Output(tuple(Projection(each, has_bias=True) for each in matrices[:2]), activation)]
+    last = [Output((Projection(matrices[2]),), has_residual=True)]
+    rows, weight, biases = normal(random, 11, width), normal(random, width), normal(random, 2, 136)
+    normed = rms_norm(rows, weight, 0.1)
+    expected = (activate(activation, normed @ gate.T + biases[0]) * (normed @ up.T + biases[1])) @ down.T + rows * 100
+    if height:
+        hidden = script.call("gated", rows, weight, gate_packed, up_packed, *biases)
+        kernels = [
+            matvec_kernel("gated", platform, ROWS, gated, height, 0.1),
+            matvec_kernel("down", platform, ROWS, last, height, None),
+        ]
+    else:
+        hidden = script.call("gated", script.call("norm", rows, weight), gate_packed, up_packed, *biases)
+        kernels = [
+            rms_norm_kernel("norm", platform, ROWS, width, 0.1),
+            matmul_kernel("gated", platform, ROWS, gated),
+            matmul_kernel("down", platform, ROWS, last),
+        ]
+    tolerance = EXACT if height else tile_tolerance(platform, gated)
+    script.expect(script.call("down", hidden, down_packed, rows * 100), expected, tolerance)
+    return kernels
+
+
+def choice_case(vocabulary, script, platform, random):
+    logits = normal(random, 8, vocabulary)
+    logits[0, [vocabulary - 1, 600, 90]], logits[1], logits[2, -1] = 9, -1e30, 9
+    expected = logits.argmax(-1)
+    logits[3, 0], logits[4, -1], logits[5, 77], expected[3:6] = np.nan, np.inf, -np.inf, -1
+    script.expect(script.call("choose", logits), expected, 0)
+    return [choose_kernel("choose", platform, ROWS, vocabulary)]
+
+
+def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
+    """Sequences on scattered pages: all rows at once, and then each one's last row again, in two splits."""
+    scale, format, count = 2 * heads.size**-0.5, heads.stored.format, sum(lengths)
+    sequences = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+    pages = len(lengths) * pages_for(max(lengths))
+    table = random.permutation(pages).astype(np.int32).reshape(len(lengths), -1)
+    query, key, value = (normal(random, count, each, heads.size) for each in (heads.queries, heads.kv, heads.kv))
+    angles = random.uniform(0, 6, (count, heads.size)).astype(np.float32)
+    cos, sin = np.cos(angles), np.sin(angles)
+    turned = rotate(query, cos, sin), as_stored(rotate(key, cos, sin), format), as_stored(value, format)
+    expected = np.concatenate(
+        [attention(*(each[sequences == at] for each in turned), scale) for at in range(len(lengths))]
+    )
+
+    def store(cache, rows):
+        places = positions[rows], sequences[rows], table
+        operands = (each[rows].reshape(len(rows), -1) for each in (query, key, value, cos, sin))
+        cache, queries = script.call("store", *operands, cache, *places, results=2)
+        return queries, cache, *places
+
+    # Memory that no row has written may hold anything.
+    empty = np.full(heads.stored.dimensions(pages), -1 if heads.stored.is_quantized else np.nan, heads.stored.dtype)
+    stored, last, tolerance = (
+        store(empty, np.arange(count)),
+        np.cumsum(lengths) - 1,
+        EXACT if format == "fp32" else 1e-3,
+    )
+    script.expect(script.call("attend", *stored), expected, tolerance)
+    script.expect(script.call("combine", script.call("split", *store(stored[1], last))), expected[last], tolerance)
+    return [
+        store_kernel("store", platform, ROWS, heads, scale, True),
+        attend_kernel("attend", platform, ROWS, heads, 1),
+        attend_kernel("split", platform, ROWS, heads, 2),
+        combine_kernel("combine", platform, ROWS, heads, 2),
+    ]
+
+
+_FORMATS = [
+    WeightFormat("int4", 32, "float"),
+    WeightFormat("int4", 24, "none", "bf16"),
+    WeightFormat("int8", 128, "float"),
+    WeightFormat.per_row("w8a8", 200),
+    WeightFormat.per_row("fp8", 200),
+    NF4,
+    WeightFormat("bf16"),
+    WeightFormat("fp32"),
+]
+_HEADS = [
+    Heads(6, CacheShape(2, 64, "fp16")),
+    Heads(1, CacheShape(1, 160, "fp16")),
+    Heads(8, CacheShape(1, 22, "fp32")),
+    Heads(4, CacheShape(2, 20, "int8")),
+    Heads(2, CacheShape(1, 64, "fp8")),
+]
+CASES = {
+    **{f"{each.precision} 40 x 4096": partial(matrix_case, each, 40, 4096) for each in (INT4, INT8, FP16)},
+    **{f"{each.precision} 100 x 203": partial(matrix_case, each, 100, 203) for each in (INT4, FP16)},
+    **{f"{each} 100 x 200": partial(matrix_case, each, 100, 200) for each in _FORMATS},
+    "subnormal scales": partial(matrix_case, INT8, 40, 64, scale=2**-9),
+    "siblings": siblings_case,
+    "mlp for one row": partial(mlp_case, "silu", 200, 1),
+    "mlp for few rows": partial(mlp_case, "gelu_tanh", 202, 4),
+    "mlp for many rows": partial(mlp_case, "silu", 200, 0),
+    **{f"choice among {each}": partial(choice_case, each) for each in (1000, 32001)},
+    **{f"attention {each.size} wide in {each.stored.format}": partial(attention_case, each) for each in _HEADS},
+}
+
+
+def compile_case(name, target):
+    """Its vmfb and its script."""
+    script = Script()
+    kernels = CASES[name](script, target.platform, np.random.default_rng(0))
+    return compile_vmfb(kernel_module(kernels), target.iree_flags, None)[0], script
