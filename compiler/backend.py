@@ -64,7 +64,9 @@ def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tup
         outputs = [f"-o={vmfb}", f"--iree-scheduling-dump-statistics-file={statistics}"]
         outputs += ["--iree-scheduling-dump-statistics-format=csv"]
         outputs += [
-            f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in ("sources", "intermediates") if dump_to
+            f"--iree-hal-dump-executable-{kind}-to={dump_to}"
+            for kind in ("sources", "intermediates", "binaries")
+            if dump_to
         ]
         run_tool("iree-compile", source, flags, outputs)
         return vmfb.read_bytes(), _dispatches(statistics.read_text(encoding="utf-8"))

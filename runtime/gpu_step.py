@@ -35,14 +35,12 @@ class GpuStep:
     def __init__(
         self, device: Any, vmfb: Path, weights: Path, caches: Sequence[CacheShape], pages: int, context: int
     ) -> None:
-        self.memory = GpuMemory(device)
+        self._memory = GpuMemory(device)
         self._program = Program(device, vmfb.read_bytes(), weights)
         self._context, self._inputs = [context], [_Input() for _ in range(6)]
-        buffers = [(self.memory.allocate(cache_bytes([cache], pages)), cache) for cache in caches]
-        self._caches, self._first_pages = (
-            [rt.HalBufferView(buffer, cache.dimensions(count), ELEMENTS[cache.dtype]) for buffer, cache in buffers]
-            for count in (pages, 1)
-        )
+        self._pages = pages
+        self._caches = [(self._memory.allocate(cache_bytes([cache], pages)), cache) for cache in caches]
+        """Buffers, since a view does not keep its device alive, and freeing it after the device would crash."""
 
     def __call__(self, *inputs: ArrayLike) -> NDArray[np.float32]:
         logits: NDArray[np.float32] = self._run(inputs, _LOGITS)[0]
@@ -56,21 +54,21 @@ class GpuStep:
     def _run(self, inputs: Sequence[ArrayLike], result: int) -> NDArray[Any]:
         arrays = [np.ascontiguousarray(each, np.int32) for each in (*inputs, self._context)]
         self._upload(arrays)
-        rows = len(arrays[0])
-        if rows == 1 and DECODE_ENTRY_POINT in self._program.functions:
-            name, shapes, caches = DECODE_ENTRY_POINT, [(1,) * each.ndim for each in arrays], self._first_pages
-        else:
-            is_many = rows > MOST_MATVEC_ROWS and PREFILL_ENTRY_POINT in self._program.functions
-            name, shapes, caches = (
-                PREFILL_ENTRY_POINT if is_many else ENTRY_POINT,
-                [each.shape for each in arrays],
-                self._caches,
-            )
+        name = self._entry_point(rows=len(arrays[0]))
+        is_static = name == DECODE_ENTRY_POINT
         views = [
-            rt.HalBufferView(each.buffer, shape, ELEMENTS["int32"])
-            for each, shape in zip(self._inputs, shapes, strict=True)
+            rt.HalBufferView(each.buffer, (1,) * array.ndim if is_static else array.shape, ELEMENTS["int32"])
+            for each, array in zip(self._inputs, arrays, strict=True)
         ]
-        return self.memory.read(*self._program(name, [*views, *caches], result))
+        views += [
+            rt.HalBufferView(buffer, cache.dimensions(1 if is_static else self._pages), ELEMENTS[cache.dtype])
+            for buffer, cache in self._caches
+        ]
+        return self._memory.read(*self._program(name, views, result))
+
+    def _entry_point(self, rows: int) -> str:
+        best = DECODE_ENTRY_POINT if rows == 1 else PREFILL_ENTRY_POINT if rows > MOST_MATVEC_ROWS else ENTRY_POINT
+        return best if best in self._program.functions else ENTRY_POINT
 
     def _upload(self, arrays: Sequence[NDArray[np.int32]]) -> None:
         pairs = zip(self._inputs, arrays, strict=True)
@@ -80,8 +78,8 @@ class GpuStep:
         for each, array in changed:
             each.content = None  # An interrupted copy leaves it unknown.
             if each.buffer is None or each.buffer.byte_length() < array.nbytes:
-                each.buffer = self.memory.allocate(2 * array.nbytes)
+                each.buffer = self._memory.allocate(2 * array.nbytes)
         if changed:
-            self.memory.write([(each.buffer, array) for each, array in changed])
+            self._memory.write([(each.buffer, array) for each, array in changed])
         for each, array in changed:
             each.content = array.copy()

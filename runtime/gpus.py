@@ -43,18 +43,9 @@ class Gpu:
 
     def open(self) -> Any:
         try:
-            return _open(self.target, self.driver_id)
+            return rt.get_driver(self.target).create_device(self.driver_id)
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"cannot open {self.name} ({cause_of(error)}). {_REMEDIES[self.target]}") from error
-
-
-@cache
-def _open(target: str, driver_id: int) -> Any:
-    """A buffer does not keep its device alive, and freeing it after the device crashes. So none is ever closed."""
-    driver = rt.get_driver(target)
-    device = driver.create_device(driver_id)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, device)))
-    return device
 
 
 def cause_of(error: Exception) -> str:
