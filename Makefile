@@ -9,10 +9,10 @@ demo: install
 install: .venv/installed
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-all: install
-	$(BIN)/pytest --numprocesses 2 -m ""
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ""
 
 lint: install
 	$(BIN)/ruff check .

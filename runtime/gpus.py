@@ -12,7 +12,7 @@ import iree.runtime as rt
 from qcompile.errors import DeviceError
 
 _REMEDIES = {
-    "cuda": "Install NVIDIA's driver, and check it with nvidia-smi",
+    "cuda": "Install NVIDIA's driver, with its libcuda.so, and check it with nvidia-smi",
     "vulkan": "Install the GPU's Vulkan driver and libvulkan, and check them with vulkaninfo",
 }
 _VULKAN_KINDS = {"discrete": 0, "integrated": 1, "virtual": 1}
@@ -53,15 +53,6 @@ def cause_of(error: Exception) -> str:
     return re.sub(r"^.*?\.\w+:\d+: ", "", str(error).partition("\n")[0])[:200]
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return re.search(r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_)?MEMORY", str(error)) is not None
-
-
-def is_unavailable(error: Exception) -> bool:
-    """A vmfb has asked the device for a feature, in vain."""
-    return "does not support any variant" in str(error)
-
-
 @cache
 def find_gpus(target: str) -> list[Gpu]:
     """At least one, or the error says why there is none."""
@@ -78,7 +69,7 @@ def find_gpus(target: str) -> list[Gpu]:
 
 def _cuda_gpu(index: int, driver_id: int, model: str, details: str) -> Gpu:
     ((major, minor),) = re.findall(r"gpu-compute-capability: (\d+)\.(\d+)", details)
-    cuda, device, memory = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_size_t()
+    cuda, device, memory = ctypes.CDLL("libcuda.so"), ctypes.c_int(), ctypes.c_size_t()
     cuda.cuDeviceGet(ctypes.byref(device), index)
     cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
     return Gpu("cuda", index, model, memory.value, driver_id, architecture=f"sm_{major}{minor}")

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qcompile.errors import ArtifactError, DeviceError, InputError
+from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime import host
 from qcompile.runtime.cpu_step import CpuStep
 from qcompile.runtime.engine import Engine
 from qcompile.runtime.gpu_step import GpuStep
-from qcompile.runtime.gpus import cause_of, is_out_of_memory, is_unavailable
+from qcompile.runtime.gpus import cause_of
 from qcompile.runtime.jobs import Generation, Scoring
 from qcompile.runtime.manifest import Manifest, read_manifest
 from qcompile.runtime.paging import pages_for
-from qcompile.runtime.placement import memory_needed, place
+from qcompile.runtime.placement import device_failure, place
 from qcompile.runtime.prompts import Prompt, PromptEncoder
 from qcompile.runtime.settings import make_settings
 
@@ -96,16 +96,7 @@ class Instance:
         try:
             return GpuStep(gpu.open(), *model) if gpu else CpuStep(self.threads, *model)
         except (RuntimeError, ValueError, IndexError) as error:
-            if gpu and is_out_of_memory(error):
-                remedy = "Close the other programs that use it, or choose a smaller context"
-                needed = memory_needed(manifest, build, pages)
-                raise DeviceError(f"{needed}, and {gpu.name} has less than that free. {remedy}") from error
-            if (
-                gpu
-                and (unreported := sorted(set(build.vulkan_features) - gpu.features.keys()))
-                and is_unavailable(error)
-            ):
-                lacking = f"{gpu.name} ({gpu.model}) lacks Vulkan's {' or '.join(unreported)}"
-                raise DeviceError(f"{lacking}. Update its driver, or use another device") from error
+            if gpu and (failure := device_failure(error, manifest, self.placement, pages)):
+                raise failure from error
             remedy = manifest.compile_command(folder)
             raise ArtifactError(f"IREE cannot load {folder} ({cause_of(error)}). Run `{remedy}`") from error

@@ -12,7 +12,7 @@ import psutil
 
 from qcompile.errors import ArtifactError, DeviceError, InputError, QcompileError
 from qcompile.runtime import host
-from qcompile.runtime.gpus import Gpu, find_gpus
+from qcompile.runtime.gpus import Gpu, cause_of, find_gpus
 from qcompile.runtime.manifest import (
     CHAT_TEMPLATE,
     CPU_TARGET,
@@ -131,11 +131,27 @@ def _check(folder: Path, manifest: Manifest, placement: Placement, pages: int) -
     if (weights := manifest.files[build.weights]) + cache > gpu.memory_bytes:
         remedy = smaller if weights < gpu.memory_bytes else "Choose a lower precision, or another device"
         raise DeviceError(
-            f"{memory_needed(manifest, build, pages)}, and {name} has {gpu.memory_bytes / 1e9:.2f} GB. {remedy}"
+            f"{_memory_needed(manifest, build, pages)}, and {name} has {gpu.memory_bytes / 1e9:.2f} GB. {remedy}"
         )
 
 
-def memory_needed(manifest: Manifest, build: Build, pages: int) -> str:
+def device_failure(error: Exception, manifest: Manifest, placement: Placement, pages: int) -> DeviceError | None:
+    """For what only loading shows, if IREE's error is the GPU's fault."""
+    build, gpu, text = placement.build, placement.gpu, str(error)
+    assert gpu
+    name, update = f"{gpu.name} ({gpu.model})", "Update its driver, or use another device"
+    if re.search(r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_)?MEMORY", text):
+        remedy = "Close the other programs that use it, or choose a smaller context"
+        return DeviceError(f"{_memory_needed(manifest, build, pages)}, and {name} has less than that free. {remedy}")
+    unreported = [feature for feature in build.vulkan_features if feature not in gpu.features]
+    if "does not support any variant" in text and unreported:
+        return DeviceError(f"{name} lacks Vulkan's {' or '.join(unreported)}. {update}")
+    if "hal.executable.create" in text:
+        return DeviceError(f"{name} cannot load the kernels ({cause_of(error)}). {update}")
+    return None
+
+
+def _memory_needed(manifest: Manifest, build: Build, pages: int) -> str:
     weights, cache = manifest.files[build.weights], cache_bytes(manifest.model.caches, pages)
     return (
         f"the model needs {(weights + cache) / 1e9:.2f} GB, of which {cache / 1e9:.2f} GB "

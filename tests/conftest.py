@@ -1,15 +1,21 @@
+import contextlib
 import hashlib
+import os
 import pickle
 import shutil
 
 import hypothesis
 import pytest
 from click.testing import CliRunner
+from filelock import FileLock
 
+import cuda_emulator
 import qcompile
 from qcompile.cli import main
 from qcompile.compiler import backend
 from qcompile.files import write_whole
+from qcompile.runtime.gpus import find_gpus
+from qcompile.runtime.manifest import compute_capability
 from tiny import PROSE, save_llama, save_sentencepiece
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -24,8 +30,9 @@ def quick_builds(tmp_path_factory, worker_id):
 
     def remembered(source, flags, dump_to):
         kept = shared / hashlib.sha256(repr((source, flags)).encode()).hexdigest()
-        if dump_to or not kept.is_file():
-            write_whole(kept, pickle.dumps(compile_vmfb(source, flags, dump_to)))
+        with FileLock(kept.with_suffix(".lock")):
+            if dump_to or not kept.is_file():
+                write_whole(kept, pickle.dumps(compile_vmfb(source, flags, dump_to)))
         return pickle.loads(kept.read_bytes())
 
     with pytest.MonkeyPatch.context() as patches:
@@ -57,6 +64,39 @@ def tiny_artifact(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tiny_artifact):
     return qcompile.load(tiny_artifact)
+
+
+@pytest.fixture(scope="session")
+def gpu_of(tmp_path_factory):
+    """Finds a target's GPU, or skips the test: in CI, that is a failure. Without an NVIDIA card, CUDA is emulated."""
+    try:
+        find_gpus("cuda")
+    except qcompile.DeviceError:
+        with contextlib.suppress(FileNotFoundError):  # It needs a C compiler.
+            cuda_emulator.install(tmp_path_factory.mktemp("cuda"))
+
+    def find(target):
+        try:
+            return min(find_gpus(target), key=lambda gpu: gpu.rank)
+        except qcompile.DeviceError as error:
+            (pytest.fail if os.environ.get("QCOMPILE_TEST_NEEDS_GPUS") else pytest.skip)(str(error))
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def cuda_arch(gpu_of):
+    """With tensor cores, unless this machine's card is older."""
+    with contextlib.suppress(qcompile.DeviceError):
+        return min("sm_80", find_gpus("cuda")[0].architecture, key=compute_capability)
+    return "sm_80"
+
+
+@pytest.fixture(scope="session")
+def gpu_artifact(tiny_model, cuda_arch, tmp_path_factory):
+    """The default recipe, for all three targets."""
+    folder = tmp_path_factory.mktemp("artifacts") / "everywhere"
+    return qcompile.compile(tiny_model, target="llvm-cpu,cuda,vulkan", target_arch=cuda_arch, output=folder)
 
 
 @pytest.fixture

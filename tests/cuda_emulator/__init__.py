@@ -1,0 +1,24 @@
+"""A stand-in for NVIDIA's driver, on which IREE's CUDA runtime runs our PTX. It says nothing about speed.
+
+`driver.c` is the driver's API, `ptx.py` translates each module to C, and `threads.h` runs a grid. A load or store
+that is misaligned or outside its allocation aborts, and so does a barrier that only some threads reach.
+"""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+_HERE = Path(__file__).parent
+
+
+def install(folder):
+    """Builds the driver in `folder`. This process and its children then find one sm_80 card with 2 GiB."""
+    library, flags = folder / "libcuda.so", ["-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so"]
+    subprocess.run(["cc", *flags, _HERE / "driver.c", "-o", library], check=True)
+    ctypes.CDLL(library)
+    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    os.environ["PTX_TRANSLATOR"] = shlex.join([sys.executable, "-S", str(_HERE / "ptx.py")])
+    os.environ["PTX_FOLDER"] = str(folder)
