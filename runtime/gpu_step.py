@@ -40,7 +40,7 @@ class GpuStep:
         self._context, self._inputs = [context], [_Input() for _ in range(6)]
         self._pages = pages
         self._caches = [(self._memory.allocate(cache_bytes([cache], pages)), cache) for cache in caches]
-        """Buffers, since a view does not keep its device alive, and freeing it after the device would crash."""
+        """Buffers and not views, since only those keep their device alive while Python exits."""
 
     def __call__(self, *inputs: ArrayLike) -> NDArray[np.float32]:
         logits: NDArray[np.float32] = self._run(inputs, _LOGITS)[0]

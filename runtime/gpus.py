@@ -43,9 +43,15 @@ class Gpu:
 
     def open(self) -> Any:
         try:
-            return rt.get_driver(self.target).create_device(self.driver_id)
+            return _open(self.target, self.driver_id)
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"cannot open {self.name} ({cause_of(error)}). {_REMEDIES[self.target]}") from error
+
+
+@cache
+def _open(target: str, driver_id: int) -> Any:
+    """It stays open until exit: a buffer view does not keep its device alive, and freeing it later would crash."""
+    return rt.get_driver(target).create_device(driver_id)
 
 
 def cause_of(error: Exception) -> str:

@@ -165,8 +165,8 @@ CASES = {
 }
 
 
-def compile_case(name, target):
+def compile_case(name, target, dump_to=None):
     """Its vmfb and its script."""
     script = Script()
     kernels = CASES[name](script, target.platform, np.random.default_rng(0))
-    return compile_vmfb(kernel_module(kernels), target.iree_flags, None)[0], script
+    return compile_vmfb(kernel_module(kernels), target.iree_flags, dump_to)[0], script

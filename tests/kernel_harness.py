@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -35,6 +36,15 @@ def kernel_module(texts):
         for function in functions(module).values():
             del function.attributes["sym_visibility"]
         return str(module)
+
+
+def validate_spirv(folder):
+    """With Khronos' validator, where it is installed. Lavapipe accepts modules that other drivers need not."""
+    modules = list(folder.rglob("*.spv"))
+    assert modules
+    if shutil.which("spirv-val") or os.environ.get("QCOMPILE_TEST_NEEDS_GPUS"):
+        for path in modules:
+            subprocess.run(["spirv-val", "--target-env", "vulkan1.3", path], check=True)
 
 
 class Kernels:

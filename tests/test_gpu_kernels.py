@@ -4,6 +4,7 @@ import pytest
 
 from gpu_cases import CASES, compile_case
 from gpu_runner import run_script
+from kernel_harness import validate_spirv
 from qcompile.compiler.gpu.targets import ANY_GPU, GpuTarget
 
 ON_CUDA = ("x 4096", "int4 100 x 203", "mlp", "among 1000", "64 wide")
@@ -21,7 +22,9 @@ def cases():
 
 
 @pytest.mark.parametrize(("target", "has_tensor_cores", "name"), list(cases()))
-def test_kernel(gpu_of, cuda_arch, target, has_tensor_cores, name):
-    vmfb, script = compile_case(name, GpuTarget(target, cuda_arch if has_tensor_cores else ANY_GPU[target]))
+def test_kernel(gpu_of, cuda_arch, tmp_path, target, has_tensor_cores, name):
+    vmfb, script = compile_case(name, GpuTarget(target, cuda_arch if has_tensor_cores else ANY_GPU[target]), tmp_path)
+    if target == "vulkan":
+        validate_spirv(tmp_path)
     assert script.checks
     run_script(gpu_of(target).open(), vmfb, script)

@@ -16,8 +16,11 @@ _KNOWN_TO_IREE = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89)
 
 _MEMORY_FLAGS = ("--iree-stream-resource-memory-model=discrete", f"--iree-stream-resource-max-allocation-size={2**30}")
 _SMALL_TYPES = "Float16", "Int16", "Int8", "StorageBuffer16BitAccess", "StorageBuffer8BitAccess"
-_SPIRV_FEATURES = ",".join(["spirv:v1.6", *(f"cap:{each}" for each in ("Shader", *_SMALL_TYPES))])
-"""IREE's own code, on the reference path, uses small types. A vmfb asks a device only for those that it uses."""
+_SPIRV_FEATURES = ",".join(["spirv:v1.3", *(f"cap:{each}" for each in ("Shader", *_SMALL_TYPES))])
+"""IREE's own code, on the reference path, uses small types. A vmfb asks a device only for those that it uses.
+
+Given a later version, MLIR writes that version's constructs into modules that it marks as 1.0, which is invalid.
+"""
 
 _SPIRV_CAPABILITIES = re.compile(rb"\x03\x02\x23\x07.{16}((?:\x11\x00\x02\x00.{4})+)", re.DOTALL)
 """A module's magic number, the rest of its header, and then its `OpCapability` instructions."""
