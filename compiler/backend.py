@@ -12,9 +12,12 @@ from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.cpu.schedule import use_tuned_kernels
 from qcompile.compiler.cpu.targets import CPU_LEVELS
-from qcompile.compiler.gpu.schedule import add_greedy_choice, use_gpu_kernels
+from qcompile.compiler.gpu.schedule import add_greedy_choice, use_gpu_kernels, use_tiled_kernels
 from qcompile.compiler.gpu.targets import GpuTarget, vulkan_features
 from qcompile.compiler.mlir.call_graph import CallGraph
+from qcompile.compiler.mlir.calls import EDITED, updated_results
+from qcompile.compiler.mlir.text import located_text
+from qcompile.compiler.stages import Stages
 from qcompile.compiler.tools import run_tool
 from qcompile.runtime.manifest import ENTRY_POINT, PREFILL_ENTRY_POINT, Build, BuildOptions
 
@@ -30,20 +33,24 @@ IREE_FLAGS = (
 )
 
 
-def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path) -> list[Build]:
+def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path, stages: Stages) -> list[Build]:
     """Where there are several, each one's files have its target in their names."""
-    return [_build(linalg, each, folder, f".{each.target}" if len(builds) > 1 else "") for each in builds]
+    suffixes = [f".{each.target}" if len(builds) > 1 else "" for each in builds]
+    return [_build(linalg, each, folder, suffix, stages) for each, suffix in zip(builds, suffixes, strict=True)]
 
 
-def _build(linalg: str, options: BuildOptions, folder: Path, suffix: str) -> Build:
+def _build(linalg: str, options: BuildOptions, folder: Path, suffix: str, stages: Stages) -> Build:
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(linalg)
         graphs, notes = (_for_cpu if options.cpu else _for_gpu)(CallGraph(module), options)
         entry_point, graph = next(iter(graphs.items()))
         kernels = graph.matrix_readers(), dict(graph.launches()), dict(graph.generated_ops())
+        if edited := sum(count for kind, count in graph.generated_ops().items() if kind.startswith(EDITED)):
+            notes.append(f"{edited} ops with an edited body are compiled as written, without the tuned kernels")
         prefill = dict(graphs[PREFILL_ENTRY_POINT].launches()) if PREFILL_ENTRY_POINT in graphs else {}
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
-        compiled = str(module)
+        compiled = located_text(module)
+    stages.dump(f"compiled{suffix}.mlir", lambda: compiled)
     vmfb, compiled_ir = f"model{suffix}.vmfb", f"ir/compiled{suffix}.mlir"
     (folder / compiled_ir).write_text(compiled, encoding="utf-8")
 
@@ -51,6 +58,8 @@ def _build(linalg: str, options: BuildOptions, folder: Path, suffix: str) -> Bui
     overridden = {flag.partition("=")[0] for flag in options.iree_flags}
     defaults = [flag for flag in (*target.iree_flags, *IREE_FLAGS) if flag.partition("=")[0] not in overridden]
     dump_to = folder / EXECUTABLES / suffix.removeprefix(".") if options.dump_executables else None
+    phases = stages.next_dump(f"iree{suffix}")
+    defaults += [f"--dump-compilation-phases-to={phases}"] if phases else []
     code, dispatches = compile_vmfb(compiled, [*defaults, *options.iree_flags], dump_to)
     (folder / vmfb).write_bytes(code)
     features = vulkan_features(code) if options.target == "vulkan" else []
@@ -90,7 +99,7 @@ def _for_cpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGra
         )
     elif options.kernels == "tuned":
         use_tuned_kernels(graph, INSTRUCTION_SETS[options.cpu])
-        if missed := list(graph.matrix_readers().values()).count("reference"):
+        if missed := graph.generated_ops()["matmul"]:
             need = f"tuned kernels need a group size that is a multiple of {TUNED_GROUP_STEP}"
             notes.append(f"{missed} layers use the much slower reference path: {need}")
     return {ENTRY_POINT: graph}, notes
@@ -98,8 +107,12 @@ def _for_cpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGra
 
 def _for_gpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGraph], list[str]]:
     platform = GpuTarget(options.target, options.architecture).platform
-    graphs = use_gpu_kernels(graph, platform) if options.kernels == "tuned" else {ENTRY_POINT: graph}
-    add_greedy_choice(graphs, platform)
+    graphs, has_caches = {ENTRY_POINT: graph}, any(each is not None for each in updated_results(graph.function))
+    if has_caches:
+        graphs = use_gpu_kernels(graph, platform) if options.kernels == "tuned" else graphs
+        add_greedy_choice(graphs, platform)
+    elif options.kernels == "tuned":
+        use_tiled_kernels(graph, platform)
     if options.kernels == "tuned" and (missed := graphs[ENTRY_POINT].generated_ops()["paged_attention"]):
         need = "the tuned kernels need a head whose cached keys fill whole 32-bit words"
         return graphs, [f"on {options.target}, {missed} attention layers use the much slower reference path: {need}"]

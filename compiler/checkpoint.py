@@ -1,8 +1,9 @@
 """Reads a checkpoint's tensors one at a time, from safetensors or from PyTorch's `.bin` files."""
 
+import hashlib
 import pickle
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,8 +18,10 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 class Checkpoint:
     """A file is mapped only while one of its tensors is alive, so memory follows the largest tensor."""
 
-    def __init__(self, shards: list[Path]) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
+    def __init__(self, shards: list[Path], held: Mapping[str, torch.Tensor] | None = None) -> None:
+        self.held = held or {}
+        """The tensors of a model in memory, which have the model's own names and shapes."""
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self.held.items()}
         self._shards: dict[str, Path] = {}
         self._unmapped: dict[Path, dict[str, torch.Tensor]] = {}
         for shard in shards:
@@ -32,6 +35,8 @@ class Checkpoint:
             self._shards |= dict.fromkeys(shapes, shard)
 
     def read_any(self, name: str) -> torch.Tensor:
+        if name in self.held:
+            return self.held[name].cpu()
         shard = self._shards[name]
         with _reading(shard):
             if shard.suffix == ".safetensors":
@@ -55,9 +60,6 @@ class Checkpoint:
                 "Use the config that belongs to these weights"
             )
 
-    def equal(self, first: str, second: str) -> bool:
-        return first == second or torch.equal(self.read(first), self.read(second))
-
     def _load_bin(self, shard: Path) -> dict[str, torch.Tensor]:
         if shard in self._unmapped:
             return self._unmapped[shard]
@@ -72,8 +74,15 @@ class Checkpoint:
         return tensors
 
 
+def digest_of(text: str, tensors: Iterable[torch.Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for tensor in tensors:
+        digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def finite(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if not all(map(torch.isfinite, torch.aminmax(tensor))):
+    if tensor.numel() and tensor.is_floating_point() and not all(map(torch.isfinite, torch.aminmax(tensor))):
         raise ModelError(f"{name} contains NaN or infinity. The checkpoint is damaged: use another copy")
     return tensor
 

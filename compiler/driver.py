@@ -1,72 +1,120 @@
 """Decides whether an artifact must be made, and puts it in place. A cache hit imports no torch."""
 
+from __future__ import annotations
+
 import logging
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from qcompile.compiler import store
 from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.imports.schemes import read_scheme
-from qcompile.compiler.job import Job, Stages
+from qcompile.compiler.job import Job
 from qcompile.compiler.options import RecipeOptions, compiler_versions, make_recipe
 from qcompile.compiler.source import ModelSource, locate
+from qcompile.compiler.stages import Stages, Stopped
 from qcompile.errors import ArtifactError, InputError
 from qcompile.files import read_json_object
 from qcompile.report import summary
-from qcompile.runtime.manifest import IR_FILES, BuildOptions, file_sizes, is_artifact, read_manifest
+from qcompile.runtime.manifest import IR_FILES, LINALG_BYTECODE, BuildOptions, file_sizes, is_artifact, read_manifest
+
+if TYPE_CHECKING:
+    from qcompile.compiler.language.in_memory import ObjectModel
 
 _log = logging.getLogger("qcompile")
 
 
 def find_model(model: str | os.PathLike[str], revision: str | None) -> ModelSource:
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(f"the model must be a hub id, a folder or an alias, not {type(model).__name__}")
     if is_artifact(Path(model)):
         raise InputError(f"{model} is already an artifact. Use `qcompile run` or `qcompile rebuild` on it")
     return locate(model if isinstance(model, str) else Path(model), revision)
 
 
+def source_of(model: Any, tokenizer: Any, revision: str | None) -> ModelSource | ObjectModel:
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise InputError("a tokenizer goes with a model in memory. Drop it: a folder or a hub model has its own")
+        return find_model(model, revision)
+    if revision:
+        raise InputError("a revision applies to hub models, and this one is in memory. Drop it")
+    from qcompile.compiler.language.in_memory import ObjectModel
+
+    return ObjectModel(model, tokenizer)
+
+
 def ensure_artifact(
-    model: ModelSource, options: RecipeOptions, builds: list[BuildOptions], name: Callable[[Job], Path], force: bool
+    model: ModelSource | ObjectModel,
+    options: RecipeOptions,
+    builds: list[BuildOptions],
+    name: Callable[[Job], Path],
+    force: bool,
+    stages: Stages,
 ) -> Path:
-    """`name` gives the artifact's folder."""
+    """`name` gives the artifact's folder. If the stages stop early, the result is the file of the last one's IR."""
 
     def plan(source_folder: Path | None) -> tuple[Job, Path]:
         scheme = read_scheme(read_json_object(source_folder / "config.json")) if source_folder else None
-        recipe = make_recipe(options, scheme)
-        job = Job(model, scheme, recipe, builds, options.chat_template, options.calibration, compiler_versions())
+        recipe, versions = make_recipe(options, scheme), compiler_versions()
+        job = Job(model, scheme, recipe, builds, options.chat_template, options.calibration, versions, options.lora)
         store.check_replaceable(name(job))
         return job, name(job)
 
-    (job, output), stages = plan(model.at_hand()), Stages()
+    def build(folder: Path, work: Path) -> None:
+        _compile(job, source_folder, folder, work, stages)
+
+    job, output = plan(model.at_hand())
+    force = force or bool(stages.dumps or stages.stop_after)
     if force or not is_artifact(output) or job.difference_from(output):
         with stages("fetch"):
             source_folder = model.fetch()  # A wrong name is reported at once, and leaves nothing behind.
         job, output = plan(source_folder)  # Its config may show only now that it is already quantized.
-        with store.locked(folder := output.resolve()):
-            # Judged again under the lock: another process may just have made the same artifact.
-            if not is_artifact(folder):
-                _compile(job, source_folder, folder, stages)
-            elif reason := "--force was given" if force else job.difference_from(folder):
-                _log.info("rebuilding %s: %s", output, reason)
-                _compile(job, source_folder, folder, stages)
-    _report(output, stages)
+        if stages.stop_after:
+            stages.dumps = stages.dumps or output.resolve().with_name(f"{output.resolve().name}.stages")
+            return _until_stopped(build)
+        put_in_place(output, job.difference_from, force, build)
+    report(output, stages)
     return output
 
 
-def _compile(job: Job, source_folder: Path, folder: Path, stages: Stages) -> None:
+def _compile(job: Job, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     with stages("import"):
         from qcompile.compiler.pipeline import run_pipeline
-    with store.lasting_work(folder) as work, store.staged(folder) as staging:
-        run_pipeline(job, source_folder, staging, work, stages)
+    run_pipeline(job, source_folder, folder, work, stages)
 
 
-def rebuild_artifact(artifact: Path, request: BuildRequest) -> None:
-    """New vmfbs from the artifact's linalg IR."""
+def _until_stopped(build: Callable[[Path, Path], None]) -> Path:
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
+        try:
+            build(Path(scratch), Path(scratch, "work"))
+        except Stopped as stop:
+            return stop.path
+    raise AssertionError("no stage stopped")
+
+
+def put_in_place(
+    output: Path, difference: Callable[[Path], str | None], force: bool, build: Callable[[Path, Path], None]
+) -> None:
+    """`build` fills its first folder, and may keep work in its second. It runs unless `difference` finds none."""
+    store.check_replaceable(output)
+    with store.locked(folder := output.resolve()):
+        # Judged under the lock: another process may just have made the same artifact.
+        if is_artifact(folder):
+            if not (reason := "--force was given" if force else difference(folder)):
+                return
+            _log.info("rebuilding %s: %s", output, reason)
+        with store.lasting_work(folder) as work, store.staged(folder) as staging:
+            build(staging, work)
+
+
+def rebuild_artifact(artifact: Path, request: BuildRequest, edited: Path | None = None) -> None:
+    """New vmfbs from the artifact's linalg IR, or from an edited copy, which then takes its place."""
     from qcompile.compiler.backend import EXECUTABLES, build_vmfbs
+    from qcompile.compiler.edited import checked_ir
 
     folder, stages = artifact.resolve(), Stages()
     read_manifest(artifact)  # No lock file appears beside something that is not an artifact.
@@ -74,18 +122,25 @@ def rebuild_artifact(artifact: Path, request: BuildRequest) -> None:
         manifest = read_manifest(folder)
         options = request.after(manifest.build_options).options()
         replaced = (EXECUTABLES, *(name for old in manifest.builds for name in (old.vmfb, old.compiled_ir)))
+        replaced += (IR_FILES["linalg"], LINALG_BYTECODE) if edited else ()
         kept = [name for name in manifest.files if not name.startswith(replaced)]
-        if damage := manifest.damage(folder, kept):
+        if damage := manifest.damage(folder, [*kept, LINALG_BYTECODE]):
             raise ArtifactError(f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`")
         with store.staged(folder) as staging:
             for name in kept:
                 store.carry_over(name, folder, staging)
-            builds = build_vmfbs((folder / IR_FILES["linalg"]).read_text(encoding="utf-8"), options, staging)
-            msgspec.structs.replace(manifest, builds=builds, files=file_sizes(staging)).write(staging)
-    _report(artifact, stages)
+            if edited:
+                original = (folder / LINALG_BYTECODE).read_bytes()
+                text, bytecode = checked_ir(edited, original, for_gpu=any(not each.cpu for each in options))
+                (staging / IR_FILES["linalg"]).write_text(text, encoding="utf-8")
+                (staging / LINALG_BYTECODE).write_bytes(bytecode)
+            builds = build_vmfbs((staging / IR_FILES["linalg"]).read_text(encoding="utf-8"), options, staging, stages)
+            changes = {"builds": builds, "files": file_sizes(staging), "is_edited": manifest.is_edited or bool(edited)}
+            msgspec.structs.replace(manifest, **changes).write(staging)
+    report(artifact, stages)
 
 
-def _report(folder: Path, stages: Stages) -> None:
+def report(folder: Path, stages: Stages) -> None:
     manifest = read_manifest(folder)
     if "build" in stages.seconds:
         _log.info("%s", summary(manifest, stages.seconds))

@@ -19,7 +19,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Output:
-    """One result: a projection, or `activation(first) * second` of two; then a residual, if it has one."""
+    """One result: a projection with any activation, or `activation(first) * second` of two; then any residual."""
 
     projections: tuple[Projection, ...]
     activation: str | None = None
@@ -50,6 +50,9 @@ class Chain:
 def find_chains(graph: CallGraph, matmuls: Sequence[Call]) -> list[Chain]:
     """For matmuls that read the same activations."""
     chains = list(_gated(graph, [_biased(graph, matmul) for matmul in matmuls]))
+    for chain in chains:
+        if not chain.output.activation and (activation := graph.only_user(chain.last.result, "activation")):
+            chain.output, chain.last = replace(chain.output, activation=activation.op.text("function")), activation
     if len(chains) == 1:  # With several results, the residual could depend on one of the others.
         _add_residual(graph, chains[0])
     return chains
@@ -85,7 +88,11 @@ def _add_residual(graph: CallGraph, chain: Chain) -> None:
 def matmul_label(kind: str, outputs: Sequence[Output]) -> str:
     """Such as matmul_int4_576x1536x1536_silu_quantize: the inputs, each matrix's outputs, and what follows."""
     matrices = [projection.matrix for output in outputs for projection in output.projections]
-    words = [kind, *dict.fromkeys(matrix.format.precision for matrix in matrices)]
+    words = [
+        kind,
+        *(["experts"] if matrices[0].experts else []),
+        *dict.fromkeys(matrix.format.precision for matrix in matrices),
+    ]
     words.append("x".join(map(str, [matrices[0].inputs, *(matrix.outputs for matrix in matrices)])))
     extras = (
         word
@@ -99,6 +106,8 @@ def matmul_label(kind: str, outputs: Sequence[Output]) -> str:
 class Heads:
     queries: int
     stored: CacheShape
+    window: int = 0
+    softcap: float = 0.0
 
     @property
     def kv(self) -> int:
@@ -124,26 +133,40 @@ class Attention:
 
     heads: Heads
     write: Call
-    is_rotary: bool
+    rotary: int
+    """How many of each head's channels are rotated."""
     operands: list[Any]
-    """query, key, value, [cos, sin,] cache"""
+    """query, key, value, [cos, sin,] cache, and where the keys go: positions, sequences, page table"""
     places: list[Any]
-    """positions, sequences, page table"""
+    """What the queries see: positions, sequences, page table, [bias]"""
+    bias_type: TensorType | None
+
+    def hand_on(self, cache: Any) -> None:
+        """A cache of a fixed size is attention's own, and nothing else reads it."""
+        if cache.type == self.write.result.type:
+            self.write.result.replace_all_uses_with(cache)
 
     @property
     def store_label(self) -> str:
-        return "rotary_cache_write" if self.is_rotary else "cache_write"
+        return "rotary_cache_write" if self.rotary else "cache_write"
 
 
 def find_attention(graph: CallGraph, call: Call) -> Attention | None:
-    query, written, *places = call.operands
+    (query, written, *places), op = call.operands, call.op
     write = graph.producer(written, "cache_write")
     if write is None:
         return None
-    cache, key, value = write.operands[:3]
-    heads = Heads(call.op.operands[0].size(-1) // call.op.cache.head_size, call.op.cache)
-    angles = []
+    cache, key, value, *destination = write.operands
+    heads = Heads(
+        op.operands[0].size(-1) // op.cache.head_size, op.cache, int(op.number("window")), op.number("softcap")
+    )
+    angles, rotary = [], 0
     turned_query, turned_key = (graph.producer(each, "rotary") for each in (query, key))
     if turned_query and turned_key and turned_query.operands[1:] == turned_key.operands[1:]:
-        (query, *angles), key = turned_query.operands, turned_key.operands[0]
-    return Attention(heads, write, bool(angles), [query, key, value, *angles, cache], places)
+        (query, *angles), key, rotary = (
+            turned_query.operands,
+            turned_key.operands[0],
+            turned_key.op.operands[1].size(-1),
+        )
+    operands = [query, key, value, *angles, cache, *destination]
+    return Attention(heads, write, rotary, operands, places, op.operands[5] if places[3:] else None)

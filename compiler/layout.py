@@ -3,6 +3,8 @@
 A matrix of N outputs by K inputs is cut into *panels* of 16 rows, one row per vector lane, so that a kernel
 needs no horizontal sums. N is padded with zeros to a multiple of 64, and K to a multiple of the group.
 
+The matrices of a mixture of experts follow each other, each padded on its own.
+
 A float matrix is `[panels, K, 16]` in its own type.
 
 A quantized matrix is `[panels, groups, record]` in little-endian 32-bit words. One record holds:
@@ -70,9 +72,12 @@ class PackedMatrix:
     format: WeightFormat
     outputs: int
     inputs: int
+    experts: int = 0
+    """If it is a stack of that many, of which each row of activations takes one."""
 
     @property
     def panels(self) -> int:
+        """Of one expert."""
         return ceil_div(self.outputs, ROW_PADDING) * ROW_PADDING // PANEL
 
     @property
@@ -98,9 +103,10 @@ class PackedMatrix:
 
     @property
     def type(self) -> TensorType:
+        panels = self.panels * (self.experts or 1)
         if self.format.is_quantized:
-            return TensorType((self.panels, self.groups, self.record_words), I32)
-        return TensorType((self.panels, self.inputs, PANEL), FLOAT_ELEMENTS[self.format.precision])
+            return TensorType((panels, self.groups, self.record_words), I32)
+        return TensorType((panels, self.inputs, PANEL), FLOAT_ELEMENTS[self.format.precision])
 
     @property
     def bytes(self) -> int:

@@ -2,38 +2,92 @@
 
 import io
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from iree.compiler import ir
 
-from qcompile.compiler.mlir.calls import FORWARD, Operation, append_text, functions, parameter_names, tensor_type
+from qcompile.compiler.mlir.calls import (
+    Operation,
+    append_text,
+    functions,
+    parameter_names,
+    tensor_type,
+    updated_results,
+)
 from qcompile.compiler.mlir.tensors import TensorType
+from qcompile.compiler.mlir.text import located_text, place_of
 from qcompile.compiler.reference import reference_function
-from qcompile.runtime.manifest import ENTRY_POINT, PARAMETER_SCOPE
+from qcompile.errors import CompileError
+from qcompile.runtime.manifest import ENTRY_POINT, FORWARD, PARAMETER_SCOPE
 
 
 def link_reference(linalg: str) -> tuple[str, bytes]:
     """Give each custom op its reference body, and add the entry point. Returns text and bytecode."""
     with ir.Context(), ir.Location.unknown():
-        module = ir.Module.parse(linalg)
+        try:
+            module = ir.Module.parse(linalg)
+        except ir.MLIRError as error:
+            first = error.error_diagnostics[0]
+            raise CompileError(
+                f"IREE rejects an op{place_of(first.location)}: {first.message}. Write it with other ops"
+            ) from error
         declared = functions(module)
         forward = declared.pop(FORWARD)
         forward.attributes["sym_visibility"] = ir.StringAttr.get("private")
-        bodies = [reference_function(name, Operation.of(function)) for name, function in declared.items()]
+        operations = {name: Operation.of(function) for name, function in declared.items()}
+        operations |= _unshare_destinations(forward, operations)
+        bodies = [reference_function(name, op) for name, op in operations.items()]
         for function in declared.values():
             function.erase()
         append_text(module, [*bodies, entry_point(ENTRY_POINT, forward)])
-        module.operation.verify()
-        bytecode = io.BytesIO()
-        module.operation.write_bytecode(bytecode)
-        return str(module), bytecode.getvalue()
+        return verified(module)
+
+
+def _unshare_destinations(forward: Any, operations: Mapping[str, Operation]) -> dict[str, Operation]:
+    """Gives each op that writes in place a copy of its own, except of an argument. Returns the functions that copy.
+
+    IREE merges equal tensors, such as two of zeros, and then lets two such ops write into the same memory.
+    """
+    names: dict[TensorType, str] = {}
+    for op in [each.operation for each in forward.regions[0].blocks[0].operations]:
+        for at in _destinations(op, operations):
+            type = op.operands[at].type
+            callee = {
+                "callee": ir.FlatSymbolRefAttr.get(names.setdefault(tensor_type(type), f"copy{len(names)}_unshared"))
+            }
+            call = ir.Operation.create(
+                "func.call", [type], [op.operands[at]], callee, loc=op.location, ip=ir.InsertionPoint(op)
+            )
+            op.operands[at] = call.result
+    return {name: Operation({"kind": "unshared"}, (type,)) for type, name in names.items()}
+
+
+def _destinations(op: Any, operations: Mapping[str, Operation]) -> list[int]:
+    places = []
+    if op.name == "func.call" and operations[op.attributes["callee"].value].kind == "cache_write":
+        places = [0]
+    elif op.name.startswith("tm_tensor."):
+        places = list(range(len(op.operands)))[-len(op.results) :]
+    elif op.name == "tensor.insert_slice":  # A concatenation fills a new tensor, and needs no copy.
+        maker = getattr(op.operands[1].owner, "name", "")
+        places = [] if maker in ("tensor.empty", "linalg.fill", "tensor.insert_slice") else [1]
+    return [at for at in places if not isinstance(op.operands[at].owner, ir.Block) and op.operands[at].type.rank]
+
+
+def verified(module: Any) -> tuple[str, bytes]:
+    """Its text and its bytecode."""
+    module.operation.verify()
+    bytecode = io.BytesIO()
+    module.operation.write_bytecode(bytecode)
+    return located_text(module), bytecode.getvalue()
 
 
 def entry_point(name: str, forward: Any, choose: Any = None, *, is_static: bool = False) -> str:
-    """Loads the weights and calls `forward`, whose last arguments are also its last results: the caches.
+    """Loads the weights and calls `forward`.
 
-    Those are marked as their results' storage, so that they are updated in place. What `choose` makes of the logits
-    is one more result. If `is_static`, every size that may vary is 1.
+    The caches are marked as their results' storage, so that they are updated in place. What `choose` makes of the
+    logits is one more result. If `is_static`, every size that may vary is 1.
     """
 
     def exposed(type: Any) -> TensorType:
@@ -42,10 +96,11 @@ def entry_point(name: str, forward: Any, choose: Any = None, *, is_static: bool 
 
     inputs, results = forward.type.inputs, list(forward.type.results)
     globals_, body, arguments = {}, [], []
-    for at, (parameter, type) in enumerate(zip(parameter_names(forward), inputs, strict=True)):
+    for at, (parameter, result, type) in enumerate(
+        zip(parameter_names(forward), updated_results(forward), inputs, strict=True)
+    ):
         if parameter is None:
-            result = at - len(inputs) + len(results)
-            storage = f" {{iree.abi.output = {result} : index}}" if result > 0 else ""
+            storage = f" {{iree.abi.output = {result} : index}}" if result is not None else ""
             arguments.append(f"%given{at}: {exposed(type)}{storage}")
             body.append(f"%in{at} = tensor.cast %given{at} : {exposed(type)} to {type}")
         else:

@@ -3,47 +3,94 @@
 Custom ops leave as calls to declared functions, and each weight matrix as one packed argument.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from torch.export import ExportedProgram
-from torch_mlir import fx, ir
+from torch.fx import Graph, Node
+from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 from torch_mlir.passmanager import PassManager
 
 from qcompile.compiler import ops
+from qcompile.compiler.decomposition import decompose
 from qcompile.compiler.layout import PackedMatrix
-from qcompile.compiler.mlir.calls import FORWARD, OP_ATTRIBUTE, PARAMETER_ATTRIBUTE, Setting, dictionary_text
+from qcompile.compiler.mlir.calls import OP_ATTRIBUTE, PARAMETER_ATTRIBUTE, RESULT_ATTRIBUTE, Setting, dictionary_text
+from qcompile.compiler.mlir.text import located_text, place_of
+from qcompile.compiler.nodes import MODULE_PATH, STORED_NAME, UPDATED_BY, origin, source_line
 from qcompile.compiler.tools import run_tool
-from qcompile.errors import CompileError
+from qcompile.errors import CompileError, first_line
+from qcompile.runtime.manifest import FORWARD
 from qcompile.shape_libs import LIBRARY
 
+_WITH_LOCATIONS = ["--mlir-print-debuginfo", "--mlir-print-local-scope"]
 QUANTIZED_MATMUL = "quant.matmul_rhs_group_quant"
 _WEIGHT_OPS = {
     op.name().replace("::", "."): kind
-    for kind, group in (("matmul", ops.MATMULS), ("embedding", ops.EMBEDDINGS))
+    for kind, group in (("matmul", (*ops.MATMULS, ops.expert_matmul)), ("embedding", ops.EMBEDDINGS))
     for op in group
 }
 
 
-def import_program(program: ExportedProgram, stored_name: Callable[[str], str]) -> Any:
+class _Locations(ContextCache):  # type: ignore[misc]
+    """An op's location is its module, and the line that called it."""
+
+    node: Node
+    """The one that is being imported."""
+
+    def get_node_location(self, node: Node) -> Any:
+        self.node, line = node, source_line(node)
+        place = ir.Location.file(Path(line[0]).name, line[1], 0, context=self._c) if line else None
+        return ir.Location.name(node.meta.get(MODULE_PATH) or "", place, context=self._c)
+
+
+def _new_context() -> Any:
+    context = ir.Context()
+    torch_dialect.register_dialect(context)
+    return context
+
+
+def _marks(argument: Node) -> Any:
+    marks = {}
+    if STORED_NAME in argument.meta:
+        marks[PARAMETER_ATTRIBUTE] = ir.StringAttr.get(argument.meta[STORED_NAME])
+    if UPDATED_BY in argument.meta:
+        marks[RESULT_ATTRIBUTE] = ir.IntegerAttr.get(ir.IndexType.get(), argument.meta[UPDATED_BY])
+    return ir.DictAttr.get(marks)
+
+
+def import_graph(graph: Graph) -> Any:
     """The raw torch IR. Every tensor of the model is an argument, marked with its name in the weights file.
 
     The quantized matmul's result has no shape or dtype yet: those come from the shape library.
     """
-    program = program.run_decompositions(fx.get_decomposition_table())
-    module = fx.stateless_fx_import(program.graph_module, model_name=FORWARD)
+    context = _new_context()
+
+    def is_known(node: Node) -> bool:
+        return bool(context.is_registered_operation(f"torch.{str(node.target).removesuffix('.default')}"))
+
+    decompose(graph, is_known)
+    importer = FxImporter(context=context)
+    importer._cc = locations = _Locations(context, py_attr_tracker=importer._py_attr_tracker)
+    try:
+        importer.import_stateless_graph(graph, func_name=FORWARD)
+    except Exception as error:  # The importer raises errors of several kinds.
+        raise CompileError(
+            f"cannot lower {origin(locations.node)}: {first_line(error)}. Write it with other ops"
+        ) from error
+    module = importer.module
     function = module.body.operations[0]
-    with module.context, ir.Location.unknown():
-        targets = (spec.target for spec in program.graph_signature.input_specs)
-        marks = [{PARAMETER_ATTRIBUTE: ir.StringAttr.get(stored_name(name))} if name else {} for name in targets]
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(mark) for mark in marks])
+    with context, ir.Location.unknown():
+        arguments = (node for node in graph.nodes if node.op == "placeholder")
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(list(map(_marks, arguments)))
         # torch.export has checked the broadcasts, so torch-mlir need not check them again at run time.
         function.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
         for op in _custom_ops(function):
             name = _name(op).removeprefix("torch.")
+            if not name.startswith(("quant.", "qcompile.")):
+                raise CompileError(f"torch-mlir cannot lower {name}{place_of(op.location)}. Write it with other ops")
             op.attributes["name"] = ir.StringAttr.get(name)
             if name == QUANTIZED_MATMUL:
                 _forget_type(op)
@@ -53,7 +100,7 @@ def import_program(program: ExportedProgram, stored_name: Callable[[str], str]) 
 def _forget_type(op: Any) -> None:
     result = op.results[0]
     with ir.InsertionPoint.after(op):
-        cast = ir.Operation.create("torch.tensor_static_info_cast", [result.type], [result])
+        cast = ir.Operation.create("torch.tensor_static_info_cast", [result.type], [result], loc=op.location)
     result.replace_all_uses_except(cast.result, cast)
     result.set_type(ir.Type.parse("!torch.vtensor"))
 
@@ -63,13 +110,11 @@ def lower_to_torch_backend(module: Any, library: Path | None = LIBRARY) -> str:
     legal = sorted({_name(op) for op in _custom_ops(module.body.operations[0])})
     options = f"backend-legal-ops={','.join(legal)}" + (f' extra-library="{library}"' if library else "")
     pipeline = f"builtin.module(torch-function-to-torch-backend-pipeline{{{options}}})"
-    return run_tool("torch-mlir-opt", str(module), [f"--pass-pipeline={pipeline}"])
+    return run_tool("torch-mlir-opt", located_text(module), [f"--pass-pipeline={pipeline}", *_WITH_LOCATIONS])
 
 
 def lower_to_linalg(torch_ir: str, matrices: Mapping[str, PackedMatrix]) -> str:
-    context = ir.Context()
-    torch_dialect.register_dialect(context)
-    with context, ir.Location.unknown():
+    with _new_context(), ir.Location.unknown():
         module = ir.Module.parse(torch_ir)
         function = module.body.operations[0]
         declared: dict[str, str] = {}
@@ -78,8 +123,15 @@ def lower_to_linalg(torch_ir: str, matrices: Mapping[str, PackedMatrix]) -> str:
         _drop_unused_parameters(function)
         pipeline = str(PassManager.parse("builtin.module(torch-backend-to-linalg-on-tensors-backend-pipeline)"))
     # The pipeline ends with a verifier that allows no calls.
-    pipeline = pipeline.replace(",torch-verify-linalg-on-tensors-backend-contract", "")
-    return run_tool("torch-mlir-opt", str(module), [f"--pass-pipeline={pipeline}"])
+    flags = [
+        f"--pass-pipeline={pipeline.replace(',torch-verify-linalg-on-tensors-backend-contract', '')}",
+        *_WITH_LOCATIONS,
+    ]
+    linalg = run_tool("torch-mlir-opt", source := located_text(module), flags)
+    # IREE spells torch-mlir's own scatters and scans differently, except in the generic form.
+    return (
+        run_tool("torch-mlir-opt", source, [*flags, "--mlir-print-op-generic"]) if " tm_tensor." in linalg else linalg
+    )
 
 
 def _custom_ops(function: Any) -> list[Any]:
@@ -95,20 +147,21 @@ def _replace_with_call(module: Any, op: Any, matrices: Mapping[str, PackedMatrix
     name, operands = _name(op), list(op.operands)
     settings: dict[str, Setting]
     if name in _WEIGHT_OPS:
-        operands = operands[:2]
         matrix = matrices[_parameter(operands[1])]
+        operands = operands[: 3 if matrix.experts else 2]
         sizes = ",".join(map(str, matrix.type.shape))
         element = "si32" if matrix.format.is_quantized else matrix.type.element
         operands[1].set_type(ir.Type.parse(f"!torch.vtensor<[{sizes}],{element}>"))
         settings = {"kind": _WEIGHT_OPS[name], "outputs": matrix.outputs, "inputs": matrix.inputs}
-        settings |= msgspec.structs.asdict(matrix.format)
-    elif name.startswith("qcompile."):
-        settings = {"kind": name.removeprefix("qcompile.")}
-        for argument in reversed(getattr(ops, name.removeprefix("qcompile."))._schema.arguments):
-            if str(argument.type) != "Tensor":
-                settings[argument.name] = operands.pop().owner.attributes["value"].value
+        settings |= msgspec.structs.asdict(matrix.format) | ({"experts": matrix.experts} if matrix.experts else {})
     else:
-        raise CompileError(f"torch-mlir cannot lower the op {name}, which this model uses")
+        settings = {"kind": name.removeprefix("qcompile.")}
+        schema, given, operands = getattr(ops, name.removeprefix("qcompile."))._schema, operands, []
+        for argument, operand in zip(schema.arguments, given, strict=True):
+            if "Tensor" not in str(argument.type):
+                settings[argument.name] = operand.owner.attributes["value"].value
+            elif str(operand.type) != "!torch.none":
+                operands.append(operand)
 
     type = ir.FunctionType.get([operand.type for operand in operands], [op.result.type])
     key = f"{settings}{type}"
@@ -122,7 +175,9 @@ def _replace_with_call(module: Any, op: Any, matrices: Mapping[str, PackedMatrix
         }
         ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
     callee = {"callee": ir.FlatSymbolRefAttr.get(declared[key])}
-    call = ir.Operation.create("func.call", [op.result.type], operands, callee, ip=ir.InsertionPoint(op))
+    call = ir.Operation.create(
+        "func.call", [op.result.type], operands, callee, loc=op.location, ip=ir.InsertionPoint(op)
+    )
     op.result.replace_all_uses_with(call.result)
     op.erase()
 
@@ -135,6 +190,8 @@ def _parameter(value: Any) -> str:
 
 def _drop_unused_parameters(function: Any) -> None:
     """Scales and zero points, above all: they are now inside the packed arguments."""
+    if "arg_attrs" not in function.attributes:
+        return
     block = function.regions[0].blocks[0]
     marks = list(function.attributes["arg_attrs"])
     for at in reversed(range(len(marks))):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from qcompile import __version__
+from qcompile.compiler.adapter import Adapter
 from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.gpu.targets import ANY_GPU
 from qcompile.compiler.imports.schemes import Scheme
@@ -53,6 +54,7 @@ class RecipeOptions:
     activations: str | None = None
     kv_cache: str | None = None
     chat_template: str | None = None
+    lora: Adapter | None = None
 
 
 def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
@@ -78,6 +80,7 @@ def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
         activations=choice("--activations", given.activations, ("fp8",)) if given.activations else None,
         imported=imported,
         chat_template=given.chat_template and _digest(given.chat_template),
+        lora=given.lora.digest if given.lora else None,
     )
     _check_calibration(recipe)
     return recipe
@@ -87,7 +90,7 @@ def _check_import(given: RecipeOptions, precision: str | None, scheme: Scheme) -
     own = f"this checkpoint is already quantized ({scheme.method}, {scheme.precision})"
     if precision not in (None, scheme.precision) and {precision, scheme.precision} != {"int8", "w8a8"}:
         raise InputError(f"--precision {precision} contradicts the model: {own}. Drop it, or use the original model")
-    names = ["method", "calibration", "layers", "bits_per_weight", "activations"]
+    names = ["method", "calibration", "layers", "bits_per_weight", "activations", "lora"]
     for name in names if given.lm_head else [*names, "group_size", "symmetric", "zero_point"]:
         if getattr(given, name):
             option = "layer" if name == "layers" else name.replace("_", "-")
@@ -165,6 +168,7 @@ def default_folder(job: Job, request: BuildRequest) -> Path:
     recipe, build, revision = job.recipe, job.builds[0], job.model.revision
     words = [
         job.model.name,
+        recipe.lora and f"lora-{recipe.lora[:8]}",
         recipe.precision,
         *(each.target for each in job.builds),
         *(_WORDS[name].format(value) for name, value in recipe.unusual_options() if name != "layer"),

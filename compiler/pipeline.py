@@ -8,44 +8,40 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
-import safetensors.torch
 import torch
 import transformers
 
-from qcompile.compiler.backend import WEIGHTS, build_vmfbs
+from qcompile.compiler import ops
 from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.checkpoint import Checkpoint
-from qcompile.compiler.config import load_config
-from qcompile.compiler.export import export_step
+from qcompile.compiler.emit import emit, layers_of
 from qcompile.compiler.fusion import fuse
-from qcompile.compiler.job import Job, Stages
-from qcompile.compiler.linking import link_reference
-from qcompile.compiler.lowering import import_program, lower_to_linalg, lower_to_torch_backend
+from qcompile.compiler.job import Job
+from qcompile.compiler.language.check import check_graph
+from qcompile.compiler.language.config import load_config
+from qcompile.compiler.language.export import export_step, model_to_export
+from qcompile.compiler.language.float_model import FloatModel
+from qcompile.compiler.language.in_memory import ObjectModel
+from qcompile.compiler.language.lora import merged
+from qcompile.compiler.language.rope import longest_context
+from qcompile.compiler.language.tensors import find_parameters
+from qcompile.compiler.language.text_assets import save_text_assets
 from qcompile.compiler.options import RecipeOptions, make_recipe
+from qcompile.compiler.packing import pack_weights
 from qcompile.compiler.quantization.plan import plan_with_text, plan_without_text
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.text import windows_from, written_windows
-from qcompile.compiler.rope import longest_context
-from qcompile.compiler.skeleton import Skeleton, build_skeleton
-from qcompile.compiler.text_assets import save_text_assets
-from qcompile.compiler.weights import write_weights
-from qcompile.runtime.manifest import (
-    FORMAT,
-    FORMAT_VERSION,
-    IR_FILES,
-    LINALG_BYTECODE,
-    RESCALING,
-    Build,
-    Layer,
-    Manifest,
-    ModelInfo,
-    file_sizes,
-)
+from qcompile.compiler.skeleton import Skeleton
+from qcompile.compiler.stages import Stages
+from qcompile.runtime.manifest import FORMAT, FORMAT_VERSION, Build, Manifest, ModelInfo, file_sizes
+from qcompile.runtime.paging import CacheShape
 from qcompile.runtime.prompts import PromptEncoder
 from qcompile.windows import WINDOW_TOKENS
 
+_UNSTATED_CONTEXT = 2048
 _log = logging.getLogger("qcompile")
 
 
@@ -54,56 +50,64 @@ def run_pipeline(job: Job, source_folder: Path, folder: Path, work: Path, stages
     with _quiet_libraries():
         with stages("read"):
             config = load_config(source_folder)
-            checkpoint = Checkpoint(job.model.fetch_shards(source_folder))
+            model = model_to_export(config)
+            origin = job.model
+            checkpoint = (
+                origin.checkpoint if isinstance(origin, ObjectModel) else Checkpoint(origin.fetch_shards(source_folder))
+            )
+            sources = find_parameters(model, checkpoint, job.scheme)
+            sources = merged(sources, job.adapter, model) if job.adapter else sources
             source = job.model.describe(source_folder)
-            skeleton = build_skeleton(config, checkpoint, job.recipe, job.scheme)
             text = save_text_assets(source_folder, config, job.chat_template, folder)
-            calibration_file = str(job.calibration.path) if job.calibration else None
+            for note in job.scheme.notes if job.scheme else []:
+                _log.warning("%s", note)
 
         with stages("export"):
-            program = export_step(skeleton.model, skeleton.ropes, skeleton.caches)
-            fuse(program, skeleton.stored_name)
+            skeleton, caches = export_step(model, sources, job.recipe.kv_cache)
+            stages.dump("export.txt", skeleton.text)
+            pack_weights(skeleton, job.recipe, {name: each.name for name, each in sources.items()})
+            fuse(skeleton, stages)
+
+        with stages("check"):
+            float_model = FloatModel(config, sources)
+            check_graph(skeleton, float_model, _model_info(config, skeleton, caches).vocabulary)
 
         def describe(builds: list[Build]) -> Manifest:
-            about = (job.versions, source, job.recipe, calibration_file, _model_info(skeleton), text)
-            return Manifest(FORMAT, FORMAT_VERSION, *about, builds, file_sizes(folder))
+            calibration_file = str(job.calibration.path) if job.calibration else None
+            about = (job.versions, source, job.recipe, calibration_file, _model_info(config, skeleton, caches), text)
+            return Manifest(
+                FORMAT, FORMAT_VERSION, *about, builds, file_sizes(folder), job.adapter.name if job.adapter else None
+            )
 
         if job.recipe.needs_text:
             with stages("calibrate"):
                 saved = SavedWork(work, msgspec.json.encode([source, job.recipe, job.versions]))
                 windows = partial(_calibration_text, job, source_folder, folder, describe([]), work)
-                plan = plan_with_text(skeleton, program.graph, job.recipe, windows, saved)
+                plan = plan_with_text(skeleton, float_model, job.recipe, windows, saved)
         else:
             with stages("plan"):
-                plan = plan_without_text(skeleton, program.graph, job.recipe)
+                plan = plan_without_text(skeleton, job.recipe)
 
-        with stages("quantize"):
-            write_weights(folder / WEIGHTS, skeleton.stored.values(), plan)
-            if plan.rescaling.factors:
-                (folder / RESCALING).write_bytes(safetensors.torch.save(plan.rescaling.factors))
-
-        with stages("lower"):
-            torch_ir = lower_to_torch_backend(import_program(program, skeleton.stored_name))
-            linalg, bytecode = link_reference(lower_to_linalg(torch_ir, skeleton.matrices))
-            (folder / "ir").mkdir()
-            (folder / IR_FILES["torch"]).write_text(torch_ir, encoding="utf-8")
-            (folder / IR_FILES["linalg"]).write_text(linalg, encoding="utf-8")
-            (folder / LINALG_BYTECODE).write_bytes(bytecode)
-
-        with stages("build"):
-            describe(build_vmfbs(linalg, job.builds, folder)).write(folder)
+        describe(emit(skeleton, plan, job.builds, folder, stages)).write(folder)
 
 
-def _model_info(skeleton: Skeleton) -> ModelInfo:
-    config, matrices = skeleton.model.config, skeleton.matrices.items()
+def _model_info(config: Any, skeleton: Skeleton, caches: list[CacheShape]) -> ModelInfo:
+    def calls(op: Any) -> list[Any]:
+        return skeleton.graph.find_nodes(op="call_function", target=op)
+
+    text = config.get_text_config(decoder=True)
+    context = max(getattr(text, "max_position_embeddings", None) or 0, 0) or _UNSTATED_CONTEXT
+    logits = skeleton.graph.output_node().all_input_nodes[0].meta["val"].shape[-1]
     return ModelInfo(
         architecture=config.model_type,
         parameters=skeleton.parameter_count,
-        vocabulary=config.vocab_size,
-        context=config.max_position_embeddings,
-        longest_context=longest_context(config),
-        caches=skeleton.caches,
-        layers=[Layer(name, each.outputs, each.inputs, each.format, each.bytes) for name, each in matrices],
+        vocabulary=logits,
+        context=context,
+        longest_context=longest_context(text, context),
+        caches=caches,
+        layers=layers_of(skeleton),
+        windows=[node.args[-3] for node in calls(ops.paged_attention)],
+        experts_per_token=max((node.args[0].meta["val"].shape[1] for node in calls(ops.sort_slots)), default=0),
     )
 
 

@@ -2,6 +2,7 @@
 
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Value
 from qcompile.compiler.mlir.calls import Operation
+from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.numbers import cache_step, decode_cached, encode_cached
 from qcompile.compiler.mlir.tensors import Tensor, define_tensor, empty, filled, generic, loop_index, tabulate
 from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES
@@ -9,6 +10,12 @@ from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES
 
 def _maximum(first: Value, second: Value) -> Value:
     return first.apply("arith.maximumf", second)
+
+
+def _in_row(rows: Tensor, row: Value, column: Value) -> Value:
+    """Rows are numbered through all the batch."""
+    batch, length = rows.sizes[:2]
+    return rows.at(0, row, column) if batch == 1 else rows.at(row // length, row % length, column)
 
 
 def _cache_index(is_value: Value, position: Value, channel: Value, head_size: int) -> Value:
@@ -30,7 +37,7 @@ def cache_write(
 
     def given(vector: Value, channel: Value) -> Value:
         row, head, is_value = locate(vector)
-        return is_value.equals(1).select(*(each.at(0, row, head * size + channel) for each in (value, key)))
+        return is_value.equals(1).select(*(_in_row(each, row, head * size + channel) for each in (value, key)))
 
     if shape.is_quantized:
         magnitudes = tabulate(code, [vectors, size], lambda *index: given(*index).apply("math.absf"))
@@ -68,10 +75,16 @@ def cache_write(
 
 
 def paged_attention(
-    op: Operation, query: Tensor, cache: Tensor, positions: Tensor, sequences: Tensor, table: Tensor
+    op: Operation,
+    query: Tensor,
+    cache: Tensor,
+    positions: Tensor,
+    sequences: Tensor,
+    table: Tensor,
+    bias: Tensor | None = None,
 ) -> Tensor:
     code, shape, size = query.code, op.cache, op.cache.head_size
-    rows, heads = query.sizes[1], query.type.size(-1) // size
+    rows, heads = positions.sizes[0], query.type.size(-1) // size
     span = code.index(table.sizes[1]) * PAGE_SIZE
 
     def cached(is_value: int, row: Value, head: Value, position: Value, channel: Value) -> Value:
@@ -88,10 +101,21 @@ def paged_attention(
 
     def add_product(_: Value, total: Value) -> Value:
         row, head, position, channel = (loop_index(code, at) for at in range(4))
-        return total + query.at(0, row, head * size + channel) * cached(0, row, head, position, channel)
+        return total + _in_row(query, row, head * size + channel) * cached(0, row, head, position, channel)
 
     def mask(score: Value, own: Value) -> Value:
-        return (loop_index(code, 2) <= own.to(INDEX)).select(score * op.number("scale"), -1e30)
+        position, window = loop_index(code, 2), int(op.number("window"))
+        is_seen = position <= own.to(INDEX)
+        score = soft_capped(score * op.number("scale"), op.number("softcap"))
+        score = score + _in_row(bias, loop_index(code, 0), position) if bias else score
+        return (is_seen & (position + window > own.to(INDEX)) if window else is_seen).select(score, -1e30)
+
+    def weigh(score: Value, largest: Value) -> Value:
+        return (score < -5e29).select(score.like(0.0), (score - largest).apply("math.exp"))
+
+    def average(batch: Value, row: Value, at: Value) -> Value:
+        row = batch * query.sizes[1] + row
+        return mixed.at(row, at // size, at % size) / sums.at(row, at // size).max(1e-30)
 
     def add_value(weight: Value, total: Value) -> Value:
         row, head, channel, position = (loop_index(code, at) for at in range(4))
@@ -101,11 +125,7 @@ def paged_attention(
     scores = generic("d->rhp", [channels], filled(code, [rows, heads, span], 0.0), add_product)
     scores = generic("rhp,r->rhp", [scores, positions], empty(code, [rows, heads, span]), mask)
     largest = generic("rhp->rh", [scores], filled(code, [rows, heads], -1e30), _maximum)
-    weights = generic(
-        "rhp,rh->rhp", [scores, largest], empty(code, [rows, heads, span]), lambda x, m: (x - m).apply("math.exp")
-    )
+    weights = generic("rhp,rh->rhp", [scores, largest], empty(code, [rows, heads, span]), weigh)
     sums = generic("rhp->rh", [weights], filled(code, [rows, heads], 0.0), Value.__add__)
     mixed = generic("rhp->rhd", [weights], filled(code, [rows, heads, size], 0.0), add_value)
-    return tabulate(
-        code, query.sizes, lambda _, row, at: mixed.at(row, at // size, at % size) / sums.at(row, at // size)
-    )
+    return tabulate(code, query.sizes, average)

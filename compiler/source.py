@@ -24,20 +24,12 @@ ALIASES = {
     "tinyllama": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
 }
 
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-    "pytorch_model.bin.index.json",
+TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.jinja"),
 ]
+_INDEXES = ["model.safetensors.index.json", "pytorch_model.bin.index.json"]
+_SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, *_INDEXES]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -68,7 +60,13 @@ class LocalModel:
     def fetch(self) -> Path:
         """The folder, with the config and the tokenizer in it."""
         if not self.at_hand():
-            raise ModelError(f"{self.folder} has no config.json. Give a folder that `save_pretrained` wrote")
+            is_adapter = (self.folder / "adapter_config.json").is_file()
+            remedy = (
+                "It is an adapter: name its model, and add --lora"
+                if is_adapter
+                else "Give a folder that `save_pretrained` wrote"
+            )
+            raise ModelError(f"{self.folder} has no config.json. {remedy}")
         return self.folder
 
     def fetch_shards(self, folder: Path) -> list[Path]:
@@ -105,17 +103,19 @@ class HubModel:
     def name(self) -> str:
         return self.repository.rpartition("/")[2]
 
-    def at_hand(self) -> Path | None:
-        config = huggingface_hub.try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
-        return Path(config).parent if isinstance(config, str) else None
+    def at_hand(self, file: str = "config.json") -> Path | None:
+        found = huggingface_hub.try_to_load_from_cache(self.repository, file, revision=self.revision)
+        return Path(found).parent if isinstance(found, str) else None
+
+    def download(self, files: list[str]) -> Path:
+        with self._explained():
+            return Path(
+                huggingface_hub.snapshot_download(self.repository, revision=self.revision, allow_patterns=files)
+            )
 
     def fetch(self) -> Path:
         """The snapshot's folder, without the weights yet: an unsupported model is refused before they come."""
-        with self._explained():
-            folder = huggingface_hub.snapshot_download(
-                self.repository, revision=self.revision, allow_patterns=_SMALL_FILES
-            )
-        return LocalModel(Path(folder)).fetch()
+        return LocalModel(self.download(_SMALL_FILES)).fetch()
 
     def fetch_shards(self, folder: Path) -> list[Path]:
         for weights in _WEIGHT_FILES:

@@ -3,11 +3,13 @@
 import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from qcompile.compiler.checkpoint import Checkpoint
@@ -61,13 +63,13 @@ def _chunks(parameter: Parameter, plan: Plan) -> Iterator[NDArray[Any]]:
     if name in plan.calibrated.shapes:
         yield plan.calibrated.read_any(name).numpy()
     elif not matrix:
-        yield plan.rescaling.apply(name, parameter.values()).numpy()
+        yield plan.rescaling.apply(name, parameter.values()).flatten().view(torch.uint8).numpy()
     elif parameter.imported:
         yield pack_quantized(parameter.imported.read(), matrix.format)
     else:
         tensor, format, step = parameter.read(), matrix.format, rows_per_chunk(matrix.inputs)
-        for first in range(0, matrix.outputs, step):
-            rows = plan.rescaling.apply(name, tensor[first : first + step].float(), first)
+        for own, first in product(tensor if matrix.experts else [tensor], range(0, matrix.outputs, step)):
+            rows = plan.rescaling.apply(name, own[first : first + step].float().contiguous(), first)
             if format.is_quantized:
                 yield packed_codes(name, quantize(rows, format), format)
             else:

@@ -9,7 +9,7 @@ from typing import Any
 
 import iree.runtime as rt
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from qcompile.runtime.manifest import ENTRY_POINT
 from qcompile.runtime.paging import CacheShape, cache_bytes
@@ -20,11 +20,24 @@ _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _flags_lock = threading.Lock()
 
 
-def _cpu_device(threads: int) -> Any:
-    # The thread count is a process-wide flag, which a driver reads when it is created.
-    with _flags_lock:
-        rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-        return rt._binding.create_hal_driver("local-task").create_default_device()
+class CpuMemory:
+    def __init__(self, threads: int) -> None:
+        # The thread count is a process-wide flag, which a driver reads when it is created.
+        with _flags_lock:
+            rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+            self.device = rt._binding.create_hal_driver("local-task").create_default_device()
+
+    def view_of(self, array: NDArray[Any]) -> Any:
+        """Of a copy."""
+        element = ELEMENTS[array.dtype.name]
+        bits = array.view(f"i{array.itemsize}")  # Python's buffers have no bfloat16.
+        return self.device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self.device, bits, element)
+
+    def read(self, view: Any, dtype: DTypeLike) -> NDArray[Any]:
+        if not view.byte_length:
+            return np.empty(view.shape, dtype)
+        mapped: NDArray[Any] = view.map().asarray([view.byte_length], np.dtype(np.uint8))
+        return mapped.view(dtype).reshape(view.shape).copy()  # Freeing the mapping after its device would crash.
 
 
 def _untouched_memory(size: int) -> mmap.mmap:
@@ -38,7 +51,8 @@ class CpuStep:
     def __init__(
         self, threads: int, vmfb: Path, weights: Path, caches: Sequence[CacheShape], pages: int, context: int
     ) -> None:
-        self._device = _cpu_device(threads)
+        self._memory = CpuMemory(threads)
+        self._device = self._memory.device
         self._program = Program(self._device, vmfb.read_bytes(), weights)
         self.cache_memory = [_untouched_memory(cache_bytes([cache], pages)) for cache in caches]
         """IREE only borrows this."""
@@ -59,5 +73,5 @@ class CpuStep:
         Each row is appended to its sequence's cache.
         """
         (logits,) = self._program(ENTRY_POINT, [*map(self._integers, inputs), *self._state], 0)
-        mapped: NDArray[np.float32] = logits.map().asarray(logits.shape[1:], np.dtype(np.float32))
-        return mapped.copy()  # Freeing the mapping after its device would crash.
+        found: NDArray[np.float32] = self._memory.read(logits, np.float32)[0]
+        return found

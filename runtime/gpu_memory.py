@@ -5,7 +5,9 @@ from typing import Any
 
 import iree.runtime as rt
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from qcompile.runtime.program import ELEMENTS
 
 _HOST = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE)
 _STAGING = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING)
@@ -32,11 +34,21 @@ class GpuMemory:
             start += array.nbytes
         self._run(commands)
 
-    def read(self, view: Any) -> NDArray[Any]:
+    def view_of(self, array: NDArray[Any]) -> Any:
+        """Of a copy on the device."""
+        buffer = self.allocate(max(array.nbytes, 4))
+        if array.size:
+            self.write([(buffer, array)])
+        return rt.HalBufferView(buffer, array.shape, ELEMENTS[array.dtype.name])
+
+    def read(self, view: Any, dtype: DTypeLike | None = None) -> NDArray[Any]:
+        dtype = dtype or rt.HalElementType.map_to_dtype(view.element_type)
+        if not view.byte_length:
+            return np.empty(view.shape, dtype)
         staged, commands = self._staged(view.byte_length), rt.HalCommandBuffer(self.device)
         commands.copy(view.get_buffer(), self._staging, 0, 0, view.byte_length)
         self._run(commands)
-        found: NDArray[Any] = staged.view(rt.HalElementType.map_to_dtype(view.element_type)).reshape(view.shape)
+        found: NDArray[Any] = staged.view(dtype).reshape(view.shape)
         return found.copy()
 
     def copy(self, source: Any, target: Any) -> None:

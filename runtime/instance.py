@@ -1,7 +1,8 @@
 """A loaded artifact: its engine, and the checks that a job passes before it may enter."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from qcompile.runtime.engine import Engine
 from qcompile.runtime.gpu_step import GpuStep
 from qcompile.runtime.gpus import cause_of
 from qcompile.runtime.jobs import Generation, Scoring
-from qcompile.runtime.manifest import Manifest, read_manifest
+from qcompile.runtime.manifest import Manifest, read_language_model
 from qcompile.runtime.paging import pages_for
-from qcompile.runtime.placement import device_failure, place
+from qcompile.runtime.placement import Placement, device_failure, place
 from qcompile.runtime.prompts import Prompt, PromptEncoder
 from qcompile.runtime.settings import make_settings
 
@@ -77,7 +78,7 @@ class Instance:
         cache_tokens: int | None,
         device: str | None = None,
     ) -> None:
-        self.manifest = manifest = read_manifest(folder)
+        self.manifest = manifest = read_language_model(folder)
         self.threads = choose_threads(threads)
         context = choose_context(manifest, context)
         if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < context):
@@ -93,10 +94,16 @@ class Instance:
     def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep:
         manifest, build, gpu = self.manifest, self.build, self.placement.gpu
         model = folder / build.vmfb, folder / build.weights, manifest.model.caches, pages, self.jobs.context
-        try:
+        with explained_loading(folder, manifest, self.placement, pages):
             return GpuStep(gpu.open(), *model) if gpu else CpuStep(self.threads, *model)
-        except (RuntimeError, ValueError, IndexError) as error:
-            if gpu and (failure := device_failure(error, manifest, self.placement, pages)):
-                raise failure from error
-            remedy = manifest.compile_command(folder)
-            raise ArtifactError(f"IREE cannot load {folder} ({cause_of(error)}). Run `{remedy}`") from error
+
+
+@contextmanager
+def explained_loading(folder: Path, manifest: Manifest, placement: Placement, pages: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        if placement.gpu and (failure := device_failure(error, manifest, placement, pages)):
+            raise failure from error
+        remedy = manifest.compile_command(folder)
+        raise ArtifactError(f"IREE cannot load {folder} ({cause_of(error)}). Run `{remedy}`") from error

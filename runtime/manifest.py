@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from qcompile.errors import ArtifactError
+from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime.formats import WeightFormat
 from qcompile.runtime.paging import CacheShape
 from qcompile.runtime.recipe import Recipe
+from qcompile.runtime.signature import Signature
 
 MANIFEST = "manifest.json"
 FORMAT = "qcompile-artifact"
@@ -29,6 +30,10 @@ ENTRY_POINT = "step"
 DECODE_ENTRY_POINT, PREFILL_ENTRY_POINT = "decode", "prefill"
 """On a GPU: the same step for one row, and for many."""
 PARAMETER_SCOPE = "model"
+FORWARD = "forward"
+"""The function with the model's ops, which an entry point calls."""
+IN_MEMORY = " (in memory)"
+"""Ends the name of a source that was a Python object."""
 
 
 def compute_capability(architecture: str) -> int:
@@ -54,6 +59,10 @@ class Layer(msgspec.Struct, frozen=True):
     inputs: int
     format: WeightFormat
     bytes: int
+    experts: int = 0
+    """If it is a stack of that many such matrices."""
+    is_transposed: bool = False
+    """The source model has it as `[inputs, outputs]`."""
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
@@ -65,6 +74,9 @@ class ModelInfo(msgspec.Struct, frozen=True):
     longest_context: int
     caches: list[CacheShape]
     layers: list[Layer]
+    windows: list[int] = []
+    """For each cache, how many positions a token sees, or 0 for all."""
+    experts_per_token: int = 0
 
 
 class TextInfo(msgspec.Struct, frozen=True):
@@ -129,6 +141,12 @@ class Manifest(msgspec.Struct, frozen=True):
     builds: Annotated[list[Build], msgspec.Meta(min_length=1)]
     files: dict[str, int]
     """The size of each other file in the folder."""
+    adapter: str | None = None
+    """The hub id or the absolute path of the LoRA adapter that was merged."""
+    is_edited: bool = False
+    """Its linalg IR is the user's."""
+    signature: Signature | None = None
+    """Of a module from `compile_module`. Its `model` then has no vocabulary, context or caches."""
 
     @property
     def build_options(self) -> list[BuildOptions]:
@@ -146,9 +164,12 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def compile_command(self, folder: Path) -> str:
         """The command that makes this artifact again from its source model."""
+        if self.source.model.endswith(IN_MEMORY):
+            return f"qcompile.compile{'_module' if self.signature else ''}(..., force=True)"
         recipe, revision = self.recipe, self.source.requested_revision
         words = ["qcompile", "compile", self.source.model, *recipe.flags()]
         words += ["--calibration", self.calibration_file] if self.calibration_file else []
+        words += ["--lora", self.adapter] if self.adapter else []
         targets = [each.target for each in self.build_options]
         gpus = dict.fromkeys(each.architecture for each in self.build_options if not each.cpu)
         words += ["--target", ",".join(targets), "--target-arch", ",".join(gpus)] if gpus else []
@@ -180,6 +201,14 @@ class _Header(msgspec.Struct):
 def is_artifact(folder: Path) -> bool:
     """Whether qcompile wrote this folder, in any version, even if the manifest has since been cut short."""
     return (folder / MANIFEST).is_file() and f'"{FORMAT}"'.encode() in (folder / MANIFEST).read_bytes()
+
+
+def read_language_model(folder: Path) -> Manifest:
+    if (manifest := read_manifest(folder)).signature:
+        raise InputError(
+            f"{folder} is a compiled module, not a language model. Call it from Python, after qcompile.load"
+        )
+    return manifest
 
 
 def read_manifest(folder: Path) -> Manifest:

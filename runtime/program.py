@@ -13,6 +13,11 @@ ELEMENTS = {
     "float32": rt.HalElementType.FLOAT_32,
     "int8": rt.HalElementType.INT_8,
     "int32": rt.HalElementType.INT_32,
+    "bfloat16": rt.HalElementType.BFLOAT_16,
+    "bool": rt.HalElementType.BOOL_8,
+    "uint8": rt.HalElementType.INT_8,
+    "int16": rt.HalElementType.INT_16,
+    "int64": rt.HalElementType.INT_64,
 }
 
 

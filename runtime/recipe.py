@@ -37,6 +37,8 @@ class Recipe(msgspec.Struct, frozen=True):
     """The method of a checkpoint that was quantized elsewhere."""
     chat_template: str | None = None
     """The SHA-256 of a template that replaced the model's."""
+    lora: str | None = None
+    """The SHA-256 of the adapter that was merged."""
 
     def format(self, precision: Precision, inputs: int) -> WeightFormat:
         if precision in ("w8a8", "fp8"):

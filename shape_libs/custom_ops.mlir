@@ -81,4 +81,9 @@ module {
   func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.select_rows"() -> !torch.none
   func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.cache_write"() -> !torch.none
   func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.paged_attention"() -> !torch.none
+  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.layer_norm"() -> !torch.none
+  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.activation"() -> !torch.none
+  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.sort_slots"() -> !torch.none
+  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.expert_matmul"() -> !torch.none
+  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.mix_slots"() -> !torch.none
 }

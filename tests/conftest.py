@@ -6,6 +6,7 @@ import shutil
 
 import hypothesis
 import pytest
+import torch
 from click.testing import CliRunner
 from filelock import FileLock
 
@@ -20,6 +21,11 @@ from tiny import PROSE, save_llama, save_sentencepiece
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has a core, and torch's idle threads would spin on the other's.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_runner import Script
 from kernel_harness import kernel_module
-from numpy_kernels import activate, as_stored, attention, random_weight, rms_norm, rotate
+from numpy_kernels import activate, as_stored, attention, random_weight, rms_norm, rotary_size, rotate
 from qcompile.compiler.backend import compile_vmfb
 from qcompile.compiler.fused import Heads, Output, Projection
 from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, store_kernel
@@ -104,11 +104,11 @@ def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
     pages = len(lengths) * pages_for(max(lengths))
     table = random.permutation(pages).astype(np.int32).reshape(len(lengths), -1)
     query, key, value = (normal(random, count, each, heads.size) for each in (heads.queries, heads.kv, heads.kv))
-    angles = random.uniform(0, 6, (count, heads.size)).astype(np.float32)
+    angles = random.uniform(0, 6, (count, rotary_size(heads))).astype(np.float32)
     cos, sin = np.cos(angles), np.sin(angles)
     turned = rotate(query, cos, sin), as_stored(rotate(key, cos, sin), format), as_stored(value, format)
     expected = np.concatenate(
-        [attention(*(each[sequences == at] for each in turned), scale) for at in range(len(lengths))]
+        [attention(*(each[sequences == at] for each in turned), scale, heads) for at in range(len(lengths))]
     )
 
     def store(cache, rows):
@@ -127,7 +127,7 @@ def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
     script.expect(script.call("attend", *stored), expected, tolerance)
     script.expect(script.call("combine", script.call("split", *store(stored[1], last))), expected[last], tolerance)
     return [
-        store_kernel("store", platform, ROWS, heads, scale, True),
+        store_kernel("store", platform, ROWS, heads, scale, rotary_size(heads)),
         attend_kernel("attend", platform, ROWS, heads, 1),
         attend_kernel("split", platform, ROWS, heads, 2),
         combine_kernel("combine", platform, ROWS, heads, 2),
@@ -147,7 +147,7 @@ _FORMATS = [
 _HEADS = [
     Heads(6, CacheShape(2, 64, "fp16")),
     Heads(1, CacheShape(1, 160, "fp16")),
-    Heads(8, CacheShape(1, 22, "fp32")),
+    Heads(8, CacheShape(1, 22, "fp32"), window=50, softcap=3.0),
     Heads(4, CacheShape(2, 20, "int8")),
     Heads(2, CacheShape(1, 64, "fp8")),
 ]
@@ -158,7 +158,7 @@ CASES = {
     "subnormal scales": partial(matrix_case, INT8, 40, 64, scale=2**-9),
     "siblings": siblings_case,
     "mlp for one row": partial(mlp_case, "silu", 200, 1),
-    "mlp for few rows": partial(mlp_case, "gelu_tanh", 202, 4),
+    "mlp for few rows": partial(mlp_case, "gelu", 202, 4),
     "mlp for many rows": partial(mlp_case, "silu", 200, 0),
     **{f"choice among {each}": partial(choice_case, each) for each in (1000, 32001)},
     **{f"attention {each.size} wide in {each.stored.format}": partial(attention_case, each) for each in _HEADS},

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-import iree.runtime as rt
 import numpy as np
 
 from qcompile.runtime.gpu_memory import GpuMemory
-from qcompile.runtime.program import ELEMENTS, Program
+from qcompile.runtime.program import Program
 
 
 @dataclass
@@ -39,10 +38,7 @@ def run_script(device, vmfb, script):
     memory, program, views = GpuMemory(device), Program(device, vmfb), {}
     for function, operands, results in script.calls:
         for name in set(operands) - views.keys():
-            array = np.ascontiguousarray(script.arrays[name])
-            memory.write([(buffer := memory.allocate(array.nbytes), array)])
-            element = rt.HalElementType.BFLOAT_16 if array.dtype.kind == "V" else ELEMENTS[array.dtype.name]
-            views[name] = rt.HalBufferView(buffer, array.shape, element)
+            views[name] = memory.view_of(np.ascontiguousarray(script.arrays[name]))
         found = program(function, [views[name] for name in operands], *range(len(results)))
         views.update(zip(results, found, strict=True))
     for result, name, tolerance in script.checks:

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from iree.compiler import ir
 
+from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.cpu.targets import CPU_LEVELS
 from qcompile.compiler.mlir.calls import append_text, functions
@@ -25,6 +26,13 @@ ARM_RUNNER = shlex.split(os.environ.get("QCOMPILE_TEST_ARM_RUNNER", ""))
 def host_runs(level):
     level = CPU_LEVELS[level]
     return level.architecture == host.architecture() and host.cpu_features() >= set(level.features)
+
+
+LEVELS = [
+    pytest.param(level, marks=pytest.mark.exhaustive if level in ("avx-vnni", "arm-dotprod") else [])
+    for level in INSTRUCTION_SETS
+]
+"""AVX-VNNI and Arm dot-product differ from their siblings in little but one instruction."""
 
 
 def kernel_module(texts):

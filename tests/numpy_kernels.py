@@ -1,5 +1,7 @@
 """What the kernels must compute, in NumPy."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
@@ -40,6 +42,10 @@ def rms_norm(rows, weight, epsilon):
 def activate(function, x):
     if function == "silu":
         return x / (1 + np.exp(-x))
+    if function == "relu":
+        return x.clip(0)
+    if function == "gelu":
+        return 0.5 * x * (1 + np.vectorize(math.erf)(x / np.sqrt(2)))
     return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
@@ -51,13 +57,22 @@ def as_stored(rows, format):
 
 
 def rotate(rows, cos, sin):
-    first, second = np.split(rows, 2, axis=-1)
-    return rows * cos[:, None] + np.concatenate([-second, first], axis=-1) * sin[:, None]
+    """As many channels as there are angles."""
+    first, second, rest = np.split(rows, [cos.shape[1] // 2, cos.shape[1]], axis=-1)
+    turned = np.concatenate([first, second], -1) * cos[:, None] + np.concatenate([-second, first], -1) * sin[:, None]
+    return np.concatenate([turned, rest], axis=-1)
 
 
-def attention(query, key, value, scale):
+def attention(query, key, value, scale, heads):
     key, value = (each.repeat(query.shape[1] // each.shape[1], axis=1).astype(float) for each in (key, value))
     scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * scale
-    weights = np.exp(scores - scores.max(-1, keepdims=True)) * np.tri(len(query))
+    scores = heads.softcap * np.tanh(scores / heads.softcap) if heads.softcap else scores
+    is_seen = np.tri(len(query)) - np.tri(len(query), k=-(heads.window or len(query)))
+    weights = np.exp(scores - scores.max(-1, keepdims=True)) * is_seen
     mixed = weights / weights.sum(-1, keepdims=True) @ value.transpose(1, 0, 2)
     return mixed.transpose(1, 0, 2).reshape(len(query), -1)
+
+
+def rotary_size(heads):
+    """Some of the tests with a window also have a partial rotary embedding."""
+    return 8 if heads.window else heads.size

@@ -52,7 +52,13 @@ def test_a_file_of_zeros_is_refused(refusal, artifact_copy, name):
     assert "`qcompile compile " in refusal("run", artifact_copy, "-p", "The")
 
 
-@pytest.mark.parametrize("level", INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    "level",
+    [
+        pytest.param(each, marks=[] if each in ("avx2", "arm-i8mm") else pytest.mark.exhaustive)
+        for each in INSTRUCTION_SETS
+    ],
+)
 def test_rebuild_moves_an_artifact_to_another_cpu(cli, refusal, tiny, artifact_copy, level):
     edit_json(artifact_copy / "manifest.json", lambda manifest: manifest["source"].update(model="/gone"))
     weights = (artifact_copy / "weights.irpa").read_bytes()
@@ -79,7 +85,7 @@ def test_the_best_level_follows_the_hosts_features(monkeypatch):
     assert named == ["avx512-vnni", "avx-vnni", "avx2", "x86-64"]
 
 
-@pytest.mark.parametrize("name", ["ir/linalg.mlir", "ir/linalg.mlirbc"])
+@pytest.mark.parametrize("name", ["ir/linalg.mlir", pytest.param("ir/linalg.mlirbc", marks=pytest.mark.exhaustive)])
 def test_the_linalg_ir_compiles_as_it_stands_and_runs_with_the_weights(tiny, artifact_copy, name):
     vmfb = artifact_copy / "model.vmfb"
     flags = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]

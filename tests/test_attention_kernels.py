@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from kernel_harness import Kernels
-from numpy_kernels import as_stored, attention, rotate
+from kernel_harness import LEVELS, Kernels
+from numpy_kernels import as_stored, attention, rotary_size, rotate
 from qcompile.compiler.cpu.attention import attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.fused import Heads
@@ -14,20 +14,20 @@ LENGTHS = (1100, 1, 70)
 """The first is long enough for one split to get a second segment."""
 HEADS = [
     Heads(6, CacheShape(2, 64, "fp16")),
-    Heads(2, CacheShape(2, 22, "fp32")),
+    Heads(2, CacheShape(2, 22, "fp32"), window=150, softcap=3.0),
     Heads(4, CacheShape(2, 22, "int8")),
     Heads(2, CacheShape(1, 64, "fp8")),
 ]
 
 
-@pytest.mark.parametrize("level", INSTRUCTION_SETS)
+@pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("heads", HEADS, ids=lambda heads: heads.stored.format)
 def test_attention_over_scattered_pages(level, heads):
     leading, scale, random = (None,), 2 * heads.size**-0.5, np.random.default_rng(0)
     kernels = Kernels(
         level,
         [
-            store_kernel("store", leading, heads, scale, True),
+            store_kernel("store", leading, heads, scale, rotary_size(heads)),
             attend_kernel("attend", INSTRUCTION_SETS[level], leading, heads),
             combine_kernel("combine", leading, heads, 0),
         ],
@@ -40,7 +40,7 @@ def test_attention_over_scattered_pages(level, heads):
         random.normal(size=(sum(LENGTHS), count, heads.size)).astype(np.float32)
         for count in (heads.queries, heads.kv, heads.kv)
     )
-    angles = random.uniform(0, 6, (sum(LENGTHS), heads.size)).astype(np.float32)
+    angles = random.uniform(0, 6, (sum(LENGTHS), rotary_size(heads))).astype(np.float32)
     cos, sin = np.cos(angles), np.sin(angles)
     format = heads.stored.format
 
@@ -56,7 +56,7 @@ def test_attention_over_scattered_pages(level, heads):
     for sequence in range(len(LENGTHS)):
         own = sequences == sequence
         stored = as_stored(rotate(key, cos, sin)[own], format), as_stored(value[own], format)
-        expected = attention(rotate(query, cos, sin)[own], *stored, scale)
+        expected = attention(rotate(query, cos, sin)[own], *stored, scale, heads)
         np.testing.assert_allclose(together[own], expected, atol=2e-5 if format == "fp32" else 2e-3)
 
     last_rows = np.cumsum(LENGTHS) - 1

@@ -40,7 +40,8 @@ def test_an_untied_model_needs_its_head(refusal, model_copy):
     ("settings", "cause"),
     [
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantized (gptq), but it has no such tensors"),
-        ({"model_type": "mamba"}, "model type 'mamba' is not supported"),
+        ({"model_type": "unheard-of"}, "has no model type 'unheard-of'"),
+        ({"model_type": "vit"}, "Use qcompile.compile_module"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
         ({"intermediate_size": 256}, "config.json implies [256, 128]"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),

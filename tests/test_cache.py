@@ -1,5 +1,6 @@
 """An artifact is its own cache, and is never left half written."""
 
+import contextlib
 import errno
 import json
 import shutil
@@ -28,6 +29,7 @@ def start_compile(model, output, *flags):
 @pytest.fixture
 def no_compiling(monkeypatch):
     monkeypatch.setattr(driver, "_compile", lambda *_: None)
+    monkeypatch.setattr(store, "staged", contextlib.nullcontext)
 
 
 def test_the_same_command_changes_nothing(cli, tiny_model, artifact_copy):
@@ -72,7 +74,7 @@ def test_changed_weights_rebuild_and_the_users_files_stay(cli, model_copy):
 
 
 def test_each_option_has_its_own_default_folder(cli, tiny_model, tmp_path, monkeypatch, no_compiling):
-    monkeypatch.setattr(driver, "_report", lambda *_: None)
+    monkeypatch.setattr(driver, "report", lambda *_: None)
     monkeypatch.setattr(source.HubModel, "fetch", lambda _: tiny_model)
     (tmp_path / "template").write_text("{{ messages }}")
     variants = [
@@ -124,17 +126,17 @@ def test_a_full_disk_keeps_the_old_artifact(refusal, tiny_model, artifact_copy, 
 
 def test_a_killed_compile_keeps_the_old_artifact_and_two_at_once_make_one(tiny_model, artifact_copy):
     before, staging = contents(artifact_copy), store._sibling(artifact_copy, "new")
-    with start_compile(tiny_model, artifact_copy, "--symmetric") as killed:
+    with start_compile(tiny_model, artifact_copy, "--precision", "fp32") as killed:
         while killed.poll() is None and not (staging / "weights.irpa").exists():
             time.sleep(0.01)
         killed.kill()
     assert staging.exists() and contents(artifact_copy) == before
 
-    racers = [start_compile(tiny_model, artifact_copy, "--symmetric") for _ in range(2)]
+    racers = [start_compile(tiny_model, artifact_copy, "--precision", "fp32") for _ in range(2)]
     messages = "".join(racer.communicate()[1] for racer in racers)
     assert [racer.returncode for racer in racers] == [0, 0]
     assert messages.count("rebuilding") == messages.count("up to date") == 1
-    assert read_manifest(artifact_copy).recipe.zero_point == "none" and not staging.exists()
+    assert read_manifest(artifact_copy).recipe.precision == "fp32" and not staging.exists()
     assert qcompile.load(artifact_copy).generate("The", 3, ignore_eos=True).finish_reason == "length"
 
 
@@ -160,7 +162,7 @@ def test_the_manifest_records_source_recipe_and_builds(tiny_model, tiny_artifact
         "kv_cache": "fp16",
         "method": "rtn",
         "layers": [],
-        **dict.fromkeys(["calibration", "bits_per_weight", "activations", "imported", "chat_template"]),
+        **dict.fromkeys(["calibration", "bits_per_weight", "activations", "imported", "chat_template", "lora"]),
     }
     assert [build["options"]["target"] for build in manifest["builds"]] == ["llvm-cpu"]
     assert manifest["versions"] == options.compiler_versions()

@@ -82,7 +82,7 @@ def test_gptq_is_the_papers_recurrence():
     assert np.isclose(found, expected, atol=1e-4).mean() > 0.99
 
 
-@pytest.mark.parametrize("precision", ["int4", "nf4"])
+@pytest.mark.parametrize("precision", ["int4", pytest.param("nf4", marks=pytest.mark.exhaustive)])
 def test_awq_and_gptq_beat_rounding(error_of, text_file, precision):
     rounding = error_of(precision=precision)
     assert error_of(precision=precision, method="awq", calibration=text_file) < 0.85 * rounding
@@ -121,7 +121,7 @@ def test_an_interrupted_calibration_resumes_with_the_same_result(cli, model, tex
         cli(model, *flags, "-o", "resumed", status=1)
         cli(model, *flags, "-o", "changed", status=1)
     assert not Path("resumed").exists()
-    assert "resuming" not in cli(model, *flags, "-o", "changed", "--symmetric").stderr
+    assert "resuming" not in cli(model, *flags, "-o", "changed", "--kv-cache", "int8", "--stop-after", "torch").stderr
 
     monkeypatch.setattr(calibration, "gptq", lambda *given: calls.append(given) or gptq.gptq(*given))
     assert "resuming after 1 of 2 blocks" in cli(model, *flags, "-o", "resumed").stderr
@@ -175,7 +175,7 @@ def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
     assert 6.6 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 6.9
 
 
-@pytest.mark.parametrize("kernels", ["tuned", "reference"])
+@pytest.mark.parametrize("kernels", ["tuned", pytest.param("reference", marks=pytest.mark.exhaustive)])
 def test_fp8_activations_are_rounded_with_the_calibrated_peaks(
     model, tokens, text_file, tmp_path, monkeypatch, kernels
 ):

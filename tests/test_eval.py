@@ -11,7 +11,7 @@ import transformers
 from torch.nn import functional
 
 import qcompile
-from qcompile.compiler.float_model import FloatModel
+from qcompile.compiler.language.float_model import FloatModel
 from tiny import PROSE, expected_logits, load_transformers, save_llama, with_stored_weights
 
 SCORED = slice(256, 511)

@@ -7,13 +7,15 @@ from gpu_runner import run_script
 from kernel_harness import validate_spirv
 from qcompile.compiler.gpu.targets import ANY_GPU, GpuTarget
 
-ON_CUDA = ("x 4096", "int4 100 x 203", "mlp", "among 1000", "64 wide")
+ON_CUDA = ("x 4096", "mlp", "among 1000", "64 wide in fp16")
 """Every kernel. The other formats and shapes are the same source as on Vulkan."""
+RARE = ("groups of 24", "groups of 128", "fp32 100", "bf16 100", "160 wide")
 
 
 def cases():
     for name in CASES:
-        yield pytest.param("vulkan", False, name, id=f"vulkan-{name}")
+        marks = pytest.mark.exhaustive if any(part in name for part in RARE) else []
+        yield pytest.param("vulkan", False, name, marks=marks, id=f"vulkan-{name}")
         for has_tensor_cores, usual in ((True, ON_CUDA), (False, ["for many rows"])):
             marks = [] if any(part in name for part in usual) else pytest.mark.exhaustive
             yield pytest.param(

@@ -2,7 +2,6 @@
 
 import shutil
 
-import iree.runtime as rt
 import numpy as np
 import pytest
 
@@ -12,7 +11,7 @@ from qcompile.compiler.gpu.targets import GpuTarget
 from qcompile.compiler.tools import run_tool
 from qcompile.runtime.gpu_memory import GpuMemory
 from qcompile.runtime.manifest import GPU_TARGETS, read_manifest
-from tiny import expected_logits, logits_in_chunks, random_tokens, save_llama, with_stored_weights, worst_error
+from tiny import expected_logits, logits_in_chunks, offsets, random_tokens, save_llama, with_stored_weights, worst_error
 
 TOKENS = random_tokens(90)
 
@@ -67,10 +66,8 @@ def test_one_row_reuses_its_command_buffer(gpu_artifact, target):
 
 
 def test_logits_that_are_not_finite(model, gpu_artifact, tmp_path):
-    artifact, index = shutil.copytree(gpu_artifact, tmp_path / "artifact"), rt.ParameterIndex()
-    index.load(str(artifact / "weights.irpa"))
-    offset = dict(index.items())["model.norm.weight"].file_storage[1]
-    np.memmap(artifact / "weights.irpa", np.float32, "r+", offset, 1)[0] = np.nan
+    artifact = shutil.copytree(gpu_artifact, tmp_path / "artifact")
+    np.memmap(artifact / "weights.irpa", np.float32, "r+", offsets(artifact)["model.norm.weight"], 1)[0] = np.nan
     with pytest.raises(qcompile.GenerationError, match="non-finite"):
         qcompile.load(artifact, device=model.device).generate(TOKENS[:1], 2)
 

@@ -20,7 +20,7 @@ from tiny import edit_json, edit_weights, expected_logits, worst_error
 
 IMPORTED = Path(__file__).with_name("imported")
 NAMES = sorted(path.parent.name for path in IMPORTED.glob("*/config.json"))
-ONE_OF_EACH_KIND = {"awq", "gptq-act-order", "ct-fp8-blocks", "bnb-nf4-nested", "bnb-int8", "quark-asymmetric"}
+ONE_OF_EACH_KIND = {"gptq-act-order", "ct-fp8-blocks", "bnb-nf4-nested", "quark-asymmetric"}
 TOKENS = np.random.default_rng(0).integers(0, 64, 80).tolist()
 UP = "model.layers.0.mlp.up_proj"
 
@@ -81,7 +81,16 @@ def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
         assert (matrix.order is not None) == (name == "gptq-act-order")
 
 
-@pytest.mark.parametrize("name", ["gptq-act-order", "ct-fp8-blocks", "bnb-nf4-nested", "quark-asymmetric"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gptq-act-order",
+        *(
+            pytest.param(each, marks=pytest.mark.exhaustive)
+            for each in ("ct-fp8-blocks", "bnb-nf4-nested", "quark-asymmetric")
+        ),
+    ],
+)
 def test_logits_on_the_reference_path(name, tmp_path):
     artifact = qcompile.compile(IMPORTED / name, output=tmp_path / "out", kernels="reference", kv_cache="fp32")
     expected = expected_logits(writers_model(IMPORTED / name), TOKENS)

@@ -53,7 +53,7 @@ def test_the_wheel_holds_all_three_packages(wheel):
     assert {f"qcompile/{name}" for name in wanted} <= set(zipfile.ZipFile(wheel).namelist())
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_installed_copy_does_the_main_job(origin, wheel, repository, tiny, tiny_model, tmp_path):
     folder = tmp_path / "venv"
     qcompile = environment_with(folder, "--no-deps", wheel if origin == "wheel" else f"git+file://{repository}")

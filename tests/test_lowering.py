@@ -7,11 +7,14 @@ import torch
 
 from qcompile import CompileError
 from qcompile.compiler.cpu.targets import cpu_level
-from qcompile.compiler.layers import PackedLinear
 from qcompile.compiler.layout import PackedMatrix, pack_quantized
 from qcompile.compiler.linking import link_reference
-from qcompile.compiler.lowering import import_program, lower_to_linalg, lower_to_torch_backend
+from qcompile.compiler.lowering import import_graph, lower_to_linalg, lower_to_torch_backend
+from qcompile.compiler.options import RecipeOptions, make_recipe
+from qcompile.compiler.packing import pack_weights
+from qcompile.compiler.parameters import Parameter
 from qcompile.compiler.quantization.rounding import quantize
+from qcompile.compiler.skeleton import Skeleton
 from qcompile.compiler.tools import run_tool
 from qcompile.runtime.formats import WeightFormat
 from tiny import dequantize
@@ -20,13 +23,19 @@ MATRIX = PackedMatrix(WeightFormat("int4", 32, "float"), outputs=24, inputs=64)
 
 
 def imported(shape, dtype=torch.float32):
-    program = torch.export.export(PackedLinear(MATRIX), (torch.empty(shape, dtype=dtype, device="meta"),))
-    return import_program(program, lambda name: name)
+    layer = torch.nn.Linear(MATRIX.inputs, MATRIX.outputs, bias=False)
+    skeleton = Skeleton.of(
+        torch.export.export(layer, (torch.empty(shape),)), lambda name: Parameter.of(name, layer.weight)
+    )
+    pack_weights(skeleton, make_recipe(RecipeOptions("int4", 32, zero_point="float"), None), {})
+    for node in (*skeleton.inputs, *skeleton.graph.output_node().all_input_nodes):
+        node.meta["val"] = node.meta["val"].to(dtype)
+    return import_graph(skeleton.graph)
 
 
 def the_op(module):
     (line,) = (line for line in str(module).splitlines() if "quant.matmul_rhs_group_quant" in line)
-    return line.strip()
+    return line.partition(" loc(")[0].strip()
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numpy_kernels
-from kernel_harness import Kernels
+from kernel_harness import LEVELS, Kernels, host_runs
 from numpy_kernels import activate, rms_norm
 from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
@@ -59,16 +59,17 @@ def plain_matmul(level, matrix):
     return lambda rows, packed: kernels("matmul", kernels("quantize", rows) if group else rows, packed)
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
+@pytest.fixture(params=LEVELS)
 def level(request):
     return request.param
 
 
 def matmul_cases():
-    """AVX-VNNI and Arm dot-product differ from their siblings in little but one instruction."""
+    """A format is the same code on every level: each runs on the first that this CPU has, and the main ones on all."""
+    first = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
     for level in INSTRUCTION_SETS:
         for format in FORMATS:
-            usual = level not in ("avx-vnni", "arm-dotprod") or format in (INT4, INT8, NF4)
+            usual = level == first or format in (INT4, INT8, NF4)
             yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
 
 
@@ -125,7 +126,10 @@ def test_rounding_to_fp8_at_every_value_and_tie(level):
     np.testing.assert_array_equal(found * 4, rows.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
 
 
-@pytest.mark.parametrize(("activation", "hidden", "group"), [("silu", 192, 64), ("gelu_tanh", 160, 32)])
+@pytest.mark.parametrize(
+    ("activation", "hidden", "group"),
+    [pytest.param("silu", 192, 64, marks=pytest.mark.exhaustive), ("gelu_tanh", 160, 32)],
+)
 def test_fused_mlp(level, activation, hidden, group):
     """norm + quantize | gate, up, biases, activation + quantize | down + residual
 

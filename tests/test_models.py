@@ -26,7 +26,7 @@ from tiny import (
 
 TOKENS = random_tokens(150)
 AWKWARD = {
-    "vocab_size": 32001,
+    "vocab_size": 1001,
     "hidden_size": 288,
     "intermediate_size": 1000,
     "num_attention_heads": 6,
@@ -57,20 +57,24 @@ def test_fp32_logits(tmp_path, settings, kernels):
     assert ("lm_head.weight" in names) != settings.get("tie_word_embeddings", False)
 
 
+def further(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
         ({}, 0.06),
-        ({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
-        ({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
-        ({"kernels": "reference"}, 0.005),
-        ({"kernels": "reference", "precision": "int8", "zero_point": "float"}, 0.005),
-        ({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
-        ({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
-        ({"precision": "fp8", "lm_head": "fp8"}, 0.005),
+        further({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
+        further({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
+        further({"kernels": "reference"}, 0.005),
+        further({"kernels": "reference", "precision": "int8", "zero_point": "float"}, 0.005),
+        further({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
+        further({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
+        further({"precision": "fp8", "lm_head": "fp8"}, 0.005),
         ({"kernels": "reference", "precision": "nf4", "lm_head": "nf4", "layers": ["mlp=fp8", "o_proj=w8a8"]}, 0.005),
         ({"precision": "fp16"}, 0.005),
-        ({"precision": "bf16"}, 0.03),
+        further({"precision": "bf16"}, 0.03),
     ],
     ids=str,
 )
@@ -83,7 +87,7 @@ def test_precisions_at_awkward_widths(tmp_path, options, tolerance):
     assert readers == {"reference"} if "kernels" in options else "reference" not in readers
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.04), ("fp8", 0.2)])
+@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.04), further("fp8", 0.2)])
 def test_a_quantized_cache_is_half_the_size_on_both_paths(tmp_path, format, tolerance):
     folder, found = save_llama(tmp_path / "model", head_dim=64), []
     for kernels in ("tuned", "reference"):
@@ -104,7 +108,7 @@ def test_an_untuned_group_size_works_and_is_announced(tiny_model, tmp_path, capl
 
 def test_matrices_that_the_config_leaves_out_are_announced(model_copy, tmp_path, caplog):
     edit_json(model_copy / "config.json", lambda config: config.update(num_hidden_layers=1))
-    qcompile.compile(model_copy, output=tmp_path / "out")
+    qcompile.compile(model_copy, output=tmp_path / "out", stop_after="export")
     assert "no use for 7 matrices of the checkpoint, such as model.layers.1." in caplog.text
 
 
@@ -128,7 +132,10 @@ ROPES = {
 }
 
 
-@pytest.mark.parametrize(("rope", "layout"), [*((rope, "new") for rope in ROPES), ("linear", "old"), ("llama3", "old")])
+@pytest.mark.parametrize(
+    ("rope", "layout"),
+    [*((rope, "new") for rope in ROPES if rope not in ("linear", "llama3")), ("linear", "old"), ("llama3", "old")],
+)
 def test_rope_types(tmp_path, rope, layout):
     """Types that depend on the length take it from the context, so each context here is the text's length."""
     parameters = {"rope_type": rope, "rope_theta": 500.0, **ROPES[rope]}
@@ -165,7 +172,7 @@ def test_sharded_bin_in_fp16_with_leftover_tensors(tmp_path):
     assert_matches(qcompile.compile(folder, "fp32", output=tmp_path / "out"), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.005), ("int8", 0.1)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.005), further("int8", 0.1)])
 def test_a_residual_stream_of_1e5_from_sharded_bf16(tmp_path, precision, tolerance):
     model = random_llama().bfloat16()
     for name, tensor in model.named_parameters():

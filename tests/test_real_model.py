@@ -32,6 +32,7 @@ def text(source, tokenizer):
     return tokens, expected_logits(source, tokens)
 
 
+@pytest.mark.exhaustive
 def test_fp32_gives_transformers_logits_and_text(tmp_path, source, tokenizer, text):
     (tokens, expected), model = text, qcompile.load(qcompile.compile(MODEL, "fp32", output=tmp_path / "out"))
     assert worst_error(model.logits(tokens), expected) < 0.005
@@ -43,6 +44,7 @@ def test_fp32_gives_transformers_logits_and_text(tmp_path, source, tokenizer, te
     assert (result.tokens, result.text) == (answer.tolist(), tokenizer.decode(answer))
 
 
+@pytest.mark.exhaustive
 def test_int8_gives_the_same_top_token(tmp_path, text):
     tokens, expected = text
     logits = qcompile.load(qcompile.compile(MODEL, "int8", output=tmp_path / "out")).logits(tokens)

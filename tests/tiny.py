@@ -3,6 +3,7 @@
 import json
 from pydoc_data.topics import topics
 
+import iree.runtime as rt
 import numpy as np
 import sentencepiece
 import torch
@@ -99,6 +100,13 @@ def with_stored_weights(folder, artifact, limit=0.2):
         assert (stored[name] - weight).norm() < allowed * weight.norm(), name
         weight.copy_(stored[name])
     return model
+
+
+def offsets(artifact):
+    """Where each tensor starts in the weights file."""
+    index = rt.ParameterIndex()
+    index.load(str(artifact / "weights.irpa"))
+    return {name: entry.file_storage[1] for name, entry in index.items()}
 
 
 @torch.no_grad()

@@ -91,3 +91,27 @@ def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group
             values = source.load_chunk([row, column], writer.chunk) * factor
             writer.write(row, column, values * weight.load_chunk([column], writer.chunk))
     return kernel.finish()
+
+
+def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
+    """(rows, weight, bias) -> normalized rows, quantized if there is a group size"""
+    kernel = Kernel(name, leading)
+    code = kernel.code
+    source, weight, bias = kernel.input_rows(width), kernel.input_vector(width), kernel.input_vector(width)
+    writer = RowWriter(kernel, width, group_size)
+    with kernel.tasks(1, ROWS_PER_TASK) as task, code.loop(task.first, task.end) as row:
+        sums, squares = ([code.constant(0.0, F32 * _FLOAT_CHUNK)] for _ in range(2))
+        with code.loop(0, width, _FLOAT_CHUNK, carry=sums) as column:
+            sums[0] += source.load_chunk([row, column], _FLOAT_CHUNK)
+        mean = fold(sums[0], Value.__add__) * (1 / width)
+        with code.loop(0, width, _FLOAT_CHUNK, carry=squares) as column:
+            centred = source.load_chunk([row, column], _FLOAT_CHUNK) - mean
+            if width % _FLOAT_CHUNK:
+                centred = (code.vector(range(_FLOAT_CHUNK)) + column.to(I32) < width).select(centred, 0.0)
+            squares[0] = centred.fma(centred, squares[0])
+        root = fold(squares[0], Value.__add__).fma(1 / width, epsilon).apply("math.sqrt")
+        factor = root.like(1.0) / root
+        with code.loop(0, width, writer.chunk) as column:
+            values = (source.load_chunk([row, column], writer.chunk) - mean) * factor
+            writer.write(row, column, values.fma(*(each.load_chunk([column], writer.chunk) for each in (weight, bias))))
+    return kernel.finish()

@@ -13,9 +13,10 @@ from functools import reduce
 from qcompile.compiler.cpu.activations import ROWS_PER_TASK, RowWriter
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import Buffer, Kernel, tiles
-from qcompile.compiler.cpu.vector_math import LOG2_E, exp2, fold, largest_magnitude
+from qcompile.compiler.cpu.vector_math import LOG2_E, exp, exp2, fold, largest_magnitude
 from qcompile.compiler.fused import Heads
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Code, Index, Value, concatenate
+from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.numbers import cache_step, decode_cached, encode_cached
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.runtime.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES
@@ -52,15 +53,15 @@ class _Pages:
         return self.table.load([self.sequences.load([row]), position // PAGE_SIZE]).to(INDEX)
 
 
-def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: bool) -> str:
+def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: int) -> str:
     """(query, key, value, [cos, sin,] cache, positions, sequences, page table) -> (cache, scaled queries)
 
-    Rotates queries and keys if `rotary`, and writes keys and values into the cache in place.
+    Rotates the first `rotary` channels of queries and keys, and writes keys and values into the cache in place.
     """
     kernel = Kernel(name, leading)
     code, size = kernel.code, heads.size
     query, key, value = (kernel.input_rows(count * size) for count in (heads.queries, heads.kv, heads.kv))
-    angles = [kernel.input_rows(size) for _ in range(2 if rotary else 0)]
+    angles = [kernel.input_rows(rotary) for _ in range(2 if rotary else 0)]
     cache = kernel.input(heads.cache, updated=True)
     pages = _Pages(kernel)
     queries = kernel.output_rows(heads.queries, size)
@@ -70,9 +71,11 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         vector = source.load([row, head * size], size)
         if not rotary:
             return vector
-        cos, sin = (angle.load([row, 0], size) for angle in angles)
-        first, second = vector.split(size // 2)
-        return vector.fma(cos, concatenate([-second, first]) * sin)
+        cos, sin = (angle.load([row, 0], rotary) for angle in angles)
+        front = vector.shuffle(range(rotary))
+        first, second = front.split(rotary // 2)
+        front = front.fma(cos, concatenate([-second, first]) * sin)
+        return front if rotary == size else concatenate([front, vector.shuffle(range(rotary, size))])
 
     def encoded(vector: Value, half: list[Index], slot: Value) -> Value:
         if not heads.stored.is_quantized:
@@ -109,18 +112,19 @@ class _Query:
 
 
 class _Attend:
-    """(scaled queries, cache, positions, sequences, page table) -> each split's partial result
+    """(scaled queries, cache, positions, sequences, page table, [bias]) -> each split's partial result
 
     Neighbouring rows of one sequence, and the heads that share a key head, read each page together.
     """
 
-    def __init__(self, name: str, isa: InstructionSet, leading: Shape, heads: Heads) -> None:
+    def __init__(self, name: str, isa: InstructionSet, leading: Shape, heads: Heads, bias: TensorType | None) -> None:
         self.kernel = kernel = Kernel(name, leading)
         self.code: Code = kernel.code
         self.isa, self.heads = isa, heads
         self.queries = kernel.input_rows(heads.queries, heads.size)
         self.cache = kernel.input(heads.cache)
         self.pages = _Pages(kernel)
+        self.bias = kernel.input(bias) if bias else None
         self.partials = kernel.output_rows(*_partial_shape(heads))
         self.weights = kernel.scratch(max(isa.attention_heights), PAGE_SIZE)
         self.decays = kernel.scratch(max(isa.attention_heights))
@@ -169,8 +173,12 @@ class _Attend:
             following = self._following_page(row, run_end, last_position, start)
             for height, index in tiles(code, first, end, self.isa.attention_heights):
                 queries = [self._query(index + offset) for offset in range(height)]
-                visible = reduce(Value.max, [self.pages.position(query.row) for query in queries]) + 1 - start
-                with code.when(visible > 0):
+                positions = [self.pages.position(query.row) for query in queries]
+                visible = reduce(Value.max, positions) + 1 - start
+                is_needed = visible > 0
+                if self.heads.window:
+                    is_needed &= reduce(Value.min, positions) < start + (PAGE_SIZE - 1 + self.heads.window)
+                with code.when(is_needed):
                     self._score(queries, page, visible.min(PAGE_SIZE))
                     with code.loop(0, height) as offset:
                         self._soften(self._query(index + offset), offset, page, start)
@@ -229,11 +237,19 @@ class _Attend:
     def _soften(self, query: _Query, at: Value, page: Value, start: Value) -> None:
         """Turn one query's scores into weights, and note how much its earlier pages now shrink."""
         size = self.heads.size
-        visible = self.code.vector(range(PAGE_SIZE)) <= (self.pages.position(query.row) - start).to(I32)
-        scores = visible.select(self._scaled(self.weights.load([at, 0], PAGE_SIZE), page, _KEYS), _MASKED)
+        slots, own = self.code.vector(range(PAGE_SIZE)), (self.pages.position(query.row) - start).to(I32)
+        visible = (slots <= own) & (slots > own - self.heads.window) if self.heads.window else slots <= own
+        scores = self._scaled(self.weights.load([at, 0], PAGE_SIZE), page, _KEYS)
+        scores = soft_capped(scores, self.heads.softcap * LOG2_E, exp)
+        if self.bias:
+            length = self.bias.sizes[1]
+            scores = self.bias.load([query.row // length, query.row % length, start], PAGE_SIZE).fma(LOG2_E, scores)
+        scores = visible.select(scores, _MASKED)
         old_largest, old_sum = (self.partials.load(self._partial(query, size + field)) for field in range(2))
         largest = fold(scores, Value.max).max(old_largest)
         weights, decay = exp2(scores - largest), exp2(old_largest - largest)
+        if self.heads.window or self.bias:  # It may have seen nothing yet.
+            weights = (scores < _MASKED / 2).select(weights.like(0.0), weights)
         self.weights.store([at, 0], self._scaled(weights, page, _VALUES))
         self.decays.store([at], decay)
         self.partials.store(self._partial(query, size), largest)
@@ -264,8 +280,8 @@ class _Attend:
             self.partials.store(self._partial(query, channel), total)
 
 
-def attend_kernel(name: str, isa: InstructionSet, leading: Shape, heads: Heads) -> str:
-    return _Attend(name, isa, leading, heads).kernel.finish()
+def attend_kernel(name: str, isa: InstructionSet, leading: Shape, heads: Heads, bias: TensorType | None = None) -> str:
+    return _Attend(name, isa, leading, heads, bias).kernel.finish()
 
 
 def combine_kernel(name: str, leading: Shape, heads: Heads, group_size: int) -> str:
@@ -288,7 +304,7 @@ def combine_kernel(name: str, leading: Shape, heads: Heads, group_size: int) -> 
                 share = exp2(partials.load([row, split, head, size]) - largest[0])
                 sums[0] = partials.load([row, split, head, 0], size).fma(share, sums[0])
                 sums[1] = partials.load([row, split, head, size + 1]).fma(share, sums[1])
-            result.store([row, head * size], sums[0] * (sums[1].like(1.0) / sums[1]))
+            result.store([row, head * size], sums[0] * (sums[1].like(1.0) / sums[1].max(1e-30)))
         if writer:
             writer.copy_row(row, result)
     return kernel.finish()

@@ -9,7 +9,7 @@ For a Llama block that gives nine dispatches::
 from dataclasses import replace
 from typing import Any
 
-from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
+from qcompile.compiler.cpu.activations import layer_norm_kernel, quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
 from qcompile.compiler.cpu.attention import attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
@@ -42,7 +42,8 @@ class _Scheduler:
 
     def run(self) -> None:
         for call in self.graph.calls():
-            if call.op.kind == "rms_norm":
+            self.graph.location = call.operation.location
+            if call.op.kind in ("rms_norm", "layer_norm"):
                 self._norm(call)
             elif call.op.kind == "round_to_fp8":
                 self._round_to_fp8(call)
@@ -66,8 +67,9 @@ class _Scheduler:
     def _norm(self, call: Call) -> None:
         rows, group_size = call.op.operands[0], self._wanted_group_size(call)
         arguments = (rows.shape[:-1], rows.size(-1), call.op.number("epsilon"), group_size)
-        label = "rms_norm_quantize" if group_size else "rms_norm"
-        (result,) = self.graph.launch(label, rms_norm_kernel, arguments, call.operands)
+        label = f"{call.op.kind}_quantize" if group_size else call.op.kind
+        kernel = rms_norm_kernel if call.op.kind == "rms_norm" else layer_norm_kernel
+        (result,) = self.graph.launch(label, kernel, arguments, call.operands)
         self._provide(call, result, group_size)
 
     def _round_to_fp8(self, call: Call) -> None:
@@ -81,10 +83,12 @@ class _Scheduler:
         if attention is None:
             return
         leading, heads, places = call.op.operands[0].shape[:-1], attention.heads, attention.places
-        arguments = (leading, heads, call.op.number("scale"), attention.is_rotary)
-        cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands + places)
-        attention.write.result.replace_all_uses_with(cache)
-        (partials,) = self.graph.launch("attend", attend_kernel, (self.isa, leading, heads), [queries, cache, *places])
+        arguments = (leading, heads, call.op.number("scale"), attention.rotary)
+        cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands)
+        attention.hand_on(cache)
+        (partials,) = self.graph.launch(
+            "attend", attend_kernel, (self.isa, leading, heads, attention.bias_type), [queries, cache, *places]
+        )
         group_size = self._wanted_group_size(call)
         label = "combine_quantize" if group_size else "combine"
         results = self.graph.launch(label, combine_kernel, (leading, heads, group_size), [partials, places[0]])
@@ -113,7 +117,7 @@ class _Scheduler:
             arguments = (rows.shape[:-1], rows.size(-1), group_size)
             (source,) = self.graph.launch("quantize", quantize_kernel, arguments, [source])
         outputs = tuple(chain.output for chain in chains)
-        operands = [source, *(operand for chain in chains for operand in chain.operands)]
+        operands = [source, *first.operands[2:], *(operand for chain in chains for operand in chain.operands)]
         label = matmul_label("matmul", outputs)
         results = self.graph.launch(label, matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands)
         for chain, result in zip(chains, results, strict=True):

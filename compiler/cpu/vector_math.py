@@ -35,17 +35,6 @@ def exp2(power: Value) -> Value:
     return series * ((rounded.bitcast(I32) + 127) << 23).bitcast(F32)
 
 
-def _times_sigmoid(value: Value, argument: Value) -> Value:
-    return value / (exp2((argument * -LOG2_E).min(126.0)) + 1.0)
-
-
-def _silu(value: Value) -> Value:
-    return _times_sigmoid(value, value)
-
-
-def _gelu_tanh(value: Value) -> Value:
-    factor = 2 * math.sqrt(2 / math.pi)
-    return _times_sigmoid(value, value * (value * value).fma(factor * 0.044715, factor))
-
-
-ACTIVATIONS = {"silu": _silu, "gelu_tanh": _gelu_tanh}
+def exp(power: Value) -> Value:
+    """It stops growing at 2 ** 126."""
+    return exp2((power * LOG2_E).min(126.0))

@@ -4,23 +4,27 @@ They match structure, never a model's or a module's name. What they miss stays a
 generates the code. A target's scheduler then decides which of the named ops share a dispatch.
 """
 
-from collections.abc import Callable
-
-from torch.export import ExportedProgram
-
+from qcompile.compiler.fusion.activations import fuse_activation, fuse_gated_activation
+from qcompile.compiler.fusion.attention import fuse_dense_attention
 from qcompile.compiler.fusion.cleanup import (
     cancel_reshapes,
     drop_identities,
     hoist_row_selection,
     share_prepared_inputs,
+    sink_layouts,
 )
-from qcompile.compiler.fusion.matching import STORED_NAME
-from qcompile.compiler.fusion.patterns import fuse_gated_activation, fuse_residual_add, fuse_rms_norm, fuse_rotary
+from qcompile.compiler.fusion.patterns import fuse_layer_norm, fuse_residual_add, fuse_rms_norm, fuse_rotary
+from qcompile.compiler.skeleton import Skeleton
+from qcompile.compiler.stages import Stages
 
 _REWRITES = (
+    fuse_dense_attention,
     drop_identities,
     fuse_rms_norm,
+    fuse_layer_norm,
+    fuse_activation,
     fuse_gated_activation,
+    sink_layouts,
     fuse_rotary,
     cancel_reshapes,
     fuse_residual_add,
@@ -29,11 +33,11 @@ _REWRITES = (
 )
 
 
-def fuse(program: ExportedProgram, stored_name: Callable[[str], str]) -> None:
-    module = program.graph_module
-    for node, spec in zip(module.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
-        node.meta[STORED_NAME] = spec.target and stored_name(spec.target)
+def fuse(skeleton: Skeleton, stages: Stages) -> None:
+    stages.dump("pack_weights.txt", skeleton.text)
     for rewrite in _REWRITES:
-        rewrite(module.graph)
-        module.graph.eliminate_dead_code()
-    module.recompile()
+        rewrite(skeleton.graph)
+        skeleton.graph.eliminate_dead_code()
+        stages.dump(f"{rewrite.__name__}.txt", skeleton.text)
+    skeleton.prune()
+    stages.dump("fuse.txt", skeleton.text)

@@ -1,9 +1,11 @@
 """Each function replaces one structure of ATen ops with a custom op."""
 
-from torch.fx import Graph
+from typing import Any
+
+from torch.fx import Graph, Node
 
 from qcompile.compiler import ops
-from qcompile.compiler.fusion.matching import Name, aten, match, matches, replace, shape
+from qcompile.compiler.nodes import Name, argument, aten, insert, match, matches, replace, shape
 
 _X = Name("x")
 _TO_THE_END = 2**63 - 1
@@ -19,36 +21,63 @@ def fuse_rms_norm(graph: Graph) -> None:
             replace(node, ops.rms_norm, found["x"], found["weight"], found["epsilon"])
 
 
-def fuse_gated_activation(graph: Graph) -> None:
-    """silu(gate) * up  ->  gated_activation(gate, up, "silu"), and the same for GELU in its tanh form"""
-    for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        if not shape(node) or any(shape(factor) != shape(node) for factor in node.args):
+def fuse_layer_norm(graph: Graph) -> None:
+    """torch's layer_norm and rms_norm over the last dimension  ->  ours, which always have their weights"""
+    for node in list(graph.nodes):
+        if node.target not in (aten.layer_norm.default, aten.rms_norm.default):
             continue
-        for activated, up in (node.args, node.args[::-1]):
-            is_gelu = activated.target == aten.gelu.default and activated.kwargs == {"approximate": "tanh"}
-            if is_gelu or activated.target == aten.silu.default:
-                replace(node, ops.gated_activation, activated.args[0], up, "gelu_tanh" if is_gelu else "silu")
-                break
+        rows, dimensions, weight, epsilon = (
+            argument(node, name) for name in ("input", "normalized_shape", "weight", "eps")
+        )
+        if len(shape(rows) or ()) < 2 or len(dimensions) != 1 or not isinstance(dimensions[0], int):
+            continue
+        weight = weight or insert(node, aten.new_ones.default, rows, dimensions)
+        if node.target == aten.rms_norm.default:
+            replace(node, ops.rms_norm, rows, weight, 2.0**-23 if epsilon is None else float(epsilon))
+        else:
+            bias = argument(node, "bias") or insert(node, aten.new_zeros.default, rows, dimensions)
+            replace(node, ops.layer_norm, rows, weight, bias, float(epsilon))
 
 
 def fuse_rotary(graph: Graph) -> None:
-    """x * cos + cat(-second_half(x), first_half(x)) * sin, on heads split from rows  ->  rotary(rows, cos, sin)"""
+    """x * cos + cat(-second_half(x), first_half(x)) * sin, on the way to attention  ->  rotary(rows, cos, sin)
+
+    x is each head, or its first channels if the others are then put back.
+    """
+    heads_last = (aten.transpose.int, Name("result"), 1, 2)
+    flattenings = (aten.flatten.using_ints, heads_last, 2), (aten.reshape.default, heads_last, Name("sizes"))
+    for node, found in (each for pattern in flattenings for each in matches(graph, pattern)):
+        joined = match((aten.cat.default, Name("parts"), -1), found["result"])
+        turned, *kept = joined["parts"] if joined else [found["result"]]
+        if not (rotation := _rotation(turned)):
+            continue
+        heads, cos, sin = rotation
+        if kept:
+            start = match((aten.slice.Tensor, _X, 3, 0, Name("width")), heads)
+            if not start or [match((aten.slice.Tensor, _X, 3, Name("width"), _TO_THE_END), each) for each in kept] != [
+                start
+            ]:
+                continue
+            heads = start["x"]
+        rows = insert(node, aten.flatten.using_ints, insert(node, aten.transpose.int, heads, 1, 2), 2)
+        if shape(rows) == shape(node):
+            replace(node, ops.rotary, rows, cos, sin, heads.meta["val"].shape[3])
+
+
+def _rotation(node: Node) -> tuple[Any, Node, Node] | None:
+    """x, cos and sin"""
     first = (aten.slice.Tensor, _X, 3, 0, Name("half"))
     second = (aten.slice.Tensor, _X, 3, Name("half"), _TO_THE_END)
     cos, sin = ((aten.unsqueeze.default, Name(name), 1) for name in ("cos", "sin"))
     turned = (aten.cat.default, Name("halves"), -1)
-    rotated = (aten.add.Tensor, (aten.mul.Tensor, _X, cos), (aten.mul.Tensor, turned, sin))
-    split = (aten.transpose.int, (aten.view.default, Name("rows"), Name("heads")), 1, 2)
-
-    for node, found in matches(graph, (aten.flatten.using_ints, (aten.transpose.int, rotated, 1, 2), 2)):
-        source, heads = match(split, found["x"]), shape(found["x"])
-        if not source or not heads or shape(source["rows"]) != shape(node) or len(found["halves"]) != 2:
-            continue
-        halves = match((aten.neg.default, second), found["halves"][0]), match(first, found["halves"][1])
-        if halves[0] == halves[1] == {"x": found["x"], "half": int(heads[3]) / 2} and shape(found["cos"]) == shape(
-            found["sin"]
-        ) == (1, *heads[2:]):
-            replace(node, ops.rotary, source["rows"], found["cos"], found["sin"])
+    found = match((aten.add.Tensor, (aten.mul.Tensor, _X, cos), (aten.mul.Tensor, turned, sin)), node)
+    heads = found and shape(found["x"])
+    if not found or not heads or len(heads) != 4 or len(found["halves"]) != 2 or not isinstance(heads[3], int):
+        return None
+    halves = match((aten.neg.default, second), found["halves"][0]), match(first, found["halves"][1])
+    is_rotation = halves[0] == halves[1] == {"x": found["x"], "half": heads[3] / 2}
+    fits = shape(found["cos"]) == shape(found["sin"]) == (heads[0], *heads[2:])
+    return (found["x"], found["cos"], found["sin"]) if is_rotation and fits else None
 
 
 def fuse_residual_add(graph: Graph) -> None:

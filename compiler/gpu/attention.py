@@ -15,6 +15,7 @@ from qcompile.compiler.gpu.matvec import dot
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.words import BITS, pack, unpack
 from qcompile.compiler.mlir.builder import F32, I32, INDEX, Value
+from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.numbers import cache_step
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.runtime.paging import PAGE_SIZE, CacheShape
@@ -61,26 +62,27 @@ class _Cache:
         return number * self.memory[start + self.scale_index(slot)].bitcast(F32)
 
 
-def store_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, scale: float, rotary: bool) -> str:
+def store_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, scale: float, rotary: int) -> str:
     """(query, key, value, [cos, sin,] cache, positions, sequences, page table) -> (cache, scaled queries)
 
-    Rotates queries and keys if `rotary`, and writes keys and values into the cache in place.
+    Rotates the first `rotary` channels of queries and keys, and writes keys and values into the cache in place.
     """
     kernel = Kernel(name, platform, leading)
     code, size, head, row = kernel.code, heads.size, kernel.workgroup(0), kernel.workgroup(1)
     query, key, value = (kernel.input_rows(count * size) for count in (heads.queries, heads.kv, heads.kv))
-    angles = [kernel.input_rows(size) for _ in range(2 if rotary else 0)]
+    angles = [kernel.input_rows(rotary) for _ in range(2 if rotary else 0)]
     cache = _Cache(kernel, heads, row, head, updated=True)
     queries, fresh = kernel.output_rows(heads.queries, size), kernel.shared(2 * size)
 
     def rotated(source: Array, index: Value) -> Value:
         if not rotary:
             return source[index]
-        channel = index % size
-        cos, sin = (angle[row * size + channel] for angle in angles)
-        in_first_half = channel < size // 2
-        partner = source[in_first_half.select(index + size // 2, index - size // 2)]
-        return source[index].fma(cos, in_first_half.select(-partner, partner) * sin)
+        channel = (index % size).min(rotary - 1)
+        cos, sin = (angle[row * rotary + channel] for angle in angles)
+        in_first_half = channel < rotary // 2
+        partner = source[in_first_half.select(index + rotary // 2, index - rotary // 2)]
+        turned = source[index].fma(cos, in_first_half.select(-partner, partner) * sin)
+        return turned if rotary == size else (index % size < rotary).select(turned, source[index])
 
     first = (row * heads.kv + head) * size
     with kernel.each(heads.shared * size) as at:
@@ -112,13 +114,16 @@ class _Attend:
     For each page, a thread first scores one position, and then sums one word of the values over all positions.
     """
 
-    def __init__(self, name: str, platform: Platform, leading: Shape, heads: Heads, splits: int) -> None:
+    def __init__(
+        self, name: str, platform: Platform, leading: Shape, heads: Heads, splits: int, bias: TensorType | None
+    ) -> None:
         self.kernel = kernel = Kernel(name, platform, leading, threads=PAGE_SIZE)
         self.heads, self.splits, code, size = heads, splits, kernel.code, heads.size
         self.count = count = max(each for each in range(1, _MOST_SHARED_HEADS + 1) if heads.shared % each == 0)
         first_head, row, split = kernel.workgroup(0) * count, kernel.workgroup(1), kernel.workgroup(2)
         given = kernel.input_rows(heads.queries, size)
         self.cache = cache = _Cache(kernel, heads, row, first_head // heads.shared)
+        self.bias = kernel.input(bias) if bias else None
         result = kernel.output_rows(*([splits, heads.queries, size + 2] if splits > 1 else [heads.queries * size]))
         self.queries, self.scores, self.weights = (kernel.shared(count * each) for each in (size, PAGE_SIZE, PAGE_SIZE))
         self.own_words = [kernel.thread + at for at in range(0, cache.words, PAGE_SIZE)]
@@ -129,7 +134,10 @@ class _Attend:
         # Each head's largest score, then for each head the sum of its weights and this thread's channels.
         self.fields = 1 + len(self.own_words) * cache.channels_per_word
         state = [code.constant(_MASKED, F32)] * count + [code.constant(0.0, F32)] * (count * self.fields)
-        with code.loop(split, cache.position // PAGE_SIZE + 1, splits, carry=state) as page:
+        self.first_seen = (cache.position + 1).max(heads.window) - heads.window if heads.window else code.index(0)
+        with code.loop(
+            self.first_seen // PAGE_SIZE + split, cache.position // PAGE_SIZE + 1, splits, carry=state
+        ) as page:
             filled = (cache.position + 1 - page * PAGE_SIZE).min(PAGE_SIZE)
             largest = self._weigh(self._score(page, filled), state[:count])
             decays = [(old - new).apply("math.exp") for old, new in zip(state, largest, strict=False)]
@@ -149,7 +157,11 @@ class _Attend:
             for head in range(self.count):
                 query = [self.queries[word * len(key) + (head * size + at)] for at in range(len(key))]
                 scores[head] = dot(query, key, scores[head])
-        return [(kernel.thread < filled).select(cache.scaled(score, start, slot), _MASKED) for score in scores]
+        scores = [soft_capped(cache.scaled(score, start, slot), self.heads.softcap) for score in scores]
+        position = page * PAGE_SIZE + slot
+        if self.bias:
+            scores = [score + self.bias[kernel.workgroup(1) * self.bias.shape[2] + position] for score in scores]
+        return [((kernel.thread < filled) & (self.first_seen <= position)).select(score, _MASKED) for score in scores]
 
     def _weigh(self, scores: list[Value], so_far: list[Value]) -> list[Value]:
         """Leaves each position's weight in `weights`, and returns each head's largest score."""
@@ -160,7 +172,9 @@ class _Attend:
         with kernel.code.loop(0, PAGE_SIZE, carry=largest) as slot:
             largest[:] = [old.max(self.scores[slot + head * PAGE_SIZE]) for head, old in enumerate(largest)]
         for head, score in enumerate(scores):
-            self.weights[kernel.thread + head * PAGE_SIZE] = (score - largest[head]).apply("math.exp")
+            self.weights[kernel.thread + head * PAGE_SIZE] = (score < _MASKED / 2).select(
+                score.like(0.0), (score - largest[head]).apply("math.exp")
+            )
         kernel.barrier()
         return largest
 
@@ -185,18 +199,20 @@ class _Attend:
         for at, word in enumerate(self.own_words):
             with kernel.code.when(word < self.cache.words):
                 for offset, channel in enumerate(channels[at * count : (at + 1) * count]):
-                    result[start + word * count + offset] = channel if self.splits > 1 else channel / total
+                    result[start + word * count + offset] = channel if self.splits > 1 else channel / total.max(1e-30)
         if self.splits > 1:
             with kernel.each(1):
                 result[start + size], result[start + size + 1] = largest, total
 
 
-def attend_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, splits: int) -> str:
-    """(scaled queries, cache, positions, sequences, page table) -> attention's result, if there is one split
+def attend_kernel(
+    name: str, platform: Platform, leading: Shape, heads: Heads, splits: int, bias: TensorType | None = None
+) -> str:
+    """(scaled queries, cache, positions, sequences, page table, [bias]) -> attention's result, if there is one split
 
     With more, it gives for each split and head the weighted sum of values, the largest score and the sum of weights.
     """
-    attend = _Attend(name, platform, leading, heads, splits)
+    attend = _Attend(name, platform, leading, heads, splits, bias)
     return attend.kernel.finish(heads.queries // attend.count, attend.kernel.host_rows(), splits)
 
 

@@ -14,9 +14,9 @@ from qcompile.compiler.gpu.operands import Weights
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.tiles import FloatTiles, TensorCoreTiles
 from qcompile.compiler.layout import ceil_div
-from qcompile.compiler.mlir.builder import Value
+from qcompile.compiler.mlir.builder import I32, Value
+from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.compiler.reference import activate
 
 
 class Product(Protocol):
@@ -47,14 +47,17 @@ def uses_tensor_cores(platform: Platform, outputs: Sequence[Output]) -> bool:
 def matvec_kernel(
     name: str, platform: Platform, leading: Shape, outputs: Sequence[Output], height: int, epsilon: float | None
 ) -> str:
-    """(activations, [norm's weight,] then for each output: its weights, biases and residual) -> a result per output
+    """(activations, [norm's weight,] [each row's expert,] then for each output: its weights, biases and residual)
+    -> a result per output
 
-    For few rows, `height` at a time. Given an epsilon, it applies RMS norm to them first.
+    For few rows, `height` at a time. Given an epsilon, it applies RMS norm to them first. Experts need a height of 1.
     """
     kernel, inputs = Kernel(name, platform, leading), outputs[0].projections[0].matrix.inputs
     rows = kernel.input_rows(inputs, item=widest_item(inputs))
     norm = None if epsilon is None else Norm(kernel.input(TensorType((inputs,)), rows.item), epsilon)
-    return _finish(kernel, Matvec(kernel, rows, height, norm), outputs)
+    is_routed = outputs[0].projections[0].matrix.experts
+    experts = kernel.input(TensorType(leading[-1:], I32)) if is_routed else None
+    return _finish(kernel, Matvec(kernel, rows, height, norm, experts), outputs)
 
 
 def matmul_kernel(name: str, platform: Platform, leading: Shape, outputs: Sequence[Output]) -> str:
@@ -92,6 +95,7 @@ def _compute(
         row, column = top + down, left + across
         with kernel.code.when((down < product.height) & (row < kernel.rows) & (column < output.width)):
             sides = [side + bias[column] if bias else side for side, bias in zip(sides, operands.biases, strict=True)]
-            value = activate(output.activation, sides[0]) * sides[1] if output.activation else sides[0]
+            value = activate(output.activation, sides[0]) if output.activation else sides[0]
+            value = value * sides[1] if sides[1:] else value
             index = row * output.width + column
             result[index] = value + operands.residual[index] if operands.residual else value

@@ -10,7 +10,7 @@ from functools import reduce
 from qcompile.compiler.gpu.kernel import THREADS, Array, Kernel
 from qcompile.compiler.gpu.operands import QUAD, QUADS, RowRun, Weights, activation_run
 from qcompile.compiler.layout import PANEL
-from qcompile.compiler.mlir.builder import F32, Value
+from qcompile.compiler.mlir.builder import F32, INDEX, Value
 
 _SLICES = THREADS // QUADS
 _SQUARES = PANEL
@@ -41,8 +41,9 @@ def _add_run(total: Value, run: RowRun, inputs: Sequence[Value], their_sum: Valu
 class Matvec:
     width = PANEL
 
-    def __init__(self, kernel: Kernel, rows: Array, height: int, norm: Norm | None) -> None:
+    def __init__(self, kernel: Kernel, rows: Array, height: int, norm: Norm | None, experts: Array | None) -> None:
         self._kernel, self._rows, self.height, self._norm = kernel, rows, height, norm
+        self._experts = experts
         self._sums = kernel.shared(_SLICES * height * _FIELDS)
 
     def places(self) -> list[tuple[Value, Value]]:
@@ -52,9 +53,12 @@ class Matvec:
         kernel, code, width = self._kernel, self._kernel.code, weights.matrix.inputs
         slice, quad = kernel.thread // QUADS, kernel.thread % QUADS
         totals = [code.constant(0.0, F32)] * (self.height * (QUAD + 1))
+        panel = left // PANEL
+        if self._experts:
+            panel += self._experts[top].to(INDEX) * weights.matrix.panels
         unroll = max(1, _RUNS_IN_FLIGHT // self.height)
         with code.loop(slice, weights.runs, _SLICES, carry=totals, unroll=unroll) as run:
-            quad_runs = weights.run(left // PANEL, quad, run)
+            quad_runs = weights.run(panel, quad, run)
             for down in range(self.height):
                 inputs, first = (
                     activation_run(self._rows, width, (top + down).min(kernel.rows - 1), run),

@@ -16,8 +16,8 @@ from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.rows import choose_kernel, embedding_kernel, rms_norm_kernel
 from qcompile.compiler.linking import entry_point
 from qcompile.compiler.mlir.call_graph import LOOKUP, Call, CallGraph
-from qcompile.compiler.mlir.calls import FORWARD, append_text, functions, tensor_type
-from qcompile.runtime.manifest import DECODE_ENTRY_POINT, ENTRY_POINT, PREFILL_ENTRY_POINT
+from qcompile.compiler.mlir.calls import append_text, functions, tensor_type
+from qcompile.runtime.manifest import DECODE_ENTRY_POINT, ENTRY_POINT, FORWARD, PREFILL_ENTRY_POINT
 
 _CHOOSE = "choose"
 
@@ -37,9 +37,15 @@ def use_gpu_kernels(graph: CallGraph, platform: Platform) -> dict[str, CallGraph
     graphs = {name: graph.copy(f"{FORWARD}_{name}") for name in _VARIANTS}
     for name, own in graphs.items():
         _Scheduler(own, platform, _VARIANTS[name]).run()
-    if "paged_attention" in graphs[ENTRY_POINT].generated_ops():  # IREE's own code relies on the cache's true size.
+    # IREE's own code relies on the cache's true size.
+    if any(kind.endswith("paged_attention") for kind in graphs[ENTRY_POINT].generated_ops()):
         del graphs[DECODE_ENTRY_POINT]
     return graphs
+
+
+def use_tiled_kernels(graph: CallGraph, platform: Platform) -> None:
+    """For a module that is no language model. It has one entry point, for many rows."""
+    _Scheduler(graph, platform, _VARIANTS[PREFILL_ENTRY_POINT]).run()
 
 
 def add_greedy_choice(graphs: Mapping[str, CallGraph], platform: Platform) -> None:
@@ -65,6 +71,7 @@ class _Scheduler:
             "paged_attention": self._attention,
         }
         for call in self.graph.calls():
+            self.graph.location = call.operation.location
             if call.op.kind in handlers and call not in self.scheduled:
                 handlers[call.op.kind](call)
         self.graph.remove_dead_calls()
@@ -82,13 +89,18 @@ class _Scheduler:
 
     def _matmuls(self, first: Call) -> None:
         """One launch for all the matmuls that read the same activations."""
-        source, height = first.operands[0], self.variant.height
+        source, experts = first.operands[0], first.operands[2:]
+        height = 1 if experts else self.variant.height
         siblings = [user for user in self.graph.users(source) if user and user.op.kind == "matmul"]
         self.scheduled.update(siblings)
         chains, norm = find_chains(self.graph, siblings), self.graph.producer(source, "rms_norm")
         outputs = tuple(chain.output for chain in chains)
         arguments = (self.platform, first.op.operands[0].shape[:-1], outputs)
-        operands = [*(norm.operands if norm else [source]), *(each for chain in chains for each in chain.operands)]
+        operands = [
+            *(norm.operands if norm else [source]),
+            *experts,
+            *(each for chain in chains for each in chain.operands),
+        ]
         if height:
             label = matmul_label(f"{'norm_' if norm else ''}matvec{height}", outputs)
             epsilon = norm.op.number("epsilon") if norm else None
@@ -104,11 +116,13 @@ class _Scheduler:
         if attention is None or not fills_words(attention.heads.stored):
             return
         common, places = (self.platform, call.op.operands[0].shape[:-1], attention.heads), attention.places
-        arguments = (*common, call.op.number("scale"), attention.is_rotary)
-        cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands + places)
-        attention.write.result.replace_all_uses_with(cache)
+        arguments = (*common, call.op.number("scale"), attention.rotary)
+        cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands)
+        attention.hand_on(cache)
         label = "attend_split" if splits > 1 else "attend"
-        results = self.graph.launch(label, attend_kernel, (*common, splits), [queries, cache, *places])
+        results = self.graph.launch(
+            label, attend_kernel, (*common, splits, attention.bias_type), [queries, cache, *places]
+        )
         if splits > 1:
             results = self.graph.launch("combine", combine_kernel, (*common, splits), results)
         call.result.replace_all_uses_with(*results)

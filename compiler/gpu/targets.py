@@ -55,6 +55,8 @@ class GpuTarget:
             return [*flags, f"--iree-cuda-target={known}"]
         # Plain addresses: a descriptor would limit the size of a buffer, and hold a kernel to its view of one.
         flags += ["--iree-vulkan-dispatch-abi=bda", f"--iree-vulkan-target-features={_SPIRV_FEATURES}"]
+        # A kernel's sizes and offsets must fit in the 128 bytes of push constants that every device has.
+        flags.append("--iree-stream-resource-index-bits=32")
         return flags if known == ANY_GPU["vulkan"] else [*flags, f"--iree-vulkan-target={known}"]
 
 

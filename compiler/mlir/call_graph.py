@@ -8,7 +8,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from qcompile.compiler.mlir.calls import FORWARD, OP_ATTRIBUTE, Operation, append_text, functions, parameter_names
+from qcompile.compiler.mlir.calls import OP_ATTRIBUTE, Operation, append_text, functions, parameter_names
+from qcompile.runtime.manifest import FORWARD
 
 LOOKUP = "lookup"
 """How an embedding reads its matrix. A tuned kernel for that has a name that starts so."""
@@ -43,6 +44,9 @@ class CallGraph:
         self._block = self.function.regions[0].blocks[0]
         self._ops = {name: Operation.of(each) for name, each in defined.items() if OP_ATTRIBUTE in each.attributes}
         self._kernels: dict[tuple[object, ...], Any] = {}
+        self.location = ir.Location.unknown()
+        """For the launches that are added next."""
+        self._matrices = {call.operands[1] for call in self.calls() if "outputs" in call.op.settings}
 
     def copy(self, name: str) -> "CallGraph":
         """The same calls in a new function, which shares its kernels with this one."""
@@ -90,7 +94,11 @@ class CallGraph:
         else:
             place = ir.InsertionPoint.at_block_begin(self._block)
         callee = {"callee": ir.FlatSymbolRefAttr.get(kernel.sym_name.value)}
-        return list(ir.Operation.create("func.call", kernel.type.results, operands, callee, ip=place).results)
+        with place:
+            operands = [_cast(value, type) for value, type in zip(operands, kernel.type.inputs, strict=True)]
+            return list(
+                ir.Operation.create("func.call", kernel.type.results, operands, callee, loc=self.location).results
+            )
 
     def remove_dead_calls(self) -> None:
         for call in reversed(self.calls()):
@@ -112,7 +120,7 @@ class CallGraph:
         readers: dict[str, str] = {}
         for name, argument in zip(parameter_names(self.function), self._block.arguments, strict=True):
             for use in argument.uses:
-                if name is None or len(argument.type.shape) != 3:
+                if name is None or argument not in self._matrices:
                     continue
                 call = self._call(use.owner)
                 if (call and call.op.kind == "embedding") or _callee(use.owner).startswith(LOOKUP):
@@ -120,6 +128,11 @@ class CallGraph:
                 else:
                     readers[name] = "reference" if call else _callee(use.owner)
         return readers
+
+
+def _cast(value: Any, type: Any) -> Any:
+    """A kernel may leave open a size that the graph knows."""
+    return value if value.type == type else ir.Operation.create("tensor.cast", [type], [value]).result
 
 
 def _callee(operation: Any) -> str:

@@ -20,7 +20,10 @@ from qcompile.runtime.paging import CacheShape
 
 OP_ATTRIBUTE = "qcompile.op"
 PARAMETER_ATTRIBUTE = "qcompile.parameter"
-FORWARD = "forward"
+RESULT_ATTRIBUTE = "qcompile.result"
+"""On an argument: the result that takes its place in memory."""
+EDITED = "edited_"
+"""Starts the kind of an op whose body the user has changed. No tuned kernel takes its place."""
 
 Setting = str | int | float
 
@@ -49,7 +52,9 @@ class Operation:
     def matrix(self) -> PackedMatrix:
         """The weights of a matmul or an embedding."""
         format = msgspec.convert(self.settings, WeightFormat)
-        return PackedMatrix(format, int(self.settings["outputs"]), int(self.settings["inputs"]))
+        return PackedMatrix(
+            format, int(self.settings["outputs"]), int(self.settings["inputs"]), int(self.settings.get("experts", 0))
+        )
 
     @property
     def cache(self) -> CacheShape:
@@ -79,12 +84,20 @@ def functions(module: Any) -> dict[str, Any]:
     return {op.sym_name.value: op for op in module.body.operations if op.operation.name == "func.func"}
 
 
+def _marked(forward: Any, attribute: str) -> list[Any]:
+    if "arg_attrs" not in forward.attributes:  # MLIR drops the list if it has no marks.
+        return [None] * len(forward.type.inputs)
+    return [marks[attribute].value if attribute in marks else None for marks in forward.attributes["arg_attrs"]]
+
+
 def parameter_names(forward: Any) -> list[str | None]:
     """For each argument, its name in the weights file, or None if the caller gives it."""
-    return [
-        marks[PARAMETER_ATTRIBUTE].value if PARAMETER_ATTRIBUTE in marks else None
-        for marks in forward.attributes["arg_attrs"]
-    ]
+    return _marked(forward, PARAMETER_ATTRIBUTE)
+
+
+def updated_results(forward: Any) -> list[int | None]:
+    """For each argument, the result that is written over it, if one is."""
+    return _marked(forward, RESULT_ATTRIBUTE)
 
 
 def append_text(module: Any, pieces: Iterable[str]) -> None:

@@ -75,9 +75,9 @@ def empty(code: Code, sizes: Sequence[Index], element: Type = F32) -> Tensor:
     return define_tensor(code, f"tensor.empty({dynamic}) : {type}", type)
 
 
-def filled(code: Code, sizes: Sequence[Index], number: float) -> Tensor:
-    target, value = empty(code, sizes), code.constant(number, F32)
-    text = f"linalg.fill ins({value} : f32) outs({target} : {target.type}) -> {target.type}"
+def filled(code: Code, sizes: Sequence[Index], number: float, element: Type = F32) -> Tensor:
+    target, value = empty(code, sizes, element), code.constant(number, element)
+    text = f"linalg.fill ins({value} : {element}) outs({target} : {target.type}) -> {target.type}"
     return define_tensor(code, text, target.type)
 
 
@@ -89,7 +89,7 @@ def generic(equation: str, inputs: Sequence[Tensor], output: Tensor, body: Calla
     code, operands = output.code, [*inputs, output]
     terms = [term for term in equation.replace("->", ",").split(",") if term]
     terms = [
-        term.replace("...", "ABCD"[: len(operand.type.shape) - len(term) + 3])
+        term.replace("...", "ABCDEFGH"[: len(operand.type.shape) - len(term) + 3])
         for term, operand in zip(terms, operands, strict=True)
     ]
     letters = list(dict.fromkeys(terms[-1] + "".join(terms)))

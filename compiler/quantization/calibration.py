@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcompile.compiler.float_model import FloatModel
+from qcompile.compiler.language.float_model import FloatModel
 from qcompile.compiler.layout import LARGEST_FP8, QuantizedWeight
+from qcompile.compiler.packing import input_scale_name
 from qcompile.compiler.quantization.gptq import gptq
 from qcompile.compiler.quantization.links import Link
 from qcompile.compiler.quantization.rescaling import Rescaling, awq_factors, equalizing_factors, smoothquant_factors
 from qcompile.compiler.quantization.rounding import quantize, row_chunks
 from qcompile.compiler.quantization.saved_work import SavedWork
-from qcompile.compiler.skeleton import Skeleton, input_scale_name
+from qcompile.compiler.skeleton import Skeleton
 from qcompile.compiler.weights import packed_codes
 from qcompile.errors import ModelError
 from qcompile.progress import progress_bar
@@ -33,7 +34,8 @@ def calibrate(
     bar = progress_bar("calibrate", len(model.blocks), " blocks", done)
 
     def observe(name: str, operand: Tensor, result: Tensor) -> None:
-        inputs[name] = operand
+        if operand.is_floating_point() and name in skeleton.stored:
+            inputs[name] = operand
 
     def through_block(index: int, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         if index < done:

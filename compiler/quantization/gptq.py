@@ -7,7 +7,7 @@ import torch
 from brevitas.graph.gptq import GPTQ
 from torch import Tensor, nn
 
-from qcompile.compiler.float_model import linear
+from qcompile.compiler.language.float_model import linear
 from qcompile.compiler.layout import QuantizedWeight
 from qcompile.compiler.quantization.rounding import Grid, fit_grid, in_groups, row_chunks
 from qcompile.errors import CompileError

@@ -1,5 +1,6 @@
 """Finds, in the fused graph, the channels whose scale can move from one tensor to the next."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,8 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qcompile.compiler import ops
-from qcompile.compiler.fusion.matching import stored_name
+from qcompile.compiler.nodes import STORED_NAME, stored_name
 
+_NORMS = (ops.rms_norm, ops.layer_norm)
 _KEEPS_CHANNELS = (ops.select_rows, ops.round_to_fp8)
 
 
@@ -33,15 +35,18 @@ class Link:
 
 def find_links(graph: Graph, shared: Collection[str]) -> list[Link]:
     """In the order of the model. The tensors named in `shared` have another use, and are left alone."""
-    links = []
+    links, uses = (
+        [],
+        Counter(node.meta.get(STORED_NAME) for node in graph.find_nodes(op="placeholder") for _ in node.users),
+    )
     for node in graph.nodes:
-        if node.target not in (ops.rms_norm, ops.gated_activation, ops.paged_attention):
+        if node.target not in (*_NORMS, ops.gated_activation, ops.paged_attention):
             continue
         readers = list(_readers(node))
         if not readers or any(reader.target not in ops.MATMULS for reader in readers):
             continue
         link = _link(node, tuple(stored_name(reader.args[1]) for reader in readers))
-        if link.sources and set(shared).isdisjoint(link.sources + link.sinks):
+        if link.sources and all(uses[name] == 1 and name not in shared for name in link.sources + link.sinks):
             links.append(link)
     return links
 
@@ -53,9 +58,10 @@ def _readers(node: Node) -> Iterator[Node]:
 
 def _link(node: Any, sinks: tuple[str, ...]) -> Link:
     columns = torch.arange(node.meta["val"].shape[-1])
-    if node.target == ops.rms_norm:
-        weight = node.args[1]
-        return Link("norm", (stored_name(weight),) if weight.op == "placeholder" else (), sinks, columns)
+    if node.target in _NORMS:
+        weights = node.args[1:-1]
+        are_stored = all(each.op == "placeholder" for each in weights)
+        return Link("norm", tuple(map(stored_name, weights)) if are_stored else (), sinks, columns)
     if node.target == ops.gated_activation:
         return Link("gate", _projection(node.args[1]), sinks, columns)
     kv_heads, size = node.args[5:7]
@@ -67,6 +73,11 @@ def _projection(node: Any) -> tuple[str, ...]:
     """The weight and bias that make `node`, if nothing else uses their result."""
     if len(node.users) == 1 and node.target in ops.MATMULS:
         return (stored_name(node.args[1]),)
-    if len(node.users) == 1 and node.target == ops.bias_add and (weight := _projection(node.args[0])):
+    if (
+        len(node.users) == 1
+        and node.target == ops.bias_add
+        and node.args[1].op == "placeholder"
+        and (weight := _projection(node.args[0]))
+    ):
         return (*weight, stored_name(node.args[1]))
     return ()

@@ -1,12 +1,13 @@
 """Everything that is decided before the weights are written: widths, rescaling, and what calibration finds."""
 
+import logging
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
 
-from qcompile.compiler.float_model import FloatModel
+from qcompile.compiler.language.float_model import FloatModel
+from qcompile.compiler.packing import some_of
 from qcompile.compiler.quantization import widths
 from qcompile.compiler.quantization.links import Link, find_links
 from qcompile.compiler.quantization.rescaling import COLUMNS, ROWS, Rescaling, equalizing_factors
@@ -18,20 +19,19 @@ from qcompile.compiler.weights import Plan
 from qcompile.runtime.recipe import Recipe
 
 
-def plan_without_text(skeleton: Skeleton, graph: Graph, recipe: Recipe) -> Plan:
+def plan_without_text(skeleton: Skeleton, recipe: Recipe) -> Plan:
     if recipe.imported:
         return Plan(Rescaling())
-    links = find_links(graph, skeleton.ends)
-    widths.widen(skeleton, graph, widths.usually_sensitive(links))
+    links = find_links(skeleton.graph, skeleton.ends)
+    widths.widen(skeleton, widths.usually_sensitive(links))
     return Plan(_equalized(skeleton, links))
 
 
 def plan_with_text(
-    skeleton: Skeleton, graph: Graph, recipe: Recipe, find_windows: Callable[[], Tensor], saved: SavedWork
+    skeleton: Skeleton, model: FloatModel, recipe: Recipe, find_windows: Callable[[], Tensor], saved: SavedWork
 ) -> Plan:
-    links = find_links(graph, skeleton.ends)
+    links = find_links(skeleton.graph, skeleton.ends)
     spare = widths.spare_bytes(skeleton, recipe.bits_per_weight) if recipe.bits_per_weight else None
-    model = FloatModel(skeleton.model.config, skeleton.sources)
     windows = saved.once("text", lambda: {"windows": find_windows()})["windows"]
 
     if spare is None:
@@ -39,7 +39,7 @@ def plan_with_text(
     else:
         errors = saved.once("errors", lambda: _measured_errors(model, windows, skeleton, links))
         wide = widths.best_value(widths.narrow_matrices(skeleton), {k: float(v) for k, v in errors.items()}, spare)
-    widths.widen(skeleton, graph, wide)
+    widths.widen(skeleton, wide)
 
     if not recipe.calibrates_blocks:
         return Plan(_equalized(skeleton, links))
@@ -47,6 +47,9 @@ def plan_with_text(
 
     calibrate(model, windows, skeleton, links, recipe, saved)
     results = saved.results()
+    quantized = (name for name, each in skeleton.matrices.items() if each.format.is_quantized)
+    if missed := [name for name in quantized if name not in results.shapes and name not in skeleton.pinned]:
+        logging.getLogger("qcompile").warning("rounded to the nearest, without calibration: %s", some_of(missed))
     factors = {name: results.read(name).clone() for name in results.shapes if name.endswith((ROWS, COLUMNS))}
     return Plan(Rescaling(factors), results)
 

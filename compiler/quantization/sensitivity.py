@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qcompile.compiler.float_model import FloatModel, linear
+from qcompile.compiler.language.float_model import FloatModel, linear
 from qcompile.progress import progress_bar
 
 MOST_WINDOWS = 4
@@ -29,7 +29,8 @@ def added_divergence(
         def add(gradient: Tensor) -> None:
             error = error_of(name)
             change = linear(operand.detach(), error) if operand.is_floating_point() else error[operand]
-            totals[name] += float((gradient * change).sum(1).square().sum())
+            by_window = (gradient * change).reshape(len(windows), -1, gradient.shape[-1])
+            totals[name] += float(by_window.sum(1).square().sum())
 
         if not operand.is_floating_point():
             result.requires_grad_()

@@ -4,11 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import msgspec
-from torch.fx import Graph
 
 from qcompile.compiler import ops
-from qcompile.compiler.fusion.matching import stored_name
 from qcompile.compiler.layout import PackedMatrix, ceil_div
+from qcompile.compiler.nodes import stored_name
 from qcompile.compiler.quantization.links import Link
 from qcompile.compiler.skeleton import Skeleton
 from qcompile.errors import InputError
@@ -18,9 +17,10 @@ _ARCHIVE_BYTES, _ARCHIVE_BYTES_PER_ENTRY = 8192, 256  # At most, for its index a
 
 
 def narrow_matrices(skeleton: Skeleton) -> dict[str, PackedMatrix]:
-    """The int4 matrices whose precision the user did not choose."""
+    """The int4 matrices whose precision the user did not choose, except for experts."""
     matrices = skeleton.matrices.items()
-    return {name: each for name, each in matrices if each.format.precision == "int4" and name not in skeleton.pinned}
+    narrow = ((name, each) for name, each in matrices if each.format.precision == "int4" and not each.experts)
+    return {name: each for name, each in narrow if name not in skeleton.pinned}
 
 
 def _widened(matrix: PackedMatrix) -> PackedMatrix:
@@ -56,13 +56,11 @@ def best_value(matrices: Mapping[str, PackedMatrix], errors: Mapping[str, float]
     return chosen
 
 
-def widen(skeleton: Skeleton, graph: Graph, names: Collection[str]) -> None:
+def widen(skeleton: Skeleton, names: Collection[str]) -> None:
     """The logical tensors of int4 and int8 are alike, so in the graph only the bit width changes."""
     chosen = {name: _widened(matrix) for name, matrix in narrow_matrices(skeleton).items() if name in names}
     for name, matrix in chosen.items():
         skeleton.stored[name] = replace(skeleton.stored[name], matrix=matrix)
-    for node in graph.find_nodes(op="call_function", target=ops.quantized_matmul):
+    for node in skeleton.graph.find_nodes(op="call_function", target=ops.quantized_matmul):
         if stored_name(node.args[1]) in chosen:
             node.update_arg(_BIT_WIDTH_OPERAND, 8)
-    if graph.owning_module:
-        graph.owning_module.recompile()

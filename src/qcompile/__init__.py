@@ -23,8 +23,11 @@ from qcompile.errors import (
 )
 
 if TYPE_CHECKING:
+    import torch
+
     from qcompile.runtime.jobs import Result, Timings
     from qcompile.runtime.model import Model, Stream
+    from qcompile.runtime.module import Module
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,16 +38,18 @@ __all__ = [
     "InputError",
     "Model",
     "ModelError",
+    "Module",
     "QcompileError",
     "Result",
     "Stream",
     "Timings",
     "compile",
+    "compile_module",
     "load",
 ]
 
 # Everything heavy is imported on first use, so that `qcompile --help` is instant.
-_LAZY = {"Model": "model", "Stream": "model", "Result": "jobs", "Timings": "jobs"}
+_LAZY = {"Model": "model", "Stream": "model", "Module": "module", "Result": "jobs", "Timings": "jobs"}
 
 
 def __getattr__(name: str) -> Any:
@@ -54,7 +59,7 @@ def __getattr__(name: str) -> Any:
 
 
 def compile(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | torch.nn.Module,
     precision: str | None = None,
     target: str = "llvm-cpu",
     output: str | os.PathLike[str] | None = None,
@@ -75,16 +80,23 @@ def compile(
     iree_flags: Sequence[str] = (),
     revision: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    lora: str | os.PathLike[str] | None = None,
+    tokenizer: Any = None,
     dump_executables: bool = False,
+    dump_passes: str | os.PathLike[str] | None = None,
+    stop_after: str | None = None,
     force: bool = False,
 ) -> Path:
-    """Compile a hub id, a local folder or an alias, unless that is already done, and return the artifact's folder.
+    """Compile a language model, unless that is already done, and return the artifact's folder.
 
+    It is a hub id, a local folder, an alias, or one of transformers' models in memory.
     The precision is int4 by default, or that of a checkpoint which is already quantized.
     """
     with compiler_needed():
         from qcompile.compiler import driver, options
+        from qcompile.compiler.adapter import find_adapter
         from qcompile.compiler.build_options import BuildRequest
+        from qcompile.compiler.stages import Stages
 
         template = None if chat_template is None else options.read_chat_template(Path(chat_template))
         recipe = options.RecipeOptions(
@@ -100,16 +112,58 @@ def compile(
             activations=activations,
             kv_cache=kv_cache,
             chat_template=template,
+            lora=None if lora is None else find_adapter(lora if isinstance(lora, str) else Path(lora)),
         )
         request = BuildRequest(target, target_cpu, target_arch, kernels, iree_flags, dump_executables)
         builds = request.options()
         return driver.ensure_artifact(
-            driver.find_model(model, revision),
+            driver.source_of(model, tokenizer, revision),
             recipe,
             builds,
             lambda job: Path(output).expanduser() if output else options.default_folder(job, request),
             force,
+            Stages.asked(dump_passes, stop_after),
         )
+
+
+def compile_module(
+    module: torch.nn.Module,
+    example_inputs: Any,
+    precision: str = "int8",
+    target: str = "llvm-cpu",
+    dynamic_shapes: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    iree_flags: Sequence[str] = (),
+    *,
+    target_cpu: str = "host",
+    target_arch: str | None = None,
+    kernels: str = "tuned",
+    dump_executables: bool = False,
+    dump_passes: str | os.PathLike[str] | None = None,
+    force: bool = False,
+) -> Module:
+    """Quantize any module's linear layers and compile it, unless that is already done, and return it as a callable.
+
+    `example_inputs` is a tuple of its arguments, or a dict of them by name. `dynamic_shapes` is as for `torch.export`.
+    """
+    with compiler_needed():
+        from qcompile.compiler.build_options import BuildRequest
+        from qcompile.compiler.modules.pipeline import ensure_module
+        from qcompile.compiler.stages import Stages
+        from qcompile.runtime.module import Module
+
+        builds = BuildRequest(target, target_cpu, target_arch, kernels, iree_flags, dump_executables).options()
+        folder = ensure_module(
+            module,
+            example_inputs,
+            dynamic_shapes,
+            precision,
+            builds,
+            lambda name: Path(output).expanduser() if output else Path("artifacts", name),
+            force or dump_passes is not None,
+            Stages.asked(dump_passes, None),
+        )
+    return Module(folder, None, None, may_wait=True)
 
 
 def load(
@@ -118,13 +172,21 @@ def load(
     context: int | None = None,
     cache_tokens: int | None = None,
     device: str | None = None,
-) -> Model:
-    """Load an artifact. By default it uses every physical core, and the model's context up to 4,096 tokens.
+) -> Any:
+    """Load an artifact: a `Model`, or a `Module` if `compile_module` made it.
+
+    By default it uses every physical core, and the model's context up to 4,096 tokens.
 
     `cache_tokens` sizes the KV cache that all sequences share. By default it holds one context.
     `device` is a name from `qcompile devices`. By default it is the best one that the artifact has a build for.
     """
     from qcompile.runtime.instance import Instance
+    from qcompile.runtime.manifest import read_manifest
     from qcompile.runtime.model import Model
+    from qcompile.runtime.module import Module
 
-    return Model(Instance(Path(path).expanduser(), threads, context, cache_tokens, device))
+    if read_manifest(folder := Path(path).expanduser()).signature:
+        if context is not None or cache_tokens is not None:
+            raise InputError(f"{folder} is a compiled module, which has no context or cache. Drop them")
+        return Module(folder, threads, device)
+    return Model(Instance(folder, threads, context, cache_tokens, device))

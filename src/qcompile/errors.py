@@ -34,6 +34,15 @@ class GenerationError(QcompileError):
     """A loaded model could not produce an answer."""
 
 
+def unsupported(reason: str) -> ModelError:
+    return ModelError(f"this model is not supported: {reason}. docs/models.md lists those that are")
+
+
+def first_line(error: BaseException) -> str:
+    """Enough of a library's error for a message of one line."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 def choice(option: str, value: object, choices: Collection[str]) -> Any:
     """The value in lower case, if it is one of the choices."""
     if str(value).lower() not in choices:

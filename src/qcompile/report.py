@@ -39,7 +39,7 @@ def sizes_of(manifest: Manifest) -> dict[str, Any]:
         "total_bytes": sum(manifest.files.values()),
         "weights_bytes": weights,
         "vmfb_bytes": sum(manifest.files[build.vmfb] for build in manifest.builds),
-        "bits_per_weight": round(8 * weights / manifest.model.parameters, 3),
+        "bits_per_weight": round(8 * weights / max(manifest.model.parameters, 1), 3),
     }
 
 
@@ -49,7 +49,9 @@ def _kernels(build: Build) -> str:
     if not build.tuned_kernels:
         return f"reference linalg for {build.options.processor}, in all {matmuls} matmuls"
     attention = "but not" if "paged_attention" in build.generated_ops else "and"
-    found = f"tuned for {build.options.processor}, in {matmuls - slow} of {matmuls} matmuls {attention} in attention"
+    found = f"tuned for {build.options.processor}, in {matmuls - slow} of {matmuls} matmuls"
+    if attention != "and" or any(name.startswith("attend") for name in build.tuned_kernels):
+        found += f" {attention} in attention"
     if build.options.target == "cuda":
         on_cores = any(name.startswith("mma") for name in build.prefill_kernels)
         found += (
@@ -72,9 +74,11 @@ def _recipe(manifest: Manifest) -> str:
         method + " after SmoothQuant" * smoothed,
         *(f"{count} x {format}" for format, count in formats.most_common()),
         recipe.activations and f"{recipe.activations} activations",
-        f"{recipe.kv_cache} KV cache",
+        manifest.model.caches and f"{recipe.kv_cache} KV cache",
+        manifest.adapter and f"merged with {manifest.adapter}",
+        manifest.is_edited and "built from edited IR",
     ]
-    return "; ".join(filter(None, parts))
+    return "; ".join(part for part in parts if isinstance(part, str))
 
 
 def _overview(manifest: Manifest) -> list[tuple[str, object]]:
@@ -125,7 +129,7 @@ def as_text(manifest: Manifest, build: Build) -> str:
     layers = [
         (
             each.name,
-            f"{each.outputs} x {each.inputs}",
+            " x ".join(str(size) for size in (each.experts, each.outputs, each.inputs) if size),
             each.format.precision,
             megabytes(each.bytes),
             build.layer_kernels[each.name],

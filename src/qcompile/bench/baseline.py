@@ -73,5 +73,5 @@ class Baseline:
             if fed and job.cached == len(job.tokens):
                 job.receive(logits)
 
-    def bytes_read(self, cached_tokens: int) -> int:
+    def bytes_read(self, lengths: Sequence[int]) -> int:
         return 0

@@ -36,8 +36,8 @@ class Subject(Protocol):
     def feed(self, jobs: Sequence[Generation]) -> None:
         """Bring each job to its horizon. One that has no token left there receives its logits."""
 
-    def bytes_read(self, cached_tokens: int) -> int:
-        """By one decode step, or 0 if that is not known."""
+    def bytes_read(self, lengths: Sequence[int]) -> int:
+        """By one decode step of sequences this long, or 0 if that is not known."""
 
 
 class _Artifact:
@@ -47,8 +47,15 @@ class _Artifact:
         self.load_s = time.perf_counter() - start
         self.jobs, self.size_bytes = instance.jobs, sum(instance.manifest.files.values())
         info, readers = instance.manifest.model, instance.build.layer_kernels
-        self._weight_bytes = sum(layer.bytes for layer in info.layers if readers[layer.name] != "lookup")
-        self._bytes_per_token = cache_bytes(info.caches, 1) // PAGE_SIZE
+        self._weight_bytes = sum(
+            layer.bytes * info.experts_per_token // layer.experts if layer.experts else layer.bytes
+            for layer in info.layers
+            if readers[layer.name] != "lookup"
+        )
+        self._caches = [
+            (cache_bytes([cache], 1) // PAGE_SIZE, window)
+            for cache, window in zip(info.caches, info.windows, strict=True)
+        ]
         cache = cache_bytes(info.caches, instance.engine.pool.capacity)
         self.device_memory_bytes: int | None = instance.manifest.files[instance.build.weights] + cache
 
@@ -63,8 +70,10 @@ class _Artifact:
             if job.error:
                 raise job.error
 
-    def bytes_read(self, cached_tokens: int) -> int:
-        return self._weight_bytes + cached_tokens * self._bytes_per_token
+    def bytes_read(self, lengths: Sequence[int]) -> int:
+        return self._weight_bytes + sum(
+            size * min(each, window or each) for size, window in self._caches for each in lengths
+        )
 
 
 def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter: EnergyMeter) -> Run:
@@ -88,7 +97,7 @@ def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter:
     while lengths := [len(job.tokens) for job in jobs if not job.done]:
         run.step_s.append(feed())
         run.decoded_tokens += len(lengths)
-        run.decode_bytes += subject.bytes_read(sum(lengths))
+        run.decode_bytes += subject.bytes_read(lengths)
         run.joules += meter.joules_since_last_reading()
     run.decode_s = sum(run.step_s)
     run.first_token_s = [job.first_token_at - start for job in jobs]

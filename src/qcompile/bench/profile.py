@@ -15,7 +15,7 @@ import numpy as np
 from qcompile.errors import GenerationError, InputError
 from qcompile.report import table
 from qcompile.runtime.instance import choose_threads
-from qcompile.runtime.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_manifest
+from qcompile.runtime.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_language_model
 from qcompile.runtime.paging import pages_for
 from qcompile.runtime.placement import place
 
@@ -53,7 +53,7 @@ class Profile:
 
 def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int | None, steps: int) -> Profile:
     """A step that gives `rows` new tokens to each of `batch` sequences, which hold `depth` tokens already."""
-    manifest = read_manifest(folder)
+    manifest = read_language_model(folder)
     info, threads = manifest.model, choose_threads(threads)
     depth = max(0, min(256, info.longest_context - rows)) if depth is None else depth
     if depth + rows > info.longest_context:

@@ -13,7 +13,7 @@ from qcompile.bench.suite import FinishedResults
 from qcompile.bench.workload import Plan, Workload
 from qcompile.errors import InputError, require
 from qcompile.report import artifact_names
-from qcompile.runtime.manifest import MANIFEST, Manifest, read_manifest
+from qcompile.runtime.manifest import MANIFEST, Manifest, read_language_model
 from qcompile.runtime.paging import pages_for
 from qcompile.runtime.placement import Placement, place
 
@@ -36,7 +36,7 @@ class Session:
 
     def run(self, artifacts: Sequence[Path]) -> list[Report]:
         require(_baseline_packages(self.baseline), f"--baseline {self.baseline}")
-        manifests = [read_manifest(folder) for folder in artifacts]
+        manifests = [read_language_model(folder) for folder in artifacts]
         plans = list(map(self._plans, artifacts, manifests))
         names = artifact_names(artifacts)
         baselines: dict[str, Report] = {}

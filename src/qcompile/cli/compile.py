@@ -72,6 +72,13 @@ _build_options = options(
 @click.option("--kv-cache", type=choice("fp16", "int8", "fp8", "fp32"), help="[default: fp16; fp32 at that precision]")
 @click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: llvm-cpu]")
 @_build_options
+@click.option("--lora", metavar="ADAPTER", help="A PEFT adapter's folder or hub id, to merge before quantizing.")
+@click.option("--dump-passes", type=FILE, metavar="DIR", help="Write the IR after each step there.")
+@click.option(
+    "--stop-after",
+    type=choice("export", "fuse", "torch", "linalg", "compiled"),
+    help="Print the path of that IR, and make no artifact.",
+)
 @click.option("--revision", help="A branch, tag or commit of a hub model.")
 @click.option("--chat-template", type=FILE, metavar="FILE", help="Replaces the model's.")
 @click.option("-o", "--output", metavar="DIR", help="[default: artifacts/NAME-PRECISION-TARGET]")
@@ -85,11 +92,12 @@ def compile_command(model: str, **given: Any) -> None:
 @click.argument("artifact", type=click.Path(path_type=Path))
 @click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: the artifact's]")
 @_build_options
-def rebuild_command(artifact: Path, **given: Any) -> None:
+@click.option("--from-ir", type=FILE, metavar="FILE", help="An edited copy of ir/linalg.mlir, which takes its place.")
+def rebuild_command(artifact: Path, from_ir: Path | None, **given: Any) -> None:
     """Make a new vmfb from ARTIFACT alone, for another CPU, GPU or IREE release."""
     with compiler_needed():
         from qcompile.compiler.build_options import BuildRequest
         from qcompile.compiler.driver import rebuild_artifact
 
-        rebuild_artifact(artifact, BuildRequest(**given))
+        rebuild_artifact(artifact, BuildRequest(**given), from_ir)
     click.echo(artifact)

@@ -6,30 +6,39 @@ from pathlib import Path
 import click
 
 from qcompile.cli.compile import choice
-from qcompile.errors import ArtifactError
+from qcompile.errors import ArtifactError, compiler_needed
 
 
 @click.command("inspect")
 @click.argument("artifact", type=click.Path(path_type=Path))
 @click.option("--ir", "stage", type=choice("torch", "linalg", "compiled"), help="Print that IR instead.")
+@click.option("--layer", type=int, metavar="N", help="With --ir: only that block, and the code that it calls.")
 @click.option(
     "--target", type=choice("llvm-cpu", "cuda", "vulkan"), help="Which build to detail.  [default: the first]"
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def inspect_command(artifact: Path, stage: str | None, target: str | None, as_json: bool) -> None:
+def inspect_command(artifact: Path, stage: str | None, layer: int | None, target: str | None, as_json: bool) -> None:
     """Show ARTIFACT's recipe, sizes, layers and kernels."""
     from qcompile import report
     from qcompile.runtime.manifest import IR_FILES, read_manifest
 
     if stage and as_json:
         raise click.UsageError("--ir prints MLIR, not JSON. Drop --ir or --json")
+    if layer is not None and not stage:
+        raise click.UsageError("--layer picks a block of the IR. Add --ir torch, linalg or compiled")
     manifest = read_manifest(artifact)
     build = manifest.build_for(target, artifact) if target else manifest.builds[0]
     if stage:
         name = IR_FILES.get(stage, build.compiled_ir)
         if damage := manifest.damage(artifact, [name]):
             raise ArtifactError(f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`")
-        click.echo((artifact / name).read_bytes(), nl=False)
+        if layer is None:
+            click.echo((artifact / name).read_bytes(), nl=False)
+            return
+        with compiler_needed("--layer"):
+            from qcompile.compiler.excerpt import block_ir
+
+            click.echo(block_ir((artifact / name).read_text(encoding="utf-8"), stage, layer))
     else:
         click.echo(
             json.dumps(report.as_json(manifest, build), indent=1) if as_json else report.as_text(manifest, build)

@@ -1,5 +1,6 @@
 """Ranks an artifact's matrices by the error that they add."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,19 @@ def rank_layers(
     folder: Path, manifest: Manifest, reference: Reference, windows: NDArray[np.int64]
 ) -> list[dict[str, Any]]:
     stored, originals = StoredMatrices(folder, manifest), reference.parameters
-    for name, layer in stored.layers.items():
-        if name not in originals or originals[name].shape != (layer.outputs, layer.inputs):
+    if experts := [name for name, layer in stored.layers.items() if layer.experts]:
+        logging.getLogger("qcompile").warning("--layers leaves out the %d stacks of experts", len(experts))
+    sources = {name: originals.get(name) for name in stored.layers if name not in experts}
+    for name, source in sources.items():
+        layer = stored.layers[name]
+        if not source or source.shape[:: -1 if layer.is_transposed else 1] != (layer.outputs, layer.inputs):
             raise InputError(f"the reference model has no {name} of this shape. Drop --layers or --reference")
-    errors = added_divergence(
-        reference.model, torch.from_numpy(windows), stored.layers, lambda name: stored[name] - originals[name].values()
-    )
+
+    def error_of(name: str) -> torch.Tensor:
+        original = originals[name].values()
+        return stored[name] - (original.T if stored.layers[name].is_transposed else original)
+
+    errors = added_divergence(reference.model, torch.from_numpy(windows), sources, error_of)
     total = sum(errors.values()) or 1.0
     return [
         {

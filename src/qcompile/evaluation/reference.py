@@ -15,6 +15,7 @@ import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
+from qcompile.compiler.adapter import Adapter
 from qcompile.compiler.imports.schemes import read_scheme
 from qcompile.compiler.source import ModelSource
 from qcompile.errors import ModelError
@@ -23,41 +24,44 @@ from qcompile.files import read_json_object, write_whole
 from qcompile.progress import progress_bar
 
 if TYPE_CHECKING:
-    from qcompile.compiler.float_model import FloatModel
+    from qcompile.compiler.language.float_model import FloatModel
     from qcompile.compiler.parameters import Parameter
 
 _WINDOWS_AT_ONCE = 4
 
 
 class Reference:
-    def __init__(self, source: ModelSource) -> None:
-        self._source = source
+    def __init__(self, source: ModelSource, adapter: Adapter | None = None) -> None:
+        self._source, self._adapter = source, adapter
         self._folder = source.at_hand() or source.fetch()
         self.identity = msgspec.structs.replace(source.describe(self._folder), requested_revision=None)
         self.settings = read_json_object(self._folder / "config.json")
 
     @cached_property
     def _config(self) -> Any:
-        from qcompile.compiler.config import load_config
+        from qcompile.compiler.language.config import load_config
 
         return load_config(self._folder)
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         from qcompile.compiler.checkpoint import Checkpoint
-        from qcompile.compiler.parameters import find_parameters, meta_model
+        from qcompile.compiler.language.lora import merged
+        from qcompile.compiler.language.tensors import find_parameters, meta_model
 
         checkpoint = Checkpoint(self._source.fetch_shards(self._source.fetch()))
-        return find_parameters(meta_model(self._config, "sdpa"), checkpoint, read_scheme(self.settings))
+        found = find_parameters(model := meta_model(self._config), checkpoint, read_scheme(self.settings))
+        return merged(found, self._adapter, model) if self._adapter else found
 
     @cached_property
     def model(self) -> FloatModel:
-        from qcompile.compiler.float_model import FloatModel
+        from qcompile.compiler.language.float_model import FloatModel
 
         return FloatModel(self._config, self.parameters)
 
     def _path(self, window: NDArray[np.int64]) -> Path:
-        key = hashlib.sha256(msgspec.json.encode([self.identity, window.tolist()])).hexdigest()
+        adapter = [self._adapter.digest] if self._adapter else []
+        key = hashlib.sha256(msgspec.json.encode([self.identity, window.tolist(), *adapter])).hexdigest()
         return platformdirs.user_cache_path("qcompile") / "reference" / f"{key}.npy"
 
     def logits(self, windows: NDArray[np.int64]) -> Iterator[NDArray[np.float16]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qcompile.compiler.adapter import find_adapter
 from qcompile.compiler.driver import find_model
 from qcompile.errors import InputError, ModelError, located
 from qcompile.evaluation.reference import Reference
@@ -17,7 +18,7 @@ from qcompile.progress import progress_bar
 from qcompile.prompt_file import Entry, read_documents
 from qcompile.report import artifact_names, sizes_of
 from qcompile.runtime.instance import Instance, choose_threads
-from qcompile.runtime.manifest import Manifest, read_manifest
+from qcompile.runtime.manifest import Manifest, read_language_model
 from qcompile.runtime.model import Model
 from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
 from qcompile.runtime.placement import place
@@ -40,12 +41,14 @@ def text_windows(folder: Path, manifest: Manifest, text: Sequence[Entry], count:
 
 def reference_of(manifest: Manifest, other: str | None = None) -> Reference:
     """The artifact's source model, unless another is named."""
-    source = manifest.source
+    source, adapter = manifest.source, find_adapter(manifest.adapter) if manifest.adapter else None
+    if adapter and adapter.digest != manifest.recipe.lora:
+        logging.getLogger("qcompile").warning("the adapter %s has changed since the compile", adapter.name)
     if other is not None:
-        reference = Reference(find_model(other, None))
+        reference = Reference(find_model(other, None), adapter)
     else:
         try:
-            reference = Reference(find_model(source.model, source.revision))
+            reference = Reference(find_model(source.model, source.revision), adapter)
         except ModelError as error:
             raise ModelError(f"cannot find the source model: {error}. --reference MODEL names it") from error
         if reference.identity.files != source.files:
@@ -66,7 +69,7 @@ def evaluate(
 ) -> list[Report]:
     threads, documents, plans = choose_threads(threads), read_documents(text), []
     for folder in artifacts:  # Whatever is wrong is said before the long work starts.
-        manifest = read_manifest(folder)
+        manifest = read_language_model(folder)
         place(folder, manifest, device)
         if layers and manifest.recipe.imported:
             raise InputError(f"{folder} was quantized elsewhere, so its layers have no originals here. Drop --layers")

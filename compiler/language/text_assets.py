@@ -18,7 +18,7 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 def save_text_assets(source: Path, config: Any, chat_template: str | None, folder: Path) -> TextInfo:
     generation_file = source / "generation_config.json"
     generation = read_json_object(generation_file) if generation_file.is_file() else {}
-    eos_ids = [*_as_list(generation.get("eos_token_id")), *_as_list(config.eos_token_id)]
+    eos_ids = [*_as_list(generation.get("eos_token_id")), *_as_list(getattr(config, "eos_token_id", None))]
     special_tokens = {}
 
     if any((source / name).is_file() for name in _VOCABULARY_FILES):
@@ -31,7 +31,7 @@ def save_text_assets(source: Path, config: Any, chat_template: str | None, folde
         own = tokenizer.chat_template
         chat_template = chat_template or (own.get("default") if isinstance(own, dict) else own)
     else:
-        _log.warning("%s has no tokenizer: the artifact will take and give token ids only", source)
+        _log.warning("the model has no tokenizer: the artifact will take and give token ids only")
     if chat_template:
         (folder / CHAT_TEMPLATE).write_text(chat_template, encoding="utf-8")
     return TextInfo(list(dict.fromkeys(eos_ids)), special_tokens, _sampling_defaults(generation))

@@ -1,0 +1,61 @@
+"""Gives the attention of any module to the kernels that were made for a KV cache."""
+
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from qcompile.compiler import ops
+from qcompile.compiler.nodes import argument, aten, expand, shape, sizes
+from qcompile.runtime.paging import PAGE_SIZE, CacheShape
+
+MASKED = -1e30
+
+
+def fuse_dense_attention(graph: Graph) -> None:
+    """scaled_dot_product_attention(q, k, v)  ->  paged_attention(q, cache_write(new cache, k, v))
+
+    For as many keys as queries, and a mask that is the same for all heads.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        query, key, value = (shape(each) or () for each in node.args[:3])
+        mask = sizes(argument(node, "attn_mask")) or ()
+        fits = len(query) == 4 and key == value and key[:1] + key[2:] == query[:1] + query[2:]
+        fits = fits and not argument(node, "dropout_p")
+        if fits and all(isinstance(each, int) for each in (*query[1::2], key[1])) and mask[-3:-2] in ((), (1,)):
+            expand(node, _paged)
+
+
+def additive(mask: Tensor) -> Tensor:
+    return (mask.float() - 1) * -MASKED if mask.dtype == torch.bool else mask.float().clamp_min(MASKED)
+
+
+def _paged(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    **_: Any,
+) -> Tensor:
+    batch, heads, length, size = query.shape
+    stored, pages = CacheShape(key.shape[1], size, "fp32"), (length + PAGE_SIZE - 1) // PAGE_SIZE
+    steps, numbers = (torch.arange(count, dtype=torch.int32) for count in (length, batch))
+    positions, sequences = (each.expand(batch, length).flatten() for each in (steps[None], numbers[:, None]))
+    table = numbers[:, None] * pages + torch.arange(pages, dtype=torch.int32)
+    places = sequences, table, *msgspec.structs.astuple(stored)
+    queries, keys, values = (each.transpose(1, 2).flatten(2) for each in (query, key, value))
+    cache = ops.cache_write(torch.zeros(stored.dimensions(batch * pages)), keys, values, positions, *places)
+    bias = None
+    if attn_mask is not None:
+        bias = additive(attn_mask[:, 0] if attn_mask.ndim == 4 else attn_mask).expand(batch, length, length)
+        bias = torch.nn.functional.pad(bias, (0, PAGE_SIZE))  # The kernels read whole pages.
+    last_seen = positions if is_causal else torch.full_like(positions, length - 1)
+    mixed: Tensor = ops.paged_attention(
+        queries, cache, last_seen, *places, size**-0.5 if scale is None else scale, 0, 0.0, bias
+    )
+    return torch.unflatten(mixed, 2, (heads, size)).transpose(1, 2)

@@ -1,0 +1,1 @@
+"""Compiles any torch module: `compile_module`, and the backend of `torch.compile`."""

@@ -1,0 +1,71 @@
+"""The stages of a module's compile. Its graph and weights decide whether the artifact is up to date."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch import nn
+
+from qcompile.compiler import driver
+from qcompile.compiler.checkpoint import digest_of
+from qcompile.compiler.emit import emit, layers_of
+from qcompile.compiler.fusion import fuse
+from qcompile.compiler.job import difference
+from qcompile.compiler.modules.export import export_module
+from qcompile.compiler.options import RecipeOptions, compiler_versions, make_recipe
+from qcompile.compiler.packing import pack_weights
+from qcompile.compiler.quantization.rescaling import Rescaling
+from qcompile.compiler.stages import Stages
+from qcompile.compiler.weights import Plan
+from qcompile.errors import choice
+from qcompile.runtime.manifest import (
+    FORMAT,
+    FORMAT_VERSION,
+    IN_MEMORY,
+    BuildOptions,
+    Manifest,
+    ModelInfo,
+    Source,
+    TextInfo,
+    file_sizes,
+)
+
+PRECISIONS = ("int4", "int8", "fp16", "bf16", "fp32")
+
+
+def ensure_module(
+    module: nn.Module,
+    example: Any,
+    dynamic_shapes: Any,
+    precision: str,
+    builds: list[BuildOptions],
+    output: Callable[[str], Path],
+    force: bool,
+    stages: Stages,
+) -> Path:
+    """`output` gives the artifact's folder from its default name."""
+    recipe = make_recipe(RecipeOptions(choice("precision", precision, PRECISIONS)), None)
+    recipe, versions, name = msgspec.structs.replace(recipe, lm_head=None), compiler_versions(), type(module).__name__
+    with stages("export"):
+        skeleton, signature = export_module(module, example, dynamic_shapes)
+        stages.dump("export.txt", skeleton.text)
+        pack_weights(skeleton, recipe, {})
+        fuse(skeleton, stages)
+        content = digest_of(f"{skeleton.text()}{signature}", (each.read() for each in skeleton.stored.values()))
+    source = Source(name + IN_MEMORY, None, None, {"content": content})
+
+    def build(folder: Path, _: Path) -> None:
+        built = emit(skeleton, Plan(Rescaling()), builds, folder, stages)
+        about = ModelInfo(name, skeleton.parameter_count, 0, 0, 0, [], layers_of(skeleton)), TextInfo([], {}, {})
+        facts = versions, source, recipe, None, *about, built, file_sizes(folder)
+        Manifest(FORMAT, FORMAT_VERSION, *facts, signature=signature).write(folder)
+
+    def change_since(old: Source) -> str | None:
+        return None if old == source else "the module, its weights or its inputs changed"
+
+    words = name, recipe.precision, *(each.target for each in builds), digest_of(repr((content, builds)), [])[:8]
+    folder = output("-".join(words))
+    driver.put_in_place(folder, lambda old: difference(old, recipe, builds, versions, change_since), force, build)
+    driver.report(folder, stages)
+    return folder

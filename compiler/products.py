@@ -1,0 +1,115 @@
+"""Finds where a graph multiplies by, or looks up in, a matrix of weights, however its code spells that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qcompile.compiler import nodes, ops
+from qcompile.compiler.nodes import aten, expand, sizes
+from qcompile.compiler.parameters import Parameter
+from qcompile.compiler.skeleton import Skeleton
+from qcompile.errors import ModelError
+
+_TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default, aten.numpy_T.default, aten.mT.default)
+
+
+@dataclass(frozen=True)
+class Product:
+    node: Node
+    operand: Any
+    weight: Parameter
+    """As `[outputs, inputs]`, or a stack of such."""
+    argument: Node
+    """The graph's argument that the weights come from."""
+    bias: Any = None
+
+    @property
+    def is_lookup(self) -> bool:
+        return bool(self.node.target == aten.embedding.default)
+
+
+def find_products(skeleton: Skeleton) -> Iterator[Product]:
+    for node in skeleton.graph.find_nodes(op="call_function", target=aten.conv2d.default):
+        if skeleton.parameter(node.args[1]) and _cuts_patches(*node.args, **node.kwargs):
+            expand(node, _patch_product)
+    for node in list(skeleton.graph.nodes):
+        target, arguments, bias, is_transposed = node.target, node.args, None, False
+        if target == aten.linear.default:
+            (operand, weight), bias = arguments[:2], nodes.argument(node, "bias")
+        elif target == aten.addmm.default and not node.kwargs:
+            (bias, operand, weight), is_transposed = arguments, True
+        elif target in (aten.matmul.default, aten.mm.default):
+            (operand, weight), is_transposed = arguments, True
+        elif target == aten.embedding.default:
+            weight, operand = arguments[:2]
+        elif target == ops.expert_matmul:
+            operand, weight = arguments[:2]
+        else:
+            continue
+        is_matrix = len(sizes(weight) or ()) == (3 if target == ops.expert_matmul else 2)
+        if is_matrix and (found := _weights(skeleton, weight, is_transposed)):
+            yield Product(node, operand, *found, bias)
+
+
+def _weights(skeleton: Skeleton, node: Any, is_transposed: bool) -> tuple[Parameter, Node] | None:
+    """Looks through the views of a stored tensor."""
+    if _swaps_last_two(node):
+        return _weights(skeleton, node.args[0], not is_transposed)
+    if parameter := skeleton.parameter(node):
+        found = parameter, node
+    elif node.target in (aten.slice.Tensor, aten.flatten.using_ints) and node.all_input_nodes == [node.args[0]]:
+        if not (whole := _weights(skeleton, node.args[0], False)):
+            return None
+        suffix = f"[{node.args[2]}:{node.args[3]}]" if node.target == aten.slice.Tensor else ""
+        found = whole[0].derived(suffix, partial(_apply, node.target, node.args[1:])), whole[1]
+    else:
+        return None
+    parameter, argument = found
+    if parameter.imported and (is_transposed or argument is not node):
+        raise ModelError(f"{parameter.name} is quantized, and not used as a plain linear layer. Use the original model")
+    if not parameter.dtype.is_floating_point or parameter.is_constant:
+        return None
+    if is_transposed:
+        parameter = replace(parameter.derived("", lambda tensor: tensor.mT), is_transposed=not parameter.is_transposed)
+    return parameter, argument
+
+
+def _apply(op: Any, arguments: tuple[Any, ...], tensor: Tensor) -> Tensor:
+    result: Tensor = op(tensor, *arguments)
+    return result
+
+
+def _swaps_last_two(node: Any) -> bool:
+    if node.target not in _TRANSPOSES:
+        return False
+    probe = torch.empty([2, 3, 5][-len(sizes(node) or ()) :], device="meta")
+    return bool(node.target(probe, *node.args[1:]).shape == probe.mT.shape)
+
+
+def _cuts_patches(
+    image: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = (1, 1),
+    padding: Any = (),
+    spacing: Any = (),
+    groups: int = 1,
+) -> bool:
+    """A convolution whose windows tile the image, as at the start of a vision transformer."""
+    pixels, window = (sizes(image) or ())[2:], (sizes(weight) or ())[2:]
+    tiles = len(pixels) == 2 and all(
+        isinstance(each, int) and each % int(size) == 0 for each, size in zip(pixels, window, strict=True)
+    )
+    return tiles and tuple(stride) == window != (1, 1) and not any(padding) and set(spacing) <= {1} and groups == 1
+
+
+def _patch_product(image: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any) -> Tensor:
+    columns = torch.unflatten(image, 3, (-1, weight.shape[3]))
+    patches = torch.unflatten(columns, 2, (-1, weight.shape[2])).permute(0, 2, 4, 1, 3, 5)
+    found = torch.nn.functional.linear(patches.flatten(3).flatten(1, 2), weight.flatten(1), bias)
+    return torch.unflatten(found.transpose(1, 2), 2, patches.shape[1:3])

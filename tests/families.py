@@ -1,0 +1,72 @@
+"""A tiny random model of any of transformers' causal-LM types, with weights large enough for every part to matter."""
+
+import contextlib
+import copy
+
+import torch
+import transformers
+
+WINDOW, LAYERS = 20, 2
+_SIZES = {
+    "vocab_size vocab_size_per_layer_input": 512,
+    "hidden_size n_embd d_model word_embed_proj_dim embedding_size emb_dim dim": 128,
+    "intermediate_size n_inner ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff intermediate_size_mlp": 192,
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size": 64,
+    "num_attention_heads n_head n_heads decoder_attention_heads encoder_attention_heads attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim v_head_dim kv_channels global_head_dim kv_lora_rank q_lora_rank hidden_size_per_layer_input": 32,
+    "qk_nope_head_dim qk_rope_head_dim rotary_dim": 16,
+    "max_position_embeddings n_positions max_target_positions": 256,
+    "sliding_window attention_chunk_size": WINDOW,
+    "num_experts num_local_experts n_routed_experts moe_num_experts": 8,
+    "num_experts_per_tok moe_k moe_topk top_k_experts n_group": 2,
+    "n_shared_experts topk_group first_k_dense_replace max_window_layers pad_token_id bos_token_id eos_token_id": 1,
+    "num_kv_shared_layers": 0,
+    "is_decoder use_sliding_window": True,
+}
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")
+
+
+def _shrunk(settings):
+    sizes = {key: size for keys, size in _SIZES.items() for key in keys.split()} | dict.fromkeys(_DEPTHS, LAYERS)
+    depth = next((settings[key] for key in _DEPTHS if settings.get(key)), None)
+    if settings.get("kv_lora_rank"):  # Such attention has a key for each head, and rotates `head_dim` channels.
+        sizes |= {"num_key_value_heads": 4, "head_dim": 16}
+    found = {}
+    for key, value in settings.items():
+        if key == "per_layer_config" and value:
+            found[key] = {LAYERS - 1: _shrunk(next(iter(value.values())))}
+        elif isinstance(value, dict) and key.endswith("config"):
+            found[key] = _shrunk(value)
+        elif isinstance(value, list | tuple) and len(value) == depth and key != "eos_token_id":
+            kinds = list(dict.fromkeys(map(repr, value)))  # A layer of each of the first two kinds.
+            found[key] = [next(each for each in value if repr(each) == kind) for kind in (kinds * LAYERS)[:LAYERS]]
+        elif key in sizes and (value is not None or key.endswith(("heads", "_tok", "experts", "head_dim"))):
+            found[key] = sizes[key]
+        elif key not in ("qk_head_dim", "transformers_version"):
+            found[key] = value
+    return found
+
+
+def tiny_config(model_type, **changes):
+    kind = transformers.CONFIG_MAPPING[model_type]
+    return kind.from_dict(copy.deepcopy(_shrunk(kind().to_dict()) | changes))
+
+
+def random_model(config):
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+    if count > 50e6:
+        raise ValueError(f"its config does not shrink below {count:,} parameters")
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with contextlib.suppress(ValueError):  # transformers' other attentions leave out a soft cap.
+        model.set_attn_implementation("eager")
+    for name, tensor in model.named_parameters():
+        if tensor.ndim > 1:
+            tensor.data.normal_(0, 1.2 / 128**0.5)
+        elif "bias" in name:
+            tensor.data.normal_(0, 0.3)
+        else:
+            tensor.data += torch.empty_like(tensor).uniform_(-0.5, 0.5)
+    return model

@@ -1,0 +1,50 @@
+"""`torch.compile(backend="qcompile")`, through its entry point."""
+
+import pytest
+import torch
+from torch import nn
+
+from qcompile.compiler.modules import dynamo
+from tiny import random_llama, random_tokens, worst_error
+
+
+@pytest.fixture(autouse=True)
+def compiles(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    torch.compiler.reset()
+    folders, ensure_module = [], dynamo.ensure_module
+    monkeypatch.setattr(dynamo, "ensure_module", lambda *given: folders.append(ensure_module(*given)) or folders[-1])
+    return folders
+
+
+@pytest.mark.parametrize("cache", [None, pytest.param("static", marks=pytest.mark.exhaustive)])
+def test_generate_stops_compiling_after_a_few_tokens(compiles, cache):
+    model = random_llama(num_hidden_layers=1)
+    settings = {"min_new_tokens": 20, "max_new_tokens": 20, "cache_implementation": cache}
+    prompt = torch.tensor([random_tokens(6)])
+    expected = model.generate(prompt, **settings)
+    model.forward = torch.compile(model.forward, backend="qcompile", options={"precision": "fp32"})
+    assert torch.equal(model.generate(prompt, **settings), expected)
+    assert 2 <= len(compiles) <= 3
+
+
+class Scaled(nn.Linear):
+    def forward(self, rows, count):
+        return super().forward(rows) * count, rows.shape[0] + count
+
+
+def test_numbers_that_vary_and_weights_that_change(compiles):
+    torch.manual_seed(0)
+    module = Scaled(64, 64)
+    compiled = torch.compile(module, backend="qcompile", dynamic=True)
+    with torch.no_grad():
+        for batch, count, factor, total in ((3, 5, 1, 1), (9, 2, 1, 1), (4, 7, -1, 2)):
+            if factor != 1:
+                module.weight *= factor
+            (found, number), (expected, same) = (each(torch.ones(batch, 64), count) for each in (compiled, module))
+            assert 0 < worst_error(found.numpy(), expected.numpy()) < 0.02 and (number, len(compiles)) == (same, total)
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(Exception, match=r"no option bits\. Choose from precision"):
+        torch.compile(nn.Linear(4, 4), backend="qcompile", options={"bits": 4})(torch.ones(4))
