@@ -1,9 +1,38 @@
 """One dispatch on any target: an executable that IREE lowers as written, and the function that launches it."""
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from qcompile.compiler.mlir.builder import INDEX, Code, Index, Type, Value
 from qcompile.compiler.mlir.tensors import Shape, Tensor, TensorType, function_text
+
+_PURE = ("arith.", "vector.broadcast", "vector.bitcast", "vector.shuffle", "vector.extract")
+
+
+class _KernelCode(Code):
+    """Writes each pure op once. That halves a kernel, which hundreds of IREE's passes walk before any shrinks it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._in_scope = ChainMap[str, str]()
+
+    def define(self, op: str) -> str:
+        if not op.startswith(_PURE):
+            return super().define(op)
+        if op not in self._in_scope and op.startswith("arith.constant"):
+            self._in_scope.maps[-1][op] = name = self.name()
+            self.lines.insert(0, f"{name} = {op}")
+        elif op not in self._in_scope:
+            self._in_scope[op] = super().define(op)
+        return self._in_scope[op]
+
+    @contextmanager
+    def _region(self, head: str) -> Iterator[None]:
+        self._in_scope = self._in_scope.new_child()
+        with super()._region(head):
+            yield
+        self._in_scope = self._in_scope.parents
 
 
 class Dispatch:
@@ -15,7 +44,7 @@ class Dispatch:
 
     def __init__(self, name: str, leading: Shape) -> None:
         self.name, self.leading = name, leading
-        self.code = Code()
+        self.code = _KernelCode()
         self.host = Code()
         """The launcher's body."""
         self.rows = Value(self.code, "%rows", INDEX)
