@@ -28,11 +28,10 @@ def host_runs(level):
     return level.architecture == host.architecture() and host.cpu_features() >= set(level.features)
 
 
-LEVELS = [
-    pytest.param(level, marks=pytest.mark.exhaustive if level in ("avx-vnni", "arm-dotprod") else [])
-    for level in INSTRUCTION_SETS
-]
-"""AVX-VNNI and Arm dot-product differ from their siblings in little but one instruction."""
+FIRST_LEVEL = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
+SIBLINGS = ("avx-vnni", "arm-dotprod")
+"""They differ from another level in little but one instruction."""
+LEVELS = [pytest.param(level, marks=pytest.mark.exhaustive if level in SIBLINGS else []) for level in INSTRUCTION_SETS]
 
 
 def kernel_module(texts):

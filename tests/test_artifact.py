@@ -54,10 +54,7 @@ def test_a_file_of_zeros_is_refused(refusal, artifact_copy, name):
 
 @pytest.mark.parametrize(
     "level",
-    [
-        pytest.param(each, marks=[] if each in ("avx2", "arm-i8mm") else pytest.mark.exhaustive)
-        for each in INSTRUCTION_SETS
-    ],
+    [pytest.param(each, marks=[] if each == "avx2" else pytest.mark.exhaustive) for each in INSTRUCTION_SETS],
 )
 def test_rebuild_moves_an_artifact_to_another_cpu(cli, refusal, tiny, artifact_copy, level):
     edit_json(artifact_copy / "manifest.json", lambda manifest: manifest["source"].update(model="/gone"))

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from kernel_harness import LEVELS, Kernels
+from kernel_harness import FIRST_LEVEL, SIBLINGS, Kernels
 from numpy_kernels import as_stored, attention, rotary_size, rotate
 from qcompile.compiler.cpu.attention import attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.fused import Heads
 from qcompile.runtime.paging import CacheShape, pages_for
+from tiny import further
 
 LENGTHS = (1100, 1, 70)
 """The first is long enough for one split to get a second segment."""
@@ -20,8 +21,17 @@ HEADS = [
 ]
 
 
-@pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("heads", HEADS, ids=lambda heads: heads.stored.format)
+@pytest.mark.parametrize(
+    ("level", "heads"),
+    [
+        (level, heads)
+        if level == FIRST_LEVEL or (level not in SIBLINGS and heads in HEADS[::2])
+        else further(level, heads)
+        for level in INSTRUCTION_SETS
+        for heads in HEADS
+    ],
+    ids=lambda each: each.stored.format if isinstance(each, Heads) else each,
+)
 def test_attention_over_scattered_pages(level, heads):
     leading, scale, random = (None,), 2 * heads.size**-0.5, np.random.default_rng(0)
     kernels = Kernels(

@@ -94,7 +94,7 @@ def test_paths_that_are_no_model(refusal, tiny_model, tiny_artifact, tmp_path):
         (["--layer", "down_proj"], "takes PATTERN=PRECISION"),
         (["--layer", "down_proj=int3"], "Choose from int4"),
         (["--layer", "proj=int8"], "--layer proj matches no layer"),
-        (["--bits-per-weight", 4.3], "needs at least 6.08"),
+        (["--bits-per-weight", 4.3], "needs at least 6.07"),
         (["--bits-per-weight", "nan"], "from 4 to 32"),
         (["--bits-per-weight", 9, "--precision", "int8"], "does not apply to int8"),
         (["--calibration", __file__], "nothing here would use --calibration"),

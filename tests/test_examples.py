@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import transformers
 
+from tiny import further
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -29,7 +31,7 @@ def values(printed):
     return re.findall(r": +(.*)", printed)
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", further("openai-community/gpt2")])
 def test_generate_gives_transformers_greedy_text(example, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The history of the bicycle", return_tensors="pt")
@@ -58,7 +60,7 @@ def test_image_classes(example):
 def test_torch_compile(example, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     eager, compiled = values(example("torch_compile.py"))
-    assert eager == compiled and any(tmp_path.glob("qcompile/graphs/*/model.vmfb"))
+    assert eager == compiled and 2 <= len(list(tmp_path.glob("qcompile/graphs/*/model.vmfb"))) <= 3
 
 
 def test_edit_ir(tiny_model, tmp_path):

@@ -11,7 +11,7 @@ from families import random_model, tiny_config
 from qcompile.compiler import fusion
 from qcompile.compiler.language import check
 from qcompile.runtime.manifest import GPU_TARGETS, read_manifest
-from tiny import expected_logits, logits_in_chunks, offsets, random_tokens, save_sentencepiece, worst_error
+from tiny import expected_logits, further, logits_in_chunks, offsets, random_tokens, save_sentencepiece, worst_error
 
 TOKENS = random_tokens(150)
 """Past two pages, so that the window leaves a whole one behind."""
@@ -43,7 +43,7 @@ def assert_matches(model, expected, tolerance=1e-4):
     assert worst_error(logits_in_chunks(model, TOKENS, 1), expected) < tolerance
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [further(each) if each == "deepseek_v3" else each for each in FAMILIES])
 def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     folder, source = saved(tmp_path, family)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out")
@@ -63,10 +63,8 @@ def test_the_reference_path(tmp_path, family):
     assert_matches(qcompile.load(artifact), expected_logits(source, TOKENS))
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["qwen3_moe", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("gemma2", "gpt2", "gpt_neox"))],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2", "gpt_neox"])
 def test_on_gpus(tmp_path, gpu_of, family):
     folder, source = saved(
         tmp_path, family, **{"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}

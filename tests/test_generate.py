@@ -91,7 +91,8 @@ def test_no_page_is_lost_or_shared(requests):
 
 
 def test_run_compiles_a_model_and_overflow_is_an_error_not_token_0(refusal, model_copy, tmp_path):
-    edit_weights(model_copy, lambda tensors: tensors["model.norm.weight"].fill_(3e38))
+    """The values overflow the cache's fp16, and not the fp32 of the compiler's check."""
+    edit_weights(model_copy, lambda tensors: tensors["model.layers.0.self_attn.v_proj.weight"].mul_(1e5))
     message = refusal("run", model_copy, "-p", "The")
     assert "non-finite logits" in message
     assert (tmp_path / "artifacts/model-int4-llvm-cpu/model.vmfb").exists()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numpy_kernels
-from kernel_harness import LEVELS, Kernels, host_runs
+from kernel_harness import FIRST_LEVEL, LEVELS, SIBLINGS, Kernels
 from numpy_kernels import activate, rms_norm
 from qcompile.compiler.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
@@ -16,6 +16,7 @@ from qcompile.compiler.cpu.panels import activation_group_size
 from qcompile.compiler.fused import Output, Projection
 from qcompile.compiler.layout import NF4_VALUES, PackedMatrix
 from qcompile.runtime.formats import WeightFormat
+from tiny import further
 
 INT4, INT8 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int")
 OUTPUTS, INPUTS, ROWS = 100, 200, (None,)
@@ -64,12 +65,16 @@ def level(request):
     return request.param
 
 
+on_the_first_level = pytest.mark.parametrize(
+    "level", [each if each == FIRST_LEVEL else further(each) for each in INSTRUCTION_SETS]
+)
+
+
 def matmul_cases():
     """A format is the same code on every level: each runs on the first that this CPU has, and the main ones on all."""
-    first = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
     for level in INSTRUCTION_SETS:
         for format in FORMATS:
-            usual = level == first or format in (INT4, INT8, NF4)
+            usual = level == FIRST_LEVEL or format in (INT4, INT8) or (format == NF4 and level not in SIBLINGS)
             yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
 
 
@@ -97,6 +102,7 @@ def test_matmul(level, format):
         assert np.isfinite(multiply(rows[:count], packed)).sum(axis=1).tolist()[:3] == [0, 0, OUTPUTS]
 
 
+@on_the_first_level
 def test_wide_matrix_gets_tall_tasks(level):
     """With up to 18 workers, 300 rows of 16,000 outputs are tasks of 256 rows and of 44."""
     random, matrix = np.random.default_rng(3), PackedMatrix(INT4, 16000, 128)
@@ -107,6 +113,7 @@ def test_wide_matrix_gets_tall_tasks(level):
     np.testing.assert_array_equal(multiply(rows[250:261], packed), product[250:261])
 
 
+@on_the_first_level
 def test_siblings_of_different_formats_share_their_input(level):
     random, matrices = np.random.default_rng(2), [PackedMatrix(each, OUTPUTS, INPUTS) for each in (INT4, INT8, NF4)]
     outputs = [Output((Projection(matrix),)) for matrix in matrices]

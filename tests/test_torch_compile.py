@@ -17,7 +17,8 @@ def compiles(tmp_path, monkeypatch):
     return folders
 
 
-@pytest.mark.parametrize("cache", [None, pytest.param("static", marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("cache", [None, "static"])
 def test_generate_stops_compiling_after_a_few_tokens(compiles, cache):
     model = random_llama(num_hidden_layers=1)
     settings = {"min_new_tokens": 20, "max_new_tokens": 20, "cache_implementation": cache}

@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 
 import iree.runtime as rt
 import numpy as np
+import pytest
 import sentencepiece
 import torch
 import transformers
@@ -29,6 +30,11 @@ SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
 }
+
+
+def further(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def random_llama(**settings):

@@ -117,10 +117,8 @@ def _check_rows(graph: Graph, tokens: Any) -> None:
     """A row's place in a step says nothing. A short test could miss a use of it that matters only in long texts."""
     (rows,) = sizes(tokens) or ()
     for node in graph.nodes:
-        along = (
-            (sizes(node) or ())[node.args[1] if node.target == aten.cumsum.default else -1 :][:1]
-            if node.target in _ALONG_ROWS
-            else ()
-        )
-        if along and str(rows) in str(along[0]):
+        if node.target not in _ALONG_ROWS or not (shape := sizes(node)):
+            continue
+        axis: Any = node.args[1] if node.target == aten.cumsum.default else -1
+        if str(rows) in str(shape[axis]):
             raise unsupported(f"it relies on the order of its tokens outside attention, with {origin(node)}")
