@@ -80,15 +80,8 @@ class _Packer:
         format, tensors, dtype = weight.matrix.format, self._tensors[weight.name], node.meta["val"].dtype
         integer, coded, plain = ops.EMBEDDINGS if product.is_lookup else ops.MATMULS
         operand = _cast(node, operand, torch.int32 if product.is_lookup else torch.float32)
-        leading = product.operand.meta["val"].shape[:-1]
         if not product.is_lookup:
-            if len(leading) not in (1, 2):
-                operand = (
-                    insert(node, aten.flatten.using_ints, operand, 0, -2)
-                    if leading
-                    else insert(node, aten.unsqueeze.default, operand, 0)
-                )
-            operand = self._prepared(product, weight, operand)
+            operand = self._prepared(product, weight, _as_rows(node, operand))
         if weight.matrix.experts:
             result = insert(node, ops.expert_matmul, operand, tensors[0], node.args[2])
         elif format.is_integer:
@@ -100,17 +93,7 @@ class _Packer:
         if product.bias is not None:
             bias = _cast(node, product.bias, torch.float32)
             result = insert(node, ops.bias_add if sizes(bias) == weight.shape[:1] else aten.add.Tensor, result, bias)
-        if not product.is_lookup and len(leading) not in (1, 2):
-            restored = [
-                size if isinstance(size, int) else insert(node, aten.sym_size.int, product.operand, axis)
-                for axis, size in enumerate(leading)
-            ]
-            result = (
-                insert(node, aten.unflatten.int, result, 0, restored)
-                if leading
-                else insert(node, aten.squeeze.dim, result, 0)
-            )
-        return _cast(node, result, dtype)
+        return _cast(node, result if product.is_lookup else _with_axes_of(node, result, product.operand), dtype)
 
     def _pack(self, product: Product) -> Parameter:
         weight = product.weight
@@ -181,12 +164,29 @@ class _Packer:
         return rows
 
 
+def _as_rows(before: Node, operand: Any) -> Any:
+    """The custom ops take two axes or three."""
+    rank = operand.meta["val"].ndim
+    if rank == 1:
+        return insert(before, aten.unsqueeze.default, operand, 0)
+    return insert(before, aten.flatten.using_ints, operand, 0, -2) if rank > 3 else operand
+
+
+def _with_axes_of(before: Node, result: Any, operand: Any) -> Any:
+    """Undoes `_as_rows`."""
+    leading = operand.meta["val"].shape[:-1]
+    if len(leading) <= 2:
+        return result if leading else insert(before, aten.squeeze.dim, result, 0)
+    restored = [
+        size if isinstance(size, int) else insert(before, aten.sym_size.int, operand, axis)
+        for axis, size in enumerate(leading)
+    ]
+    return insert(before, aten.unflatten.int, result, 0, restored)
+
+
 def _cast(before: Node, node: Any, dtype: torch.dtype) -> Any:
-    if node.target == aten.to.dtype and (node.args[0].meta["val"].dtype, node.args[1], dtype) == (
-        torch.int32,
-        torch.int64,
-        torch.int32,
-    ):
+    is_widened = node.target == aten.to.dtype and node.args[1] == torch.int64
+    if is_widened and node.args[0].meta["val"].dtype == dtype == torch.int32:
         return node.args[0]
     return node if node.meta["val"].dtype == dtype else insert(before, aten.to.dtype, node, dtype)
 
