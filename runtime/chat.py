@@ -47,9 +47,9 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"the chat template has an error in line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The conversation, up to the start of the assistant's answer."""
+    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, is_open: bool = True) -> str:
+        """The conversation. An open one ends with the start of the assistant's answer."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            return self._template.render(messages=messages, add_generation_prompt=is_open, tools=tools, documents=None)
         except Exception as error:  # A template can fail in any way that Python can.
-            raise InputError(f"the chat template rejects these messages: {error}. Change them, or use --raw") from error
+            raise InputError(f"the chat template rejects these messages: {error}. Change them") from error

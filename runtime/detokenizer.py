@@ -56,16 +56,18 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The string that ended the text."""
 
     def would_stop(self, more: str) -> bool:
         return any(stop in self._held + more for stop in self._stops)
 
     def add(self, piece: str, *, is_last: bool = False) -> str:
         text = self._held + piece
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            end, self.stopped = min(found)
+            self._held = ""
+            return text[:end]
         starts = (
             at
             for stop in self._stops

@@ -1,23 +1,22 @@
-"""A loaded artifact: its engine, and the checks that a job passes before it may enter."""
+"""A loaded artifact: its device, its engine, and any draft model."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime import host
 from qcompile.runtime.cpu_step import CpuStep
+from qcompile.runtime.draft import Draft
 from qcompile.runtime.engine import Engine
 from qcompile.runtime.gpu_step import GpuStep
 from qcompile.runtime.gpus import cause_of
-from qcompile.runtime.jobs import Generation, Scoring
+from qcompile.runtime.job_maker import JobMaker
 from qcompile.runtime.manifest import Manifest, read_language_model
 from qcompile.runtime.paging import pages_for
 from qcompile.runtime.placement import Placement, device_failure, place
-from qcompile.runtime.prompts import Prompt, PromptEncoder
-from qcompile.runtime.settings import make_settings
+from qcompile.runtime.prompts import PromptEncoder
 
 DEFAULT_CONTEXT = 4096
 MOST_THREADS = 256  # IREE's limit for one queue.
@@ -39,34 +38,14 @@ def choose_context(manifest: Manifest, context: int | None) -> int:
     return _count("context", context, manifest.model.longest_context, "this model's longest")
 
 
-class JobMaker:
-    """Turns prompts and settings into jobs that fit the model and the context."""
-
-    def __init__(self, folder: Path, manifest: Manifest, context: int | None) -> None:
-        self._manifest = manifest
-        self.context = choose_context(manifest, context)
-        self.encoder = PromptEncoder(folder, manifest)
-
-    def generation(self, prompt: Prompt, *given: Mapping[str, Any]) -> Generation:
-        """Later settings override earlier ones, and those the model's."""
-        settings = make_settings(self._manifest.text.sampling, *given)
-        if settings.stop and not self.encoder.tokenizer:
-            raise InputError("this model was compiled without a tokenizer, so it cannot look for stop strings")
-        encoded = self.encoder.encode(prompt, settings.raw, settings.system)
-        self._check_length(len(encoded.tokens), self.context - 1)
-        return Generation(encoded, settings, self.context, self._manifest.text.eos_ids, self.encoder.tokenizer)
-
-    def scoring(self, token_ids: Sequence[int]) -> Scoring:
-        tokens = self.encoder.checked(token_ids)
-        self._check_length(len(tokens), self.context)
-        return Scoring(tokens, self._manifest.model.vocabulary)
-
-    def _check_length(self, length: int, most: int) -> None:
-        if not 1 <= length <= most:
-            remedy = "Shorten it, or raise the context (--context)" if length else "It is empty: give some text"
-            raise InputError(
-                f"the prompt has {length} tokens, and a context of {self.context} takes 1 to {most}. {remedy}"
-            )
+def shared_vocabulary(folder: Path, manifest: Manifest, draft: Path, draft_manifest: Manifest) -> int:
+    sizes = manifest.model.vocabulary, draft_manifest.model.vocabulary
+    own, other = PromptEncoder(folder, manifest).tokenizer, PromptEncoder(draft, draft_manifest).tokenizer
+    if own.get_vocab() != other.get_vocab() if own and other else sizes[0] != sizes[1]:
+        raise InputError(
+            f"the draft {draft} has another vocabulary than {folder}. Use a smaller model with the same tokenizer"
+        )
+    return min(sizes)
 
 
 class Instance:
@@ -77,6 +56,7 @@ class Instance:
         context: int | None,
         cache_tokens: int | None,
         device: str | None = None,
+        draft: Path | None = None,
     ) -> None:
         self.manifest = manifest = read_language_model(folder)
         self.threads = choose_threads(threads)
@@ -88,8 +68,18 @@ class Instance:
         self.build, self.jobs = self.placement.build, JobMaker(folder, manifest, context)
         self.step = step = self._load(folder, pages)
         self.engine = Engine(step, pages, step.choose if isinstance(step, GpuStep) else None)
+        if draft:
+            self.engine.draft = self._load_draft(folder, draft, cache_tokens or context, device)
         for note in self.placement.notes(folder):
             logging.getLogger("qcompile").warning("%s", note)
+
+    def _load_draft(self, folder: Path, draft: Path, cache_tokens: int, device: str | None) -> Draft:
+        manifest = read_language_model(draft)
+        vocabulary = shared_vocabulary(folder, self.manifest, draft, manifest)
+        context = min(self.jobs.context, manifest.model.longest_context)
+        if context < self.jobs.context:
+            logging.getLogger("qcompile").warning("the draft %s makes no guesses past %d tokens", draft, context)
+        return Draft(Instance(draft, self.threads, context, cache_tokens, device).engine, context, vocabulary)
 
     def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep:
         manifest, build, gpu = self.manifest, self.build, self.placement.gpu

@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from qcompile.runtime.constraints import Constraint
 from qcompile.runtime.detokenizer import Detokenizer, StopFilter
-from qcompile.runtime.engine import Job
+from qcompile.runtime.lookup import Lookup
 from qcompile.runtime.prompts import EncodedPrompt
-from qcompile.runtime.sampling import Logits, Sampler, check_finite
+from qcompile.runtime.sampling import Logits, Sampler, check_finite, log_probabilities
+from qcompile.runtime.scheduler import Job
 from qcompile.runtime.settings import Settings
 
 FinishReason = Literal["stop", "length"]
@@ -22,8 +24,18 @@ class Timings:
     time_to_first_token_s: float
     total_s: float
     prefill_tokens_per_s: float
+    """Over the tokens that were not in the prefix cache."""
     decode_tokens_per_s: float
     """Over the tokens after the first; 0 if there were none."""
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """From the model's own logits, before any setting changes them."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -32,67 +44,101 @@ class Result:
     tokens: list[int]
     """The new tokens, with the EOS if there was one."""
     finish_reason: FinishReason
-    """"stop" for an EOS or a stop string; "length" for `max_new_tokens` or a full context."""
+    """"stop" for an EOS, a stop string or a complete format; "length" for `max_new_tokens` or a full context."""
     prompt_tokens: int
     timings: Timings
+    cached_tokens: int
+    """Of the prompt, found in the prefix cache."""
+    guessed_tokens: int
+    accepted_tokens: int
+    logprobs: list[Logprob] | None
 
 
 class Generation(Job):
     def __init__(
-        self, prompt: EncodedPrompt, settings: Settings, context: int, eos_ids: Collection[int], tokenizer: Any
+        self,
+        prompt: EncodedPrompt,
+        settings: Settings,
+        context: int,
+        eos_ids: Collection[int],
+        tokenizer: Any,
+        constraint: Constraint | None = None,
     ) -> None:
         self._prompt_length = len(prompt.tokens)
         self._limit = min(context, self._prompt_length + settings.max_new_tokens)
-        super().__init__(list(prompt.tokens), self._limit - 1)  # The last token is never fed back.
+        super().__init__(list(prompt.tokens), self._limit - 1, shareable=context)  # The last is never fed back.
         self.done = settings.max_new_tokens == 0
-        self.is_greedy = not settings.temperature and settings.repetition_penalty == 1
+        self.is_greedy = (
+            not (settings.temperature or settings.changes_logits or constraint) and settings.logprobs is None
+        )
+        self.lookup = Lookup(prompt.tokens) if settings.speculate else None
+        self.constraint, self._top_count = constraint, settings.logprobs
+        self.logprobs: list[Logprob] = []
         self.unread: deque[str] = deque()
         self._pieces: list[str] = []
         self._eos_ids = () if settings.ignore_eos else eos_ids
         self._sampler = Sampler(settings, prompt.tokens)
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, () if prompt.is_chat else prompt.tokens)
-        self._stops = StopFilter(settings.stop)
+        keeps_first_space = constraint or not prompt.is_chat
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt.tokens if keeps_first_space else ())
+        self.stops = StopFilter(settings.stop)
         self._reason: FinishReason = "length"
         self.first_token_at = self.last_token_at = self.created_at
 
     def receive(self, logits: Logits) -> None:
-        self.receive_token(self._sampler.pick(logits[0]))
+        (row,) = logits
+        scores = None if self._top_count is None else log_probabilities(row)
+        token = self._sampler.pick(row, self.constraint.forbidden(len(row)) if self.constraint else None)
+        if self.constraint:
+            self.constraint.add(token)
+        if scores is not None:
+            self.logprobs.append(Logprob(token, scores.item(token), _likeliest(scores, self._top_count or 0)))
+        self.receive_token(token)
 
     def receive_token(self, token: int) -> None:
         self.tokens.append(token)
         is_eos = token in self._eos_ids
-        is_last = is_eos or len(self.tokens) == self._limit
+        is_complete = is_eos or (self.constraint is not None and self.constraint.is_complete)
+        is_last = is_complete or len(self.tokens) == self._limit
         if self._detokenizer:
             text = "" if is_eos else self._detokenizer.add(token)
             pending = self._detokenizer.pending_text()
-            is_last = is_last or self._stops.would_stop(text + pending.rstrip("\ufffd"))
-            if piece := self._stops.add(text + pending if is_last else text, is_last=is_last):
+            is_last = is_last or self.stops.would_stop(text + pending.rstrip("\ufffd"))
+            if piece := self.stops.add(text + pending if is_last else text, is_last=is_last):
                 self._pieces.append(piece)
                 self.unread.append(piece)
         self.last_token_at = time.perf_counter()
         if len(self.tokens) == self._prompt_length + 1:
             self.first_token_at = self.last_token_at
-        if is_eos or self._stops.stopped:
+        if is_complete or self.stops.stopped:
             self._reason = "stop"
-        self.done |= is_last
+        if is_last:  # Another thread may have cancelled it meanwhile.
+            self.done = True
 
     def result(self) -> Result:
         tokens = self.tokens[self._prompt_length :]
         waited, decoding = self.first_token_at - self.created_at, self.last_token_at - self.first_token_at
+        prefilled = self._prompt_length - self.reused
         timings = Timings(
             time_to_first_token_s=waited,
             total_s=waited + decoding,
-            prefill_tokens_per_s=self._prompt_length / (self.first_token_at - self.admitted_at) if tokens else 0.0,
+            prefill_tokens_per_s=prefilled / (self.first_token_at - self.admitted_at) if tokens else 0.0,
             decode_tokens_per_s=(len(tokens) - 1) / decoding if decoding else 0.0,
         )
-        return Result("".join(self._pieces), tokens, self._reason, self._prompt_length, timings)
+        counts = self.reused, self.guessed, self.accepted
+        logprobs = None if self._top_count is None else self.logprobs
+        return Result("".join(self._pieces), tokens, self._reason, self._prompt_length, timings, *counts, logprobs)
+
+
+def _likeliest(scores: Logits, count: int) -> list[tuple[int, float]]:
+    tokens = np.argpartition(-scores, min(count, len(scores) - 1))[:count].tolist() if count else []
+    return sorted(((token, scores.item(token)) for token in tokens), key=lambda pair: (-pair[1], pair[0]))
 
 
 class Scoring(Job):
     wants_every_row = True
 
     def __init__(self, tokens: list[int], vocabulary: int) -> None:
-        super().__init__(tokens, len(tokens))
+        super().__init__(tokens, len(tokens), shareable=0)
         self.logits = np.empty((len(tokens), vocabulary), np.float32)
 
     def receive(self, logits: Logits) -> None:

@@ -42,7 +42,7 @@ class PromptEncoder:
             raise ArtifactError(f"the tokenizer in {folder} is damaged ({error}). Run `{remedy}`") from error
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         if self._template_source is None:
             raise InputError(
                 "this model has no chat template, so it takes no messages or system prompt. "
@@ -67,7 +67,10 @@ class PromptEncoder:
         messages: list[Any] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
-        return EncodedPrompt(self._tokenize(self.render(messages), is_chat=True), is_chat=True)
+        return self.encode_rendered(self.render(messages))
+
+    def encode_rendered(self, conversation: str) -> EncodedPrompt:
+        return EncodedPrompt(self._tokenize(conversation, is_chat=True), is_chat=True)
 
     def render(self, messages: Sequence[Any]) -> str:
         for number, message in enumerate(messages, 1):
@@ -75,7 +78,7 @@ class PromptEncoder:
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):
                 raise InputError(f'message {number} must have a "role" and a "content", both text')
-        return self._template.render(messages)
+        return self.template.render(messages)
 
     @cached_property
     def opening_tokens(self) -> list[int]:

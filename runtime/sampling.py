@@ -1,6 +1,7 @@
-"""Picks the next token. The filters apply in transformers' order: penalty, temperature, top-k, top-p, min-p."""
+"""Picks the next token. The filters apply in transformers' order: penalties, temperature, top-k, top-p, min-p."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -32,24 +33,44 @@ def check_chosen(best: int) -> int:
     return best
 
 
+def log_probabilities(logits: Logits) -> Logits:
+    shifted = logits - logits[check_finite(logits)]
+    found: Logits = shifted - np.log(np.exp(shifted).sum())
+    return found
+
+
 class Sampler:
     """It runs between steps, with cold caches, so it overwrites the logits and makes few passes over them."""
 
     def __init__(self, settings: Settings, prompt: Iterable[int]) -> None:
         self._settings = settings
         self._random = np.random.default_rng(settings.seed)
-        self._seen = set(prompt)
+        self._changes_logits = settings.changes_logits
+        self._seen, self._written = set(prompt), Counter[int]()
 
-    def pick(self, logits: Logits) -> int:
-        if (penalty := self._settings.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.intp)
-            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    def pick(self, logits: Logits, forbidden: NDArray[np.bool_] | None = None) -> int:
+        if self._changes_logits:
+            self._penalize(logits)
         token = check_finite(logits)
+        if forbidden is not None:
+            logits[forbidden] = -np.inf
+            token = int(logits.argmax())
         if self._settings.temperature:
             tokens, cumulative = self.candidates(logits, logits.item(token))
             token = tokens.item(cumulative.searchsorted(self._random.random() * cumulative.item(-1), side="right"))
-        self._seen.add(token)
+        if self._changes_logits:
+            self._seen.add(token)
+            self._written[token] += 1
         return token
+
+    def _penalize(self, logits: Logits) -> None:
+        settings = self._settings
+        logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, np.intp)
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        counts = np.fromiter(self._written.values(), np.float32)
+        logits[list(self._written)] -= settings.presence_penalty + settings.frequency_penalty * counts
 
     def candidates(self, logits: Logits, largest: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
         """The tokens that pass the filters, and the running sum of weights in proportion to their probabilities."""

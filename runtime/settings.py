@@ -10,6 +10,7 @@ from msgspec import Meta
 from qcompile.errors import InputError
 
 _StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -21,12 +22,24 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: Annotated[int, Meta(ge=0)] | None = None
     stop: Annotated[tuple[_StopString, ...], Meta(max_length=64)] = ()
     ignore_eos: bool = False
     raw: bool = False
     """Use a text prompt as it is, without the chat template."""
     system: str | None = None
+    json_schema: dict[str, Any] | None = None
+    regex: Annotated[str, Meta(max_length=100_000)] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    """How many of the likeliest tokens to list beside each chosen one."""
+    speculate: bool = True
+
+    @property
+    def changes_logits(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
 def make_settings(*layers: Mapping[str, Any]) -> Settings:
@@ -39,8 +52,8 @@ def make_settings(*layers: Mapping[str, Any]) -> Settings:
     for name, value in given.items():
         given[name] = value = value.item() if isinstance(value, np.generic) else value
         try:
-            msgspec.convert({name: value}, Settings)
+            msgspec.convert({name: value}, Settings, str_keys=True)
         except msgspec.ValidationError as error:
             expected = str(error).partition(" - at ")[0].replace("`", "").lower()
             raise InputError(f"{name} cannot be {repr(value)[:40]}: {expected}") from error
-    return msgspec.convert(given, Settings)
+    return msgspec.convert(given, Settings, str_keys=True)

@@ -56,7 +56,7 @@ def test_sequences_join_as_others_leave(tiny, tiny_artifact):
     step = engine._model
     engine._model = lambda *inputs: (running.append(len(inputs[3])), step(*inputs))[1]
     requests = [{"prompt": random_tokens(5, count), "max_new_tokens": count} for count in (12, 3, 4, 5)]
-    results = model.generate(requests, ignore_eos=True)
+    results = model.generate(requests, ignore_eos=True, speculate=False)
     assert running == [2] * 12  # The first shares each of its steps with one of the other three.
     assert [each.tokens for each in results] == [tiny.generate(**each, ignore_eos=True).tokens for each in requests]
     assert engine.pool.available == 2

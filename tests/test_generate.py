@@ -3,13 +3,9 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import qcompile
-from qcompile.runtime.paging import PagePool
 from tiny import edit_weights, random_tokens
 
 
@@ -77,17 +73,6 @@ def test_threads_share_one_model(tiny):
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(answer, range(6))) == list(map(answer, range(6)))
-
-
-@given(st.lists(st.integers(-3, 6)))
-def test_no_page_is_lost_or_shared(requests):
-    pool, held = PagePool(10), []
-    for request in requests:
-        if 0 <= request <= pool.available:
-            held.append(pool.take(request))
-        elif held:
-            pool.release(held.pop(request % len(held)))
-    assert sorted(np.concatenate([*held, pool.take(pool.available)])) == list(range(10))
 
 
 def test_run_compiles_a_model_and_overflow_is_an_error_not_token_0(refusal, model_copy, tmp_path):

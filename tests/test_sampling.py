@@ -52,3 +52,13 @@ def test_draws_follow_the_probabilities_with_a_penalty():
 def test_non_finite_logits_are_an_error(value, temperature):
     with pytest.raises(GenerationError, match="non-finite"):
         Sampler(Settings(temperature=temperature), []).pick(np.array([1, value, 2], np.float32))
+
+
+def test_presence_and_frequency_count_only_the_answer_and_a_bias_adds():
+    logits, counts = np.array([3, 2.56, 2.22, 0.18, -0.96], np.float32), np.zeros(5)
+    sampler = Sampler(Settings(presence_penalty=0.5, frequency_penalty=0.3, logit_bias={4: 2.9}), [0, 0])
+    for _ in range(30):
+        expected = (logits + np.array([0, 0, 0, 0, 2.9]) - 0.5 * (counts > 0) - 0.3 * counts).argmax()
+        assert sampler.pick(logits.copy()) == expected
+        counts[expected] += 1
+    assert counts.all()

@@ -25,7 +25,7 @@ from qcompile.errors import (
 if TYPE_CHECKING:
     import torch
 
-    from qcompile.runtime.jobs import Result, Timings
+    from qcompile.runtime.jobs import Logprob, Result, Timings
     from qcompile.runtime.model import Model, Stream
     from qcompile.runtime.module import Module
 
@@ -36,6 +36,7 @@ __all__ = [
     "DeviceError",
     "GenerationError",
     "InputError",
+    "Logprob",
     "Model",
     "ModelError",
     "Module",
@@ -49,7 +50,14 @@ __all__ = [
 ]
 
 # Everything heavy is imported on first use, so that `qcompile --help` is instant.
-_LAZY = {"Model": "model", "Stream": "model", "Module": "module", "Result": "jobs", "Timings": "jobs"}
+_LAZY = {
+    "Model": "model",
+    "Stream": "model",
+    "Module": "module",
+    "Result": "jobs",
+    "Timings": "jobs",
+    "Logprob": "jobs",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -172,6 +180,7 @@ def load(
     context: int | None = None,
     cache_tokens: int | None = None,
     device: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Load an artifact: a `Model`, or a `Module` if `compile_module` made it.
 
@@ -179,6 +188,7 @@ def load(
 
     `cache_tokens` sizes the KV cache that all sequences share. By default it holds one context.
     `device` is a name from `qcompile devices`. By default it is the best one that the artifact has a build for.
+    `draft` is the artifact of a smaller model with the same tokenizer. Its guesses speed decoding up.
     """
     from qcompile.runtime.instance import Instance
     from qcompile.runtime.manifest import read_manifest
@@ -186,7 +196,7 @@ def load(
     from qcompile.runtime.module import Module
 
     if read_manifest(folder := Path(path).expanduser()).signature:
-        if context is not None or cache_tokens is not None:
-            raise InputError(f"{folder} is a compiled module, which has no context or cache. Drop them")
+        if (context, cache_tokens, draft) != (None, None, None):
+            raise InputError(f"{folder} is a compiled module, which has no context, cache or draft. Drop them")
         return Module(folder, threads, device)
-    return Model(Instance(folder, threads, context, cache_tokens, device))
+    return Model(Instance(folder, threads, context, cache_tokens, device, Path(draft).expanduser() if draft else None))

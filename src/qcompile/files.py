@@ -23,12 +23,16 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    return parse_json_object(read_text(path), str(path))
+
+
+def parse_json_object(text: str, origin: str) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Repair it, or get it again") from error
+        raise InputError(f"{origin} is not valid JSON ({error}). Repair it, or get it again") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object, not {type(content).__name__}")
+        raise InputError(f"{origin} must hold a JSON object, not {type(content).__name__}")
     return content
 
 

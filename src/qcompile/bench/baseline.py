@@ -10,7 +10,7 @@ import transformers
 from qcompile.bench.workload import Plan
 from qcompile.compiler.source import locate
 from qcompile.errors import InputError, ModelError
-from qcompile.runtime.instance import JobMaker
+from qcompile.runtime.job_maker import JobMaker
 from qcompile.runtime.jobs import Generation
 from qcompile.runtime.manifest import read_manifest
 

@@ -15,7 +15,8 @@ from qcompile.bench.workload import Plan
 from qcompile.errors import GenerationError
 from qcompile.runtime.gpu_memory import GpuMemory
 from qcompile.runtime.gpus import find_gpus
-from qcompile.runtime.instance import Instance, JobMaker
+from qcompile.runtime.instance import Instance
+from qcompile.runtime.job_maker import JobMaker
 from qcompile.runtime.jobs import Generation
 from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
 from qcompile.runtime.placement import parse_device
@@ -43,7 +44,8 @@ class Subject(Protocol):
 class _Artifact:
     def __init__(self, plan: Plan) -> None:
         start = time.perf_counter()
-        self._instance = instance = Instance(plan.folder, plan.threads, plan.context, plan.cache_tokens, plan.device)
+        instance = Instance(plan.folder, plan.threads, plan.context, plan.cache_tokens, plan.device, plan.draft)
+        self._instance = instance
         self.load_s = time.perf_counter() - start
         self.jobs, self.size_bytes = instance.jobs, sum(instance.manifest.files.values())
         info, readers = instance.manifest.model, instance.build.layer_kernels
@@ -64,7 +66,7 @@ class _Artifact:
             self._instance.engine.add(job)
 
     def feed(self, jobs: Sequence[Generation]) -> None:
-        while any(not job.done and job.cached < job.horizon for job in jobs):
+        while any(not job.done and job.unfed for job in jobs):
             self._instance.engine.step()
         for job in jobs:
             if job.error:
@@ -96,10 +98,9 @@ def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter:
     run.joules = meter.joules_since_last_reading()
     while lengths := [len(job.tokens) for job in jobs if not job.done]:
         run.step_s.append(feed())
-        run.decoded_tokens += len(lengths)
         run.decode_bytes += subject.bytes_read(lengths)
         run.joules += meter.joules_since_last_reading()
-    run.decode_s = sum(run.step_s)
+    run.decode_s, run.decoded_tokens = sum(run.step_s), sum(len(job.result().tokens) - 1 for job in jobs)
     run.first_token_s = [job.first_token_at - start for job in jobs]
     run.request_s = [job.last_token_at - start for job in jobs]
     return run

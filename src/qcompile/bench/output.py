@@ -71,7 +71,10 @@ def _grid(rows: Sequence[Row]) -> list[list[str]]:
         return format.format(*(row[key] * factor for key in keys)) if known else NOT_AVAILABLE
 
     lines = ([line[0], *(cell(row, *line[1:]) for row in rows)] for line in _LINES)
-    return [["", *map(_title, rows)], ["device", *(row["device"] for row in rows)], *lines]
+    guessers = (
+        f"draft {row['draft']}" if row["draft"] else "prompt lookup" if row["speculation"] else "off" for row in rows
+    )
+    return [["", *map(_title, rows)], ["device", *(row["device"] for row in rows)], ["speculation", *guessers], *lines]
 
 
 def _conditions(reports: Sequence[Report]) -> str:

@@ -77,6 +77,8 @@ class Session:
         first = next(iter(self.workloads.values()))
         report = {"format_version": RESULT_VERSION, "name": name, "tag": self.tag}
         report |= {"threads": first.threads, "batch": first.batch, "depth": first.depth, "seed": first.seed}
+        speculates = not baseline and any(plan.speculates for plan in plans.values())
+        report |= {"speculation": speculates, "draft": str(first.draft) if speculates and first.draft else None}
         by_category = {category: figures(each) for category, each in samples.items() if self.finished}
         whole = figures(pooled(list(samples.values())))
         return report | whole | surroundings | ({"categories": by_category} if by_category else {})
@@ -89,5 +91,14 @@ class Session:
         if not self.finished:
             return announced()
         manifest, plan_here = plan.folder / MANIFEST, dataclasses.replace(plan, folder=plan.folder.resolve())
-        identity = plan_here, manifest.read_bytes(), manifest.stat().st_mtime_ns, baseline, self.tag, surroundings
+        draft = plan.draft and (plan.draft / MANIFEST).stat().st_mtime_ns
+        identity = (
+            plan_here,
+            manifest.read_bytes(),
+            manifest.stat().st_mtime_ns,
+            draft,
+            baseline,
+            self.tag,
+            surroundings,
+        )
         return self.finished.get(label, identity, announced)

@@ -9,9 +9,10 @@ import numpy as np
 
 from qcompile.errors import InputError, located
 from qcompile.prompt_file import Entry
-from qcompile.runtime.instance import JobMaker
+from qcompile.runtime.instance import shared_vocabulary
+from qcompile.runtime.job_maker import JobMaker
 from qcompile.runtime.jobs import Generation
-from qcompile.runtime.manifest import Manifest
+from qcompile.runtime.manifest import Manifest, read_language_model
 from qcompile.runtime.paging import PAGE_SIZE, pages_for
 
 Request = tuple[list[int], dict[str, Any]]
@@ -30,6 +31,11 @@ class Plan:
     runs: int
     context: int
     device: str | None
+    draft: Path | None
+
+    @property
+    def speculates(self) -> bool:
+        return any(settings["speculate"] for _, settings in self.requests)
 
     @property
     def cache_tokens(self) -> int:
@@ -37,6 +43,8 @@ class Plan:
 
     def batches(self, maker: JobMaker) -> list[list[Generation]]:
         jobs = [maker.generation(tokens, settings) for tokens, settings in self.requests]
+        for job in jobs:
+            job.shareable = 0  # Every run has the same prompts, and must prefill them.
         return [jobs[first : first + self.batch] for first in range(0, len(jobs), self.batch)]
 
 
@@ -53,9 +61,14 @@ class Workload:
     """If there are none, the prompts are random tokens, and the answers greedy and of full length."""
     settings: dict[str, Any] = field(default_factory=dict)
     device: str | None = None
+    speculate: bool = True
+    """On real prompts. The answers to random tokens repeat themselves, so guessing them would flatter the model."""
+    draft: Path | None = None
 
     def plan(self, folder: Path, manifest: Manifest) -> Plan:
         longest = manifest.model.longest_context
+        if self.draft:
+            shared_vocabulary(folder, manifest, self.draft, read_language_model(self.draft))
         if self.prompts:
             maker = JobMaker(folder, manifest, longest)
             requests = [self._real(maker, entry) for entry in self.prompts]
@@ -70,12 +83,12 @@ class Workload:
             shape = (self.batch, self.depth + self.prompt_tokens)
             prompts = np.random.default_rng(self.seed).integers(0, manifest.model.vocabulary, shape).tolist()
             plain = {"max_new_tokens": self.new_tokens, "ignore_eos": True, "temperature": 0, "repetition_penalty": 1}
-            requests = [(tokens, plain) for tokens in prompts]
+            requests = [(tokens, plain | {"speculate": False}) for tokens in prompts]
         batch = min(self.batch, len(requests))
-        return Plan(folder, requests, self.depth, batch, self.threads, self.runs, context, self.device)
+        return Plan(folder, requests, self.depth, batch, self.threads, self.runs, context, self.device, self.draft)
 
     def _real(self, maker: JobMaker, entry: Entry) -> Request:
-        settings = {"max_new_tokens": self.new_tokens, "seed": self.seed}
+        settings = {"max_new_tokens": self.new_tokens, "seed": self.seed, "speculate": self.speculate}
         settings |= {name: value for name, value in (self.settings | entry.settings).items() if value is not None}
         with located(entry.place):
             job = maker.generation(entry.prompt, settings)

@@ -7,11 +7,13 @@ import click
 
 from qcompile import __version__
 from qcompile.cli.bench import bench_command, profile_command
+from qcompile.cli.chat import chat_command
 from qcompile.cli.compile import compile_command, rebuild_command
 from qcompile.cli.devices import devices_command
 from qcompile.cli.evaluate import eval_command
 from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
+from qcompile.cli.serve import serve_command
 from qcompile.errors import QcompileError
 
 
@@ -51,6 +53,8 @@ class _Commands(click.Group):
     commands=[
         compile_command,
         run_command,
+        chat_command,
+        serve_command,
         inspect_command,
         rebuild_command,
         devices_command,

@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 from qcompile.cli.compile import FILE, choice
 from qcompile.cli.destinations import check_destination, check_plot
-from qcompile.cli.run import device_option, threads_option
+from qcompile.cli.loading import device_option, speculate_option, threads_option
 from qcompile.files import write_whole
 
 _TOKENS, _BATCH = click.IntRange(1, 2**24), click.IntRange(1, 256)
@@ -32,6 +32,8 @@ def _given(name: str) -> bool:
 @click.option("--tag", metavar="TEXT", help="A label for the results.")
 @click.option("--prompts", type=FILE, metavar="FILE", help="Real prompts: JSONL with `text`, or one a line.")
 @click.option("--suite", type=FILE, metavar="FILE", help="Categories of prompts, in JSON.")
+@speculate_option
+@click.option("--draft", type=click.Path(path_type=Path), metavar="ARTIFACT", help="A smaller model, to guess.")
 @click.option("--force", is_flag=True, help="Measure a suite's finished results again.")
 @click.option("--baseline", type=choice("fp32", "bf16", "fp16", "8bit", "4bit"), help="Also time transformers.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or a list for several artifacts.")
@@ -62,6 +64,8 @@ def bench_command(
 
     if sum(map(bool, (prompts, suite, _given("prompt_tokens") or _given("depth")))) > 1:
         raise click.UsageError("the prompts come from --prompts, --suite, or --prompt-tokens and --depth. Give one")
+    if sizes["draft"] and not (sizes["speculate"] and (prompts or suite)):
+        raise click.UsageError("--draft needs speculation, and real prompts. Give --prompts or --suite")
     inputs = [prompts, suite, *(folder / MANIFEST for folder in artifacts)]
     if destination:
         check_destination(destination, output.WRITERS, inputs)

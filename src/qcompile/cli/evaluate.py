@@ -6,7 +6,7 @@ import click
 
 from qcompile.cli.compile import FILE
 from qcompile.cli.destinations import check_plot
-from qcompile.cli.run import device_option, threads_option
+from qcompile.cli.loading import device_option, threads_option
 from qcompile.errors import compiler_needed
 from qcompile.files import write_whole
 

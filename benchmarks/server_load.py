@@ -1,0 +1,95 @@
+"""Sends a server mixed good and bad requests from many clients, and checks that it stays whole."""
+
+import collections
+import http.client
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+
+from served import Served
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+SCHEMA = {
+    "type": "object",
+    "properties": {"days": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["days"],
+}
+TOOL = {"type": "function", "function": {"name": "forecast", "parameters": SCHEMA}}
+WORDS = "why how river stone light market engine winter paper garden 河 é 🙂"
+ODD_VALUES = [None, True, -1, 0, 1e308, 2**70, "", "\x00", [], [[]], [None], {}, {"type": 1}, [{"role": "user"}]]
+KINDS = {"plain": 6, "stream": 6, "format": 2, "tools": 2, "leaves": 3, "cut": 1, "large": 1, "broken": 2, "odd": 4}
+EXPECTED = {"leaves": {None}, "cut": {None}, "large": {413}, "broken": {400}, "odd": {200, 400}}
+MOST_GROWTH = 1.05
+
+
+def good_request(kind: str, dice: random.Random) -> tuple[str, dict]:
+    text = " ".join(dice.choices(WORDS.split(), k=dice.choice([3, 10, 60])))
+    body = {"max_tokens": dice.choice([1, 4, 16, 40]), "temperature": dice.choice([0, 1]), "n": dice.choice([1, 1, 2])}
+    body |= {"stream": kind in ("stream", "leaves") and dice.random() < 0.8, "seed": dice.randrange(100)}
+    if kind == "format":
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+    if kind == "tools":
+        body |= {"tools": [TOOL], "tool_choice": dice.choice(["auto", "required"])}
+    elif dice.random() < 0.3:
+        return COMPLETIONS, body | {"prompt": text, "logprobs": dice.choice([None, 2]), "stop": ["."]}
+    return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": dice.random() < 0.2}
+
+
+def attempt(server: Served, seed: int) -> tuple[str, int | None]:
+    """The kind of request, and its status, or None if the client left."""
+    dice = random.Random(seed)
+    (kind,) = dice.choices(list(KINDS), list(KINDS.values()))
+    path, fields = good_request(kind, dice)
+    if kind == "odd":
+        fields[dice.choice([*fields, "tools", "logit_bias", "response_format", "regex"])] = dice.choice(ODD_VALUES)
+        fields["max_tokens"] = 4
+    body = json.dumps(fields | ({"max_tokens": 1000, "ignore_eos": True} if kind == "leaves" else {})).encode()
+    length = len(body) if kind == "cut" else None
+    if kind in ("cut", "broken"):
+        body = body[: dice.randrange(len(body))]
+    with server.send(path, body + b" " * 2**21 * (kind == "large"), length) as connection:
+        if kind in ("cut", "leaves"):
+            if kind == "leaves" and fields["stream"]:
+                connection.makefile("rb").read(dice.choice([1, 600]))
+            return kind, None
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        content = response.read()
+    is_whole = content.endswith(b"data: [DONE]\n\n") if content.startswith(b"data:") else json.loads(content)
+    return kind, response.status if is_whole and b'data: {"error"' not in content else 500
+
+
+def load(server: Served, requests: int, clients: int) -> tuple[collections.Counter, list[float]]:
+    """The outcomes, and the resident MB after each fifth. It raises if a page stays taken."""
+    outcomes, memory = collections.Counter(), []
+    with ThreadPoolExecutor(clients) as pool:
+        for part in range(5):
+            outcomes.update(pool.map(lambda seed: attempt(server, seed), range(part, requests, 5)))
+            idle = server.wait_until(lambda now: not now["qcompile_kv_pages_used"] + now["qcompile_sequences_waiting"])
+            memory.append(idle["process_resident_memory_bytes"] / 1e6)
+    return outcomes, memory
+
+
+def surprises(outcomes: collections.Counter) -> list[tuple[str, int | None]]:
+    return [(kind, status) for kind, status in outcomes if status not in EXPECTED.get(kind, {200})]
+
+
+@click.command(help=__doc__)
+@click.argument("artifact_or_model", default="smollm2-135m")
+@click.option("--requests", default=2000, show_default=True)
+@click.option("--clients", default=32, show_default=True)
+def main(artifact_or_model: str, requests: int, clients: int) -> None:
+    with Served(artifact_or_model) as server:
+        outcomes, memory = load(server, requests, clients)
+        click.echo(f"preemptions: {server.metrics()['qcompile_preemptions_total']:.0f}; no page is still taken")
+    for (kind, status), count in sorted(outcomes.items(), key=str):
+        click.echo(f"{kind}, {status or 'left'}: {count}")
+    click.echo("resident MB after each fifth: " + ", ".join(f"{each:.0f}" for each in memory))
+    if surprises(outcomes) or "Traceback" in server.notes or memory[-1] > MOST_GROWTH * memory[0]:
+        raise SystemExit(f"unexpected: {surprises(outcomes) or 'a traceback, or growing memory'}\n{server.notes}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Holds an answer to a JSON schema, a regular expression or a grammar, through llguidance."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from qcompile.errors import InputError, first_line
+from qcompile.runtime.settings import Settings
+
+# With free whitespace, a small model can write it forever.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def _brief(message: str) -> str:
+    return " ".join(message.split())[:300]
+
+
+def json_rule(schema: Mapping[str, Any], is_lenient: bool = False) -> str:
+    """In llguidance's Lark. A lenient one skips the keywords that cannot be enforced, where others refuse them."""
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": JSON_STYLE | {"lenient": is_lenient}}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the schema is not JSON ({first_line(error)}). Repair it") from error
+
+
+def grammar_of(settings: Settings) -> str | None:
+    if settings.json_schema is not None and settings.regex is not None:
+        raise InputError("an answer follows either json_schema or regex. Drop one")
+    if settings.json_schema is not None:
+        name, grammar = "json_schema", f"start: {json_rule(settings.json_schema)}"
+    elif settings.regex is not None:
+        name, grammar = "regex", LLMatcher.grammar_from_regex(settings.regex)
+    else:
+        return None
+    if problem := LLMatcher.validate_grammar(grammar, limits=_LIMITS):
+        raise InputError(f"this {name} cannot be enforced ({_brief(problem)}). Change or simplify it")
+    return grammar
+
+
+def token_table(tokenizer: Any, size: int, eos_ids: Sequence[int]) -> LLTokenizer:
+    """Each token's bytes. Making it takes up to a second."""
+    if tokenizer is None:
+        raise InputError("this model has no tokenizer, so its answers cannot be constrained. Compile it with one")
+    try:
+        return LLTokenizer(tokenizer.to_str(), max(size, tokenizer.get_vocab_size()), list(eos_ids) or None)
+    except ValueError as error:
+        raise InputError(f"llguidance cannot read this model's tokenizer ({first_line(error)})") from error
+
+
+class Constraint:
+    def __init__(self, table: LLTokenizer, grammar: str) -> None:
+        self._matcher = LLMatcher(table, grammar, log_level=0, limits=_LIMITS)
+        self._check()
+
+    def forbidden(self, size: int) -> NDArray[np.bool_]:
+        mask = self._matcher.compute_logit_bias()
+        self._check()
+        found: NDArray[np.bool_] = np.frombuffer(mask, np.uint8, size) == 0
+        return found
+
+    def add(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing more may follow."""
+        return self._matcher.is_stopped()
+
+    @property
+    def captures(self) -> list[tuple[str, bytes]]:
+        return self._matcher.get_captures()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            problem = _brief(self._matcher.get_error())
+            raise InputError(f"the answer's format cannot be enforced ({problem}). Change or simplify it")

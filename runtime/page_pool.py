@@ -1,0 +1,102 @@
+"""Who holds which page of the KV cache, and which tokens a page that nobody holds still has in it.
+
+Remembered pages form a tree: a page's parent has the 64 tokens before its own. Whoever holds a page also holds its
+ancestors, and lets go of them last. So the page that has been idle longest is always a leaf.
+"""
+
+import heapq
+from collections.abc import Sequence
+from itertools import takewhile
+
+from qcompile.runtime.paging import PAGE_SIZE, pages_for
+
+_ROOT = -1
+_Content = tuple[int, ...]
+
+
+def _common_length(first: _Content, second: _Content) -> int:
+    return sum(takewhile(bool, (one == other for one, other in zip(first, second, strict=False))))
+
+
+class PagePool:
+    def __init__(self, pages: int) -> None:
+        self.capacity = pages
+        self._holders = [0] * pages
+        self._blank = list(range(pages))
+        """A heap: the lowest go first, so that memory is touched only as far as it is needed."""
+        self._idle: dict[int, None] = {}
+        """Remembered and not held, oldest first."""
+        self._children: dict[int, dict[_Content, int]] = {page: {} for page in range(_ROOT, pages)}
+        self._places: dict[int, tuple[int, _Content]] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def take(self, count: int) -> list[int]:
+        if count > self.available:
+            raise ValueError(f"{count} pages wanted, {self.available} free")
+        return [self._own(heapq.heappop(self._blank) if self._blank else next(iter(self._idle))) for _ in range(count)]
+
+    def take_for(self, length: int, start: Sequence[int], spare: int) -> tuple[list[int], int] | None:
+        """Pages for `length` tokens, and how many of the tokens in `start` they have already.
+
+        None if that would not leave `spare` pages.
+        """
+        pages: list[int] = []
+        while True:
+            parent, at = pages[-1] if pages else _ROOT, len(pages) * PAGE_SIZE
+            content = tuple(start[at : at + PAGE_SIZE])
+            if len(content) < PAGE_SIZE or content not in self._children[parent]:
+                break
+            pages.append(self._children[parent][content])
+        if pages_for(length) - sum(self._holders[page] > 0 for page in pages) + spare > self.available:
+            return None
+        for page in pages:
+            self._hold(page)
+        common, leaf = self._nearest_leaf(parent, content)
+        if common:
+            pages.append(self._own(leaf))
+        return pages + self.take(pages_for(length) - len(pages)), at + common
+
+    def remember(self, pages: list[int], tokens: Sequence[int]) -> None:
+        """The pages that have these tokens may no longer be written. One that has a twin is exchanged for it."""
+        for at in range(pages_for(len(tokens))):
+            if pages[at] not in self._places:
+                parent, content = pages[at - 1] if at else _ROOT, tuple(tokens[at * PAGE_SIZE : (at + 1) * PAGE_SIZE])
+                kept = self._children[parent].setdefault(content, pages[at])
+                self._places[kept] = parent, content
+                self._hold(kept)
+                self.release([pages[at]])
+                pages[at] = kept
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page] and page in self._places:
+                self._idle[page] = None
+            elif not self._holders[page]:
+                heapq.heappush(self._blank, page)
+
+    def _nearest_leaf(self, parent: int, content: _Content) -> tuple[int, int]:
+        """A page that starts alike can be written on from there, if that saves more tokens than it forgets."""
+        leaves = (
+            (common, page)
+            for own, page in self._children[parent].items()
+            if page in self._idle
+            and not self._children[page]
+            and 2 * (common := _common_length(own, content)) > len(own)
+        )
+        return max(leaves, default=(0, _ROOT))
+
+    def _hold(self, page: int) -> None:
+        self._holders[page] += 1
+        self._idle.pop(page, None)
+
+    def _own(self, page: int) -> int:
+        """Hold it for writing."""
+        self._hold(page)
+        if page in self._places:
+            parent, content = self._places.pop(page)
+            del self._children[parent][content]
+        return page

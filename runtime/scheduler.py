@@ -1,0 +1,121 @@
+"""Decides which sequences hold pages, and how many rows of a step each gets."""
+
+import sys
+import time
+from collections import deque
+
+from qcompile.errors import QcompileError
+from qcompile.runtime.lookup import Lookup
+from qcompile.runtime.page_pool import PagePool
+from qcompile.runtime.paging import PAGE_SIZE, pages_for
+from qcompile.runtime.sampling import Logits
+
+
+class Job:
+    """A sequence of tokens that the engine feeds to the model. `receive` may append more."""
+
+    wants_every_row = False
+    is_greedy = False
+    """Whether it would only pick the largest logit. A GPU then does that, and calls `receive_token`."""
+    lookup: Lookup | None = None
+    """Only a job that has one is given guesses."""
+
+    def __init__(self, tokens: list[int], longest: int, shareable: int) -> None:
+        self.tokens = tokens
+        self.longest = longest
+        """The most tokens that it will ever have in the cache."""
+        self.shareable = shareable
+        """How many of its first tokens may come from the prefix cache, and go into it."""
+        self.cached = self.reused = 0
+        self.horizon = sys.maxsize
+        """It waits, and keeps its pages, once this many tokens are cached."""
+        self.guesses: list[int] = []
+        """Tokens that may follow its own. The next step tries them."""
+        self.guessed = self.accepted = 0
+        self.pages: list[int] = []
+        self.created_at, self.admitted_at = time.perf_counter(), 0.0
+        self.done = False
+        self.error: QcompileError | None = None
+
+    @property
+    def unfed(self) -> int:
+        return max(0, min(len(self.tokens), self.horizon) - self.cached)
+
+    def receive(self, logits: Logits) -> None:
+        """Called with the last token's logits once all are cached, or with each chunk's if it wants every row.
+
+        It may overwrite them.
+        """
+        raise NotImplementedError
+
+    def receive_token(self, token: int) -> None:
+        raise NotImplementedError
+
+
+class Scheduler:
+    """Jobs start in order of arrival, and take pages as they grow. When none is left, the youngest gives its back."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self.preemptions = 0
+
+    def plan(self, rows: int) -> list[tuple[Job, int]]:
+        """How many of its tokens each job feeds. Older jobs come first, so those that are decoding never wait."""
+        self.retire()
+        for job in self.running:  # It gets shorter at its end as jobs are preempted.
+            self._grow(job)
+        self._admit(rows)
+        plan = []
+        for job in self.running:
+            if count := min(rows, job.unfed):
+                plan.append((job, count))
+                rows -= count
+        return plan
+
+    def make_room_for_guesses(self, job: Job) -> None:
+        """No other job gives way for them."""
+        missing = pages_for(len(job.tokens) + len(job.guesses)) - len(job.pages)
+        job.pages += self._pool.take(min(missing, self._pool.available))
+        del job.guesses[len(job.pages) * PAGE_SIZE - len(job.tokens) :]
+
+    def share_full_pages(self, job: Job) -> None:
+        self._pool.remember(job.pages, job.tokens[: min(job.cached, job.shareable) // PAGE_SIZE * PAGE_SIZE])
+
+    def retire(self) -> None:
+        for job in [job for job in self.running if job.done]:
+            self._remove(job)
+
+    def _remove(self, job: Job) -> None:
+        self._pool.remember(job.pages, job.tokens[: min(job.cached, job.shareable)])
+        self._pool.release(job.pages)
+        job.pages = []
+        self.running.remove(job)
+
+    def _grow(self, job: Job) -> None:
+        while job.pages and (missing := pages_for(len(job.tokens)) - len(job.pages)) > 0:
+            if missing <= self._pool.available:
+                job.pages += self._pool.take(missing)
+            else:
+                self.waiting.appendleft(self.running[-1])
+                self._remove(self.running[-1])
+                self.preemptions += 1
+
+    def _admit(self, rows: int) -> None:
+        """Not before a job can get a row: by then, the ones ahead of it may have cached its start."""
+        rows -= sum(job.unfed for job in self.running)
+        while self.waiting and rows > 0:
+            job = self.waiting[0]
+            if not job.done:
+                # A page stays free for each running job that will need one, or they would push this one out again.
+                spare = sum(pages_for(each.longest) > len(each.pages) for each in self.running)
+                start = job.tokens[: min(job.shareable, len(job.tokens) - 1)]  # The last token must give logits.
+                if not (found := self._pool.take_for(len(job.tokens), start, spare)):
+                    break
+                job.pages, job.cached = found
+                if not job.admitted_at:
+                    job.admitted_at, job.reused = time.perf_counter(), job.cached
+                self.running.append(job)
+                rows -= job.unfed
+            self.waiting.popleft()

@@ -1,0 +1,106 @@
+"""`qcompile chat`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from qcompile.cli.loading import loading_options, sampling_options, split_options
+from qcompile.cli.run import summary
+from qcompile.errors import InputError
+
+if TYPE_CHECKING:
+    from qcompile.conversation import Conversation
+    from qcompile.runtime.engine import Engine
+    from qcompile.runtime.jobs import Result
+
+_HELP = "/reset forgets the chat, /stats shows the last answer's speed, /exit or Ctrl-D ends. Ctrl-C stops an answer."
+_log = logging.getLogger("qcompile")
+
+
+@click.command("chat")
+@click.option("-n", "--max-new-tokens", type=int, help="In each answer.  [default: until the context is full]")
+@sampling_options
+@loading_options
+def chat_command(**options: Any) -> None:
+    """Talk to a model. Given one that is not compiled, compile it first."""
+    from qcompile.conversation import Conversation
+
+    load, settings = split_options(options)
+    instance, last = load(), None
+    instance.jobs.encoder.render([{"role": "user", "content": "?"}])  # A model without a template is refused now.
+    conversation = Conversation(instance.jobs, settings)
+    _log.info(_HELP)
+    for line in _lines():
+        match line.strip().lower():
+            case "/exit" | "/quit":
+                break
+            case "/reset":
+                conversation.messages, last = [], None
+                _log.info("The chat starts anew.")
+            case "/stats" if last:
+                used = last.prompt_tokens + len(last.tokens)
+                click.echo(f"{summary(last)}; context: {used} of {instance.jobs.context} tokens")
+            case "/stats":
+                click.echo("There is no answer yet.")
+            case command if command.startswith("/") and command[1:].isalpha():
+                _log.info(_HELP)
+            case _:
+                try:
+                    last = _answer(instance.engine, conversation, line)
+                except InputError as error:
+                    _log.warning("%s", error)
+
+
+def _lines() -> Iterator[str]:
+    """Those that are not blank. Ctrl-C clears the one being typed."""
+    with contextlib.suppress(ImportError):  # With it, `input` edits lines. Not every Python has it.
+        import readline  # noqa: F401
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    while True:
+        try:
+            if (line := input("> " if sys.stdin.isatty() else "")).strip():
+                yield line
+        except KeyboardInterrupt:
+            click.echo()
+        except EOFError:
+            return
+
+
+def _answer(engine: Engine, conversation: Conversation, question: str) -> Result:
+    from qcompile.runtime.model import Stream
+
+    job, dropped = conversation.ask(question)
+    if dropped:
+        _log.warning(
+            "the context is full, so the oldest %s dropped", f"{dropped} turns were" if dropped > 1 else "turn was"
+        )
+    interrupts = []
+
+    def stop(*_: object) -> None:
+        """An exception could strike halfway through a step."""
+        interrupts.append(True)
+        job.done = True
+
+    usual = signal.signal(signal.SIGINT, stop)
+    try:
+        for piece in Stream(engine, job):
+            click.echo(piece.encode(), nl=False)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    click.echo()
+    result = job.result()
+    conversation.record(result.text)
+    if interrupts:
+        _log.info("(stopped)")
+    elif result.finish_reason == "length":
+        _log.warning("the answer was cut at %d tokens. Raise --max-new-tokens or --context", len(result.tokens))
+    return result

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server. docs/serving.md describes it."""

@@ -1,0 +1,185 @@
+"""The routes, and the limits that a request must pass."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import prometheus_client
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from qcompile.errors import InputError, QcompileError
+from qcompile.runtime.instance import Instance
+from qcompile.serve import protocol
+from qcompile.serve.choices import Choice, Piece, Planner
+from qcompile.serve.exchange import Exchange
+from qcompile.serve.metrics import Metrics
+from qcompile.serve.protocol import AnyRequest, ChatRequest, CompletionRequest, RequestError
+from qcompile.serve.pump import Pump
+from qcompile.serve.replies import ChatReply, CompletionReply, Json, Reply, failure, usage
+
+LEAST_BODY_LIMIT, BODY_BYTES_PER_TOKEN, BODY_SECONDS = 2**20, 32, 60
+_CLIENT_LEFT = 499
+
+
+def _json(content: Json, status: int = 200) -> Response:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RequestError(f"{error.detail}. POST to /v1/chat/completions or /v1/completions", error.status_code)
+    status, content = failure(error)
+    return _json(content, status)
+
+
+class _Service:
+    def __init__(self, instance: Instance, name: str, defaults: Mapping[str, Any], max_queue: int) -> None:
+        self._maker, self._name, self._max_queue = instance.jobs, name, max_queue
+        self._pump, self._planner = Pump(instance.engine), Planner(instance.jobs, defaults)
+        self._planning = ThreadPoolExecutor(1)
+        """Tokenizing and compiling a grammar take time and memory: not in the event loop, and one at a time."""
+        self._body_limit = max(LEAST_BODY_LIMIT, BODY_BYTES_PER_TOKEN * instance.jobs.context)
+        self._queued = 0
+        self._exchanges: set[asyncio.Task[None]] = set()
+        self.metrics = Metrics(instance.engine)
+
+    async def chat(self, client: Request) -> Response:
+        return await self._counted(client, ChatRequest, self._planner.chat, ChatReply)
+
+    async def completions(self, client: Request) -> Response:
+        return await self._counted(client, CompletionRequest, self._planner.completions, CompletionReply)
+
+    async def _counted(
+        self, client: Request, kind: type[AnyRequest], plan: Callable[[AnyRequest], list[Choice]], shape: type[Reply]
+    ) -> Response:
+        try:
+            request = protocol.parse(await self._body(client), kind)
+            response = await self._answer(client, request, plan, shape)
+        except QcompileError as error:
+            response = await _refusal(client, error)
+        except ClientDisconnect:
+            response = Response(status_code=_CLIENT_LEFT)
+        self.metrics.requests.labels(response.status_code).inc()
+        return response
+
+    async def _body(self, client: Request) -> bytes:
+        body, too_large = bytearray(), f"the body is over the limit of {self._body_limit} bytes. Shorten it"
+        if int(client.headers.get("content-length", 0)) > self._body_limit:
+            raise RequestError(too_large, 413)
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for part in client.stream():
+                    body += part
+                    if len(body) > self._body_limit:
+                        raise RequestError(too_large, 413)
+        except TimeoutError as error:
+            raise RequestError(f"the body did not arrive within {BODY_SECONDS} s. Send it again", 408) from error
+        return bytes(body)
+
+    async def _answer(
+        self, client: Request, request: AnyRequest, plan: Callable[[AnyRequest], list[Choice]], shape: type[Reply]
+    ) -> Response:
+        def prepare() -> tuple[list[Choice], Reply]:
+            table = None if request.settings["logprobs"] is None else self._maker.token_table
+            return plan(request), shape(self._name, table)
+
+        self._enter(request.choices)
+        try:
+            choices, reply = await asyncio.get_running_loop().run_in_executor(self._planning, prepare)
+        except BaseException:
+            self._queued -= request.choices
+            raise
+        exchange = Exchange(client, self._pump, choices, lambda: self._leave(choices))
+        self._exchanges.add(exchange.task)  # The event loop holds tasks only weakly.
+        exchange.task.add_done_callback(self._exchanges.remove)
+        if request.stream:
+            events = _events(exchange, reply, request, choices)
+            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        pieces: list[list[Piece]] = [[] for _ in choices]
+        async for index, piece in exchange.pieces():
+            pieces[index].append(piece)
+        return _json(reply.whole(pieces, usage(choices, request.n)))
+
+    def _enter(self, count: int) -> None:
+        if count > self._max_queue:
+            raise RequestError(f"it asks for {count} answers, and the limit is {self._max_queue}. Split it", param="n")
+        if self._queued + count > self._max_queue:
+            message = f"{self._queued} answers are queued, and the limit is {self._max_queue}. Try again later"
+            raise RequestError(message, 429, "rate_limit_exceeded")
+        self._queued += count
+
+    def _leave(self, choices: Sequence[Choice]) -> None:
+        self._queued -= len(choices)
+        for choice in choices:
+            for result in choice.results:
+                self.metrics.record(result)
+
+
+async def _events(
+    exchange: Exchange, reply: Reply, request: protocol.Request, choices: Sequence[Choice]
+) -> AsyncIterator[bytes]:
+    try:
+        async for index, piece in exchange.pieces():
+            yield _event(reply.chunk(index, piece))
+        if request.stream_options.include_usage:
+            yield _event(reply.last_chunk(usage(choices, request.n)))
+    except QcompileError as error:
+        yield _event(failure(error)[1])
+    except ClientDisconnect:
+        return
+    yield b"data: [DONE]\n\n"
+
+
+def make_app(
+    instance: Instance, name: str, defaults: Mapping[str, Any], api_key: str | None, max_queue: int
+) -> FastAPI:
+    if instance.jobs.encoder.tokenizer is None:
+        raise InputError(f"{name} has no tokenizer, so it cannot answer in text. Add one, and compile again")
+    service = _Service(instance, name, defaults, max_queue)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "qcompile"}
+    card["max_model_len"] = instance.jobs.context
+
+    async def authorize(client: Request) -> None:
+        scheme, _, key = client.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if api_key and not (scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), api_key.encode())):
+            raise RequestError("the API key is wrong. Send `Authorization: Bearer KEY`", 401, "invalid_api_key")
+
+    async def models() -> Response:
+        return _json({"object": "list", "data": [card]})
+
+    async def model(wanted: str) -> Response:
+        if wanted != name:
+            raise RequestError(f"this server has only the model {name}", 404, "model_not_found")
+        return _json(card)
+
+    async def metrics() -> Response:
+        report = prometheus_client.generate_latest(service.metrics.registry)
+        return Response(report, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def health() -> Response:
+        return _json({"status": "ok"})
+
+    guarded = APIRouter(dependencies=[Depends(authorize)])
+    guarded.post("/v1/chat/completions")(service.chat)
+    guarded.post("/v1/completions")(service.completions)
+    guarded.get("/v1/models")(models)
+    guarded.get("/v1/models/{wanted:path}")(model)
+    guarded.get("/metrics")(metrics)
+    app = FastAPI(
+        openapi_url=None, exception_handlers=dict.fromkeys((QcompileError, HTTPException, Exception), _refusal)
+    )
+    app.include_router(guarded)
+    app.get("/health")(health)
+    return app

@@ -1,0 +1,45 @@
+"""One request's choices while they run. They never wait for the client, so a slow reader holds no pages."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from qcompile.serve.choices import Choice, Piece
+from qcompile.serve.pump import Pump
+
+
+class Exchange:
+    def __init__(self, client: Request, pump: Pump, choices: Sequence[Choice], on_end: Callable[[], None]) -> None:
+        self._pieces = asyncio.Queue[tuple[int, Piece] | None]()
+        self._error: BaseException | None = None
+        self.task = asyncio.create_task(self._run(client, pump, choices, on_end))
+
+    async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
+        """Each with the number of its choice."""
+        while item := await self._pieces.get():
+            yield item
+        if self._error:
+            raise self._error
+
+    async def _run(self, client: Request, pump: Pump, choices: Sequence[Choice], on_end: Callable[[], None]) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                watch = group.create_task(_raise_on_disconnect(client))
+                await asyncio.wait([group.create_task(self._choice(pump, *each)) for each in enumerate(choices)])
+                watch.cancel()
+        except ExceptionGroup as errors:
+            self._error = errors.exceptions[0]
+        finally:
+            on_end()
+            self._pieces.put_nowait(None)
+
+    async def _choice(self, pump: Pump, index: int, choice: Choice) -> None:
+        await choice.run(pump, lambda piece: self._pieces.put_nowait((index, piece)))
+
+
+async def _raise_on_disconnect(client: Request) -> None:
+    while (await client.receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect

@@ -1,0 +1,203 @@
+"""OpenAI's requests. A parameter is either obeyed, of no effect on the answer, or refused."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from qcompile.errors import InputError
+
+MOST_TOOLS = 128
+_SETTINGS = (
+    *("temperature", "top_p", "top_k", "min_p", "stop", "logit_bias", "ignore_eos", "regex"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_NO_EFFECT = (
+    *("model", "user", "metadata", "store", "service_tier", "prediction"),
+    *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+)
+_DEFAULTS_ONLY = {"suffix": "", "best_of": 1, "modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium"}
+_Count = Annotated[int, Meta(ge=0)]
+
+
+class RequestError(InputError):
+    def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class _Call(Struct):
+    name: str
+    arguments: str
+
+
+class _ToolCall(Struct):
+    id: str
+    function: _Call
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+
+
+class Message(Struct):
+    """Clients send answers back with all their fields, so unknown ones pass."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        role = "system" if self.role == "developer" else self.role
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": _arguments(call)}}
+            for call in self.tool_calls or ()
+        ]
+        extras = {"name": self.name, "tool_call_id": self.tool_call_id, "tool_calls": calls}
+        return {"role": role, "content": self._text()} | {key: value for key, value in extras.items() if value}
+
+    def _text(self) -> str:
+        if self.content is None and self.role != "assistant":
+            raise RequestError(f"a {self.role} message has no content. Give some", param="messages")
+        if not isinstance(self.content, list):
+            return self.content or ""
+        for part in self.content:
+            if part.type != "text" or part.text is None:
+                raise RequestError(f"a {part.type[:40]!r} part has no text, and only text is read", param="messages")
+        return "".join(part.text or "" for part in self.content)
+
+
+def _arguments(call: _ToolCall) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(call.function.arguments or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"a tool call's arguments must be a JSON object ({error})", param="messages") from error
+
+
+class _Schema(Struct):
+    schema: dict[str, Any] = {}
+
+
+class _ResponseFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    def schema(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise RequestError('give json_schema with the type "json_schema", and only then', param="response_format")
+        if self.json_schema:
+            return self.json_schema.schema
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Request(Struct, kw_only=True):
+    default_max_tokens: ClassVar[int]
+
+    settings: dict[str, Any]
+    """Those that have our names, and are checked as ours."""
+    max_tokens: _Count | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: int | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    response_format: _ResponseFormat | None = None
+
+    @property
+    def choices(self) -> int:
+        return self.n
+
+    def settings_for(self, choice: int) -> dict[str, Any]:
+        return self.settings | {
+            "max_new_tokens": self.default_max_tokens if self.max_tokens is None else self.max_tokens,
+            "seed": None if self.seed is None else (self.seed + choice) % 2**64,
+            "json_schema": self.response_format and self.response_format.schema(),
+        }
+
+
+class ChatRequest(Request, kw_only=True):
+    default_max_tokens = 2**31
+
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    tools: Annotated[list[Tool], Meta(max_length=MOST_TOOLS)] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    def __post_init__(self) -> None:
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        self.settings["logprobs"] = self.top_logprobs if self.logprobs else None
+
+
+class CompletionRequest(Request, kw_only=True):
+    default_max_tokens = 16
+
+    prompt: str | list[int | str | list[int]]
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    echo: bool = False
+
+    def __post_init__(self) -> None:
+        if self.echo and self.logprobs is not None:
+            raise ValueError("logprobs of the prompt are not supported. Drop echo or logprobs")
+        self.settings["logprobs"] = self.logprobs
+
+    @property
+    def choices(self) -> int:
+        return self.n * len(self.prompts())
+
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or all(isinstance(each, int) for each in self.prompt)
+        return [self.prompt] if is_one else list(self.prompt)
+
+
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+def parse(body: bytes, kind: type[AnyRequest]) -> AnyRequest:
+    try:
+        fields = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(f"the body must be a JSON object in UTF-8 ({error})") from error
+    given = {
+        name: value
+        for name, value in fields.items()
+        if value is not None and name not in _NO_EFFECT and value != _DEFAULTS_ONLY.get(name)
+    }
+    settings = {name: given.pop(name) for name in _SETTINGS if name in given}
+    _refuse_others(given, set(kind.__struct_fields__) - {"settings"})
+    try:
+        return msgspec.convert(given | {"settings": settings}, kind)
+    except msgspec.ValidationError as error:
+        place = str(error).partition(" - at `$.")[2].removesuffix("`")
+        raise RequestError(str(error), param=place or None) from error
+
+
+def _refuse_others(names: Iterable[str], known: set[str]) -> None:
+    for name in names:
+        if name not in known:
+            message = f"the parameter {name[:40]!r} is not supported. Drop it"
+            raise RequestError(message, code="unsupported_parameter", param=name[:40])
