@@ -118,7 +118,7 @@ class LlamaCpp:
     def name(self) -> str:
         return f"llama.cpp {self.format}"
 
-    def _tool(self, name: str) -> Path:
+    def tool(self, name: str) -> Path:
         return self.setup.llama_cpp / self.build / "bin" / name
 
     @cached_property
@@ -127,12 +127,12 @@ class LlamaCpp:
         return made(path, sys.executable, converter, self.setup.source, "--outtype", "f16", "--outfile", path)
 
     @cached_property
-    def _gguf(self) -> Path:
+    def gguf(self) -> Path:
         path = self.setup.path(f"{self.format}.gguf")
-        return made(path, self._tool("llama-quantize"), self._f16, path, self.format)
+        return made(path, self.tool("llama-quantize"), self._f16, path, self.format)
 
     def size(self) -> int:
-        return self._gguf.stat().st_size
+        return self.gguf.stat().st_size
 
     def speeds(self, depth: int) -> Speeds:
         """The first call tries each phase with and without flash attention. Later ones use the faster."""
@@ -143,20 +143,20 @@ class LlamaCpp:
         found = {}
         for phase, flags in phases.items():
             options = self._flash_attention.get(phase, "0,1")
-            flags += ["-m", self._gguf, "-t", self.setup.threads, "-fa", options, "-r", 1, "-o", "json"]
-            rates = [test["avg_ts"] for test in json.loads(run(self._tool("llama-bench"), *flags))]
+            flags += ["-m", self.gguf, "-t", self.setup.threads, "-fa", options, "-r", 1, "-o", "json"]
+            rates = [test["avg_ts"] for test in json.loads(run(self.tool("llama-bench"), *flags))]
             found[phase], self._flash_attention[phase] = max(zip(rates, options.split(","), strict=True))
         return found
 
     def divergence(self) -> float:
         """As its own tool measures it, against its f16 copy."""
-        base, tool = self.setup.text_path("f16.kld"), self._tool("llama-perplexity")
+        base, tool = self.setup.text_path("f16.kld"), self.tool("llama-perplexity")
         flags = ["-f", self.setup.text, "-c", WINDOW_TOKENS, "--chunks", DEFAULT_WINDOWS]
         flags += ["-t", self.setup.threads, "--kl-divergence-base", base]
         made(base, tool, "-m", self._f16, *flags)
         report = self.setup.text_path(f"{self.format}.txt")
         if not report.exists():
-            report.write_text(run(tool, "-m", self._gguf, *flags, "--kl-divergence"))
+            report.write_text(run(tool, "-m", self.gguf, *flags, "--kl-divergence"))
         return float(re.findall(r"Mean\s+KLD:\s+(\S+)", report.read_text())[0])
 
 
