@@ -14,6 +14,8 @@ from qcompile.compiler.layout import PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.mlir.builder import F32, I8, Code, Index, Value
 from qcompile.compiler.mlir.numbers import FP8_UNIT, decode_fp8
 
+_MOST_UNSTAGED_ROWS = 8
+
 
 @dataclass(frozen=True)
 class Block:
@@ -46,7 +48,7 @@ class Block:
             self._multiply_directly(done, {1: 1})
             return
         if self.group_size:
-            many = self.count > max(self.isa.matmul_tiles)
+            many = self.count > _MOST_UNSTAGED_ROWS
             done = many.select(self.count - self.count % self.isa.staged_tile[0], 0)
             with code.when(many):
                 self._multiply_staged(stage, done)
