@@ -9,13 +9,13 @@ from qcompile.runtime.scheduler import Job
 _ENOUGH_FROM_LOOKUP = 4
 """Prompt lookup makes this many guesses only when it is sure, and they cost nothing."""
 _USUAL_CHANCE = 0.7
-_STEP_COST = 0.15
+_STEP_COST = 0.25
 """In the larger model's tokens."""
 
 
 def _chance(confidence: float) -> float:
     """A model agrees with a larger one more often than it believes."""
-    return min(0.97, 0.25 + 0.8 * confidence)
+    return min(0.97, 0.15 + 0.85 * confidence)
 
 
 def _is_worth_a_step(chance: float, least_chance: float) -> bool:
