@@ -48,10 +48,17 @@ class Gpu:
             raise DeviceError(f"cannot open {self.name} ({cause_of(error)}). {_REMEDIES[self.target]}") from error
 
 
+def _driver(target: str) -> Any:
+    if target == "vulkan" and target in rt.query_available_drivers():
+        # IREE 3.14's cache of native command buffers gives wrong results once a buffer has moved.
+        rt.flags.parse_flags("--vulkan_cached_bda_replay_instances=0")
+    return rt.get_driver(target)
+
+
 @cache
 def _open(target: str, driver_id: int) -> Any:
     """It stays open until exit: a buffer view does not keep its device alive, and freeing it later would crash."""
-    return rt.get_driver(target).create_device(driver_id)
+    return _driver(target).create_device(driver_id)
 
 
 def cause_of(error: Exception) -> str:
@@ -63,7 +70,7 @@ def cause_of(error: Exception) -> str:
 def find_gpus(target: str) -> list[Gpu]:
     """At least one, or the error says why there is none."""
     try:
-        driver = rt.get_driver(target)
+        driver = _driver(target)
         listed = [(each, driver.dump_device_info(each["device_id"])) for each in driver.query_available_devices()]
     except (RuntimeError, ValueError) as error:
         raise DeviceError(f"there is no {target} driver ({cause_of(error)}). {_REMEDIES[target]}") from error
