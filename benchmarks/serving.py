@@ -103,7 +103,8 @@ def decode_rates(servers: dict[str, openai.OpenAI], rounds: list[list[str]], mos
 
 def alone_and_together(client: openai.OpenAI, round: int) -> tuple[float, float]:
     """Tokens a second, with the prefill. The first asks two of the same questions, one after the other."""
-    prompts = [[f"{QUESTIONS[(round * CLIENTS + at) % len(QUESTIONS)]} Answer in detail."] for at in range(CLIENTS)]
+    questions = [QUESTIONS[(round * CLIENTS + at) % len(QUESTIONS)] for at in range(CLIENTS)]
+    prompts = [[f"{round + 1}. {question} Answer in detail."] for question in questions]  # None is in a cache yet.
 
     def timed(clients: int, own: list[list[str]]) -> tuple[float, list[str]]:
         start = time.perf_counter()

@@ -57,6 +57,7 @@ class CpuStep:
         self.cache_memory = [_untouched_memory(cache_bytes([cache], pages)) for cache in caches]
         """IREE only borrows this."""
         views = (self._view(memory, cache, pages) for memory, cache in zip(self.cache_memory, caches, strict=True))
+        self._page_bytes = [cache_bytes([cache], 1) for cache in caches]
         self._state = [self._integers([context]), *views]
 
     def _integers(self, values: ArrayLike) -> Any:
@@ -66,6 +67,10 @@ class CpuStep:
     def _view(self, memory: mmap.mmap, cache: CacheShape, pages: int) -> Any:
         buffer = self._device.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
         return rt.HalBufferView(buffer, cache.dimensions(pages), ELEMENTS[cache.dtype])
+
+    def copy_page(self, source: int, target: int) -> None:
+        for memory, size in zip(self.cache_memory, self._page_bytes, strict=True):
+            memory.move(target * size, source * size, size)
 
     def __call__(self, *inputs: ArrayLike) -> NDArray[np.float32]:
         """(tokens, positions, sequences, page table, logit rows) -> the logits of the chosen rows

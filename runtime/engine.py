@@ -6,10 +6,10 @@ that it would have had anyway, and the rows after a wrong guess are dropped. So 
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from qcompile.errors import GenerationError, QcompileError
 from qcompile.runtime.page_pool import PagePool
@@ -28,16 +28,22 @@ Plan = list[tuple[Job, int]]
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
+class Step(Protocol):
+    def __call__(self, *inputs: ArrayLike) -> Logits: ...
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+
 def room_for_guesses(job: Job) -> int:
     return min(MOST_GUESSES, job.longest - len(job.tokens))
 
 
 class Engine:
-    def __init__(self, model: Callable[..., Logits], pages: int, choose: Callable[..., Tokens] | None = None) -> None:
+    def __init__(self, model: Step, pages: int, choose: Callable[..., Tokens] | None = None) -> None:
         """`choose` runs the same step as `model`, and gives each row's most likely token, or -1."""
         self._model, self._choose = model, choose
         self.pool = PagePool(pages)
-        self.scheduler = Scheduler(self.pool)
+        self.scheduler = Scheduler(self.pool, model.copy_page)
         self.rows_per_step = ROWS_PER_STEP
         self.draft: Callable[[list[Job], float], None] | None = None
         """Gives jobs guesses that have at least the given chance."""

@@ -56,6 +56,13 @@ class GpuMemory:
         commands.copy(source, target)
         self._run(commands)
 
+    def copy_within(self, buffers: Sequence[tuple[Any, int]], source: int, target: int) -> None:
+        """One item of each buffer onto another. Each buffer comes with the size of its items."""
+        commands = rt.HalCommandBuffer(self.device)
+        for buffer, size in buffers:
+            commands.copy(buffer, buffer, source * size, target * size, size)
+        self._run(commands)
+
     def _staged(self, size: int) -> NDArray[np.uint8]:
         if self._staging is None or self._staging.byte_length() < size:
             self._staging = self.device.allocator.allocate_buffer(_HOST, _STAGING, size)

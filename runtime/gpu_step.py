@@ -51,6 +51,9 @@ class GpuStep:
         tokens: NDArray[np.int32] = self._run(inputs, _CHOSEN)[0]
         return tokens
 
+    def copy_page(self, source: int, target: int) -> None:
+        self._memory.copy_within([(buffer, cache_bytes([cache], 1)) for buffer, cache in self._caches], source, target)
+
     def _run(self, inputs: Sequence[ArrayLike], result: int) -> NDArray[Any]:
         arrays = [np.ascontiguousarray(each, np.int32) for each in (*inputs, self._context)]
         self._upload(arrays)

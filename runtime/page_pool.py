@@ -7,6 +7,7 @@ ancestors, and lets go of them last. So the page that has been idle longest is a
 import heapq
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
 from qcompile.runtime.paging import PAGE_SIZE, pages_for
 
@@ -16,6 +17,15 @@ _Content = tuple[int, ...]
 
 def _common_length(first: _Content, second: _Content) -> int:
     return sum(takewhile(bool, (one == other for one, other in zip(first, second, strict=False))))
+
+
+class Grant(NamedTuple):
+    pages: list[int]
+    cached: int
+    """How many tokens the pages have already."""
+    to_copy: int
+    source: int
+    """The next `to_copy` tokens are in this page, until a page is next written."""
 
 
 class PagePool:
@@ -38,11 +48,8 @@ class PagePool:
             raise ValueError(f"{count} pages wanted, {self.available} free")
         return [self._own(heapq.heappop(self._blank) if self._blank else next(iter(self._idle))) for _ in range(count)]
 
-    def take_for(self, length: int, start: Sequence[int], spare: int) -> tuple[list[int], int] | None:
-        """Pages for `length` tokens, and how many of the tokens in `start` they have already.
-
-        None if that would not leave `spare` pages.
-        """
+    def take_for(self, length: int, start: Sequence[int], spare: int) -> Grant | None:
+        """Pages for `length` tokens that begin with `start`, or None if that would not leave `spare` pages."""
         pages: list[int] = []
         while True:
             parent, at = pages[-1] if pages else _ROOT, len(pages) * PAGE_SIZE
@@ -54,10 +61,12 @@ class PagePool:
             return None
         for page in pages:
             self._hold(page)
-        common, leaf = self._nearest_leaf(parent, content)
-        if common:
-            pages.append(self._own(leaf))
-        return pages + self.take(pages_for(length) - len(pages)), at + common
+        common, is_expendable, nearest = self._nearest(parent, content)
+        if is_expendable:
+            pages.append(self._own(nearest))
+        pages += self.take(pages_for(length) - len(pages))
+        kept = common if pages[at // PAGE_SIZE] == nearest else 0
+        return Grant(pages, at + kept, common - kept, nearest)
 
     def remember(self, pages: list[int], tokens: Sequence[int]) -> None:
         """The pages that have these tokens may no longer be written. One that has a twin is exchanged for it."""
@@ -78,16 +87,16 @@ class PagePool:
             elif not self._holders[page]:
                 heapq.heappush(self._blank, page)
 
-    def _nearest_leaf(self, parent: int, content: _Content) -> tuple[int, int]:
-        """A page that starts alike can be written on from there, if that saves more tokens than it forgets."""
-        leaves = (
-            (common, page)
-            for own, page in self._children[parent].items()
-            if page in self._idle
-            and not self._children[page]
-            and 2 * (common := _common_length(own, content)) > len(own)
-        )
-        return max(leaves, default=(0, _ROOT))
+    def _nearest(self, parent: int, content: _Content) -> tuple[int, bool, int]:
+        """Of the page that starts most alike: how many tokens agree, whether it may be written over, and which it is.
+
+        Writing over an idle leaf saves a copy and a page, and is worth it if that keeps more tokens than it forgets.
+        """
+        found = [(0, False, _ROOT)]
+        for own, page in self._children[parent].items():
+            common = _common_length(own, content)
+            found.append((common, page in self._idle and not self._children[page] and 2 * common > len(own), page))
+        return max(found)
 
     def _hold(self, page: int) -> None:
         self._holders[page] += 1

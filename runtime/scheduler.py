@@ -3,6 +3,7 @@
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 
 from qcompile.errors import QcompileError
 from qcompile.runtime.lookup import Lookup
@@ -55,8 +56,8 @@ class Job:
 class Scheduler:
     """Jobs start in order of arrival, and take pages as they grow. When none is left, the youngest gives its back."""
 
-    def __init__(self, pool: PagePool) -> None:
-        self._pool = pool
+    def __init__(self, pool: PagePool, copy_page: Callable[[int, int], None]) -> None:
+        self._pool, self._copy_page = pool, copy_page
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.preemptions = 0
@@ -107,15 +108,19 @@ class Scheduler:
         rows -= sum(job.unfed for job in self.running)
         while self.waiting and rows > 0:
             job = self.waiting[0]
-            if not job.done:
-                # A page stays free for each running job that will need one, or they would push this one out again.
-                spare = sum(pages_for(each.longest) > len(each.pages) for each in self.running)
-                start = job.tokens[: min(job.shareable, len(job.tokens) - 1)]  # The last token must give logits.
-                if not (found := self._pool.take_for(len(job.tokens), start, spare)):
-                    break
-                job.pages, job.cached = found
-                if not job.admitted_at:
-                    job.admitted_at, job.reused = time.perf_counter(), job.cached
-                self.running.append(job)
-                rows -= job.unfed
-            self.waiting.popleft()
+            if job.done:
+                self.waiting.popleft()
+                continue
+            # A page stays free for each running job that will need one, or they would push this one out again.
+            spare = sum(pages_for(each.longest) > len(each.pages) for each in self.running)
+            start = job.tokens[: min(job.shareable, len(job.tokens) - 1)]  # The last token must give logits.
+            if not (grant := self._pool.take_for(len(job.tokens), start, spare)):
+                break
+            job.pages, job.cached = grant.pages, grant.cached
+            self.running.append(self.waiting.popleft())
+            if grant.to_copy:
+                self._copy_page(grant.source, job.pages[job.cached // PAGE_SIZE])
+                job.cached += grant.to_copy
+            if not job.admitted_at:
+                job.admitted_at, job.reused = time.perf_counter(), job.cached
+            rows -= job.unfed

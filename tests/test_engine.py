@@ -27,6 +27,10 @@ class PagedModel:
     def __init__(self, pages, surprise=5):
         self.cache, self.surprise, self.steps = np.zeros((pages, 64), np.uint8), surprise, []
 
+    def copy_page(self, source, target):
+        assert source != target
+        self.cache[target] = self.cache[source]
+
     def __call__(self, tokens, positions, sequences, table, logit_rows):
         self.steps.append(len(tokens))
         self.cache[table[sequences, np.floor_divide(positions, 64)], np.mod(positions, 64)] = tokens
@@ -101,6 +105,16 @@ def test_requests_that_arrive_together_share_a_long_start():
     results = answered(engine, *([*TEXTS[0][:192], ending] for ending in range(4)))
     assert [each.cached_tokens for each in results] == [0, 192, 192, 192]
     assert max(engine._model.steps[4:]) == 4  # Alone, they would need 16 pages to run together.
+
+
+def test_requests_share_a_start_that_ends_inside_a_page():
+    engine = Engine(model := PagedModel(8), 8)
+    answered(engine, TEXTS[0][:60])
+    model.steps.clear()
+    prompts = [[*TEXTS[0][:25], ending] for ending in range(4)]
+    results = answered(engine, *prompts)
+    assert [each.cached_tokens for each in results] == [25] * 4 and model.steps[0] == 4
+    assert [each.tokens for each in results] == [continued(prompt, 36)[26:] for prompt in prompts]
 
 
 def test_the_text_unused_for_longest_is_forgotten_from_its_end():

@@ -42,6 +42,22 @@ def test_a_batch_of_greedy_and_sampled_answers(model, source):
             assert result.tokens == expected.argmax(-1).tolist()
 
 
+def test_decoding_goes_on_after_a_long_prompt_has_moved_the_inputs(model, gpu_artifact, source):
+    step = qcompile.load(gpu_artifact, device=model._instance.placement.gpu.name)._instance.step
+    step([7], [0], [0], [[0]], [0])
+    step(TOKENS[:40], range(40), [0] * 40, [[1]], [39])
+    found = step(TOKENS[40:41], [40], [0], [[1]], [0])
+    assert worst_error(found, expected_logits(source, TOKENS)[40:41]) < 0.005
+
+
+def test_a_start_that_ends_inside_a_page_is_copied(model, source):
+    start, end = random_tokens(66, 7), TOKENS[:2]
+    model.generate(start, 1)
+    result = model.generate(start[:40] + end, 5, ignore_eos=True)
+    expected = expected_logits(source, start[:40] + end + result.tokens)[41:-1]
+    assert (result.cached_tokens, result.tokens) == (40, expected.argmax(-1).tolist())
+
+
 def test_a_greedy_step_moves_one_token_and_its_position(model, monkeypatch):
     moved, write, read = [], GpuMemory.write, GpuMemory.read
 

@@ -77,6 +77,16 @@ def test_cached_and_preempted_sequences_answer_as_they_do_alone(tiny_artifact):
     assert model._instance.engine.scheduler.preemptions and together[-1].cached_tokens >= 64
 
 
+def test_a_copied_page_gives_the_same_logits(tiny_artifact):
+    model, start = qcompile.load(tiny_artifact), random_tokens(100)
+    prompts, settings = [[*start[:40], 3], [*start[:70], 3]], {"max_new_tokens": 3, "logprobs": 1}
+    model.generate(start, 1)
+    results = model.generate(prompts, **settings)
+    assert [each.cached_tokens for each in results] == [40, 70]
+    alone = [qcompile.load(tiny_artifact).generate(prompt, **settings) for prompt in prompts]
+    assert [each.logprobs for each in results] == [each.logprobs for each in alone]
+
+
 def test_bench_says_whether_it_guessed(cli, tiny_artifact, draft, tmp_path):
     (tmp_path / "prompts.txt").write_text("What is an object?")
     flags = ["bench", tiny_artifact, "--runs", 1, "--new-tokens", 20, "--draft", draft]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_what_the_template_would_write_is_read_as_calls(tiny_artifact, tmp_path,
     else:
         script = ChatTemplate(source, {}).render(answer, is_open=False).partition("[assistant]")[2].removesuffix("</s>")
 
-    engine = Engine(None, 32)
+    engine = Engine(mock.Mock(), 32)
     engine._model, engine.rows_per_step = (
         scripted(engine, Tokenizer.from_file(str(tmp_path / "tokenizer.json")), script),
         2048,
