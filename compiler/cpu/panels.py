@@ -6,7 +6,7 @@ from typing import Protocol
 
 from qcompile.compiler.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.cpu.kernel import Buffer, Kernel
-from qcompile.compiler.layout import NF4_VALUES, PANEL, PackedMatrix
+from qcompile.compiler.layout import NF4_VALUES, PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.mlir.builder import F16, F32, I32, Index, Type, Value
 from qcompile.compiler.mlir.numbers import decode_scale
 from qcompile.runtime.formats import WeightFormat
@@ -62,6 +62,8 @@ class PackedPanel:
     activation_group: Value
     activation_group_size: int
     isa: InstructionSet
+    stride: int
+    """How many panels are read side by side."""
 
     @property
     def _parts(self) -> int:
@@ -71,9 +73,16 @@ class PackedPanel:
     def _place(self, word: Index) -> list[Index]:
         return [self.panel, self.activation_group // self._parts, word]
 
+    def _prefetch(self, word: Index) -> None:
+        """Near the panel's end, from the one that takes its turn: the next in memory is already being read."""
+        groups = self.matrix.groups
+        ahead = self.activation_group // self._parts + min(ceil_div(PREFETCH_WORDS, self.matrix.record_words), groups)
+        skipped = (ahead < groups).select(ahead.like(0), (self.stride - 1) * groups)
+        self.weights.prefetch([self.panel, ahead + skipped, word])
+
     def _vector(self, index: Value) -> Value:
         word = self.activation_group % self._parts * (self.matrix.scale_offset // self._parts) + index * PANEL
-        self.weights.prefetch(self._place(word + PREFETCH_WORDS))
+        self._prefetch(word)
         return self.weights.load(self._place(word), PANEL)
 
     def codes(self, step: Value) -> Quads:
@@ -89,7 +98,7 @@ class PackedPanel:
         return first, second
 
     def scale(self) -> Value:
-        self.weights.prefetch(self._place(self.matrix.scale_offset + PREFETCH_WORDS))
+        self._prefetch(self.matrix.scale_offset)
         scale = load_scales(self.matrix, self.weights, self.panel, self.activation_group // self._parts)
         return scale * (1 / _NF4_UNIT) if self.matrix.format.precision == "nf4" else scale
 

@@ -58,8 +58,9 @@ class Block:
         """Where a tile's results go, row by row."""
         return [[self.side, row + down, (panel + across) * PANEL] for down in range(height) for across in range(width)]
 
-    def _packed(self, panel: Value, group: Value) -> Panel:
-        return PackedPanel(self.matrix, self.weights, self.first_panel + panel, group, self.group_size, self.isa)
+    def _packed(self, panel: Value, group: Value, stride: int) -> Panel:
+        place = self.first_panel + panel, group, self.group_size
+        return PackedPanel(self.matrix, self.weights, *place, self.isa, stride)
 
     def _multiply_directly(self, first: Value, widths: dict[int, int]) -> None:
         """For few rows, which wait on memory: weights stream through the registers, and the totals stay there."""
@@ -72,7 +73,7 @@ class Block:
                 totals = [code.constant(0.0, F32 * PANEL)] * (height * width)
                 if self.group_size:
                     with code.loop(0, self._groups, carry=totals) as group:
-                        terms = self._terms(rows, [self._packed(each, group) for each in panels], group)
+                        terms = self._terms(rows, [self._packed(each, group, width) for each in panels], group)
                         totals[:] = [dot.fma(scale, total) for (dot, scale), total in zip(terms, totals, strict=True)]
                 elif self.matrix.format.is_quantized:
                     with code.loop(0, self.matrix.groups, carry=totals) as group:
@@ -91,7 +92,7 @@ class Block:
             self.products.store([self.side, row, 0], code.constant(0.0, F32 * (self.panels * PANEL)))
         with code.loop(0, self._groups) as group:
             with code.loop(0, self.panels) as panel:
-                StagedPanel(stage, panel).fill(self._packed(panel, group), self.group_size)
+                StagedPanel(stage, panel).fill(self._packed(panel, group, self.panels), self.group_size)
             with code.loop(0, self.panels, width) as panel, code.loop(0, count, height) as row:
                 rows = [self.top + row + down for down in range(height)]
                 for each in rows:  # The next tile's rows lie too far apart for the hardware to guess.
