@@ -13,7 +13,7 @@ import transformers
 import qcompile
 from contenders import markdown_table
 
-ROUNDS = 5
+ROUNDS = 21
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 SHAPES = {
     "llama": (2048, 8192, 16, 32, 8, 64, 128256),  # Llama 3.2 1B
