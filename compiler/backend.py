@@ -12,14 +12,15 @@ from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.cpu.schedule import use_tuned_kernels
 from qcompile.compiler.cpu.targets import CPU_LEVELS
-from qcompile.compiler.gpu.schedule import add_greedy_choice, use_gpu_kernels, use_tiled_kernels
+from qcompile.compiler.gpu.entry_points import CALLING_CONVENTION, add_entry_points
 from qcompile.compiler.gpu.targets import GpuTarget, vulkan_features
+from qcompile.compiler.gpu.variants import most_rows, use_gpu_kernels, use_tiled_kernels
 from qcompile.compiler.mlir.call_graph import CallGraph
 from qcompile.compiler.mlir.calls import EDITED, updated_results
 from qcompile.compiler.mlir.text import located_text
 from qcompile.compiler.stages import Stages
 from qcompile.compiler.tools import run_tool
-from qcompile.runtime.manifest import ENTRY_POINT, PREFILL_ENTRY_POINT, Build, BuildOptions
+from qcompile.runtime.manifest import ANY_ROWS, ENTRY_POINT, PREFILL_ENTRY_POINT, Build, BuildOptions
 
 WEIGHTS = "weights.irpa"
 EXECUTABLES = "ir/executables"
@@ -63,7 +64,20 @@ def _build(linalg: str, options: BuildOptions, folder: Path, suffix: str, stages
     code, dispatches = compile_vmfb(compiled, [*defaults, *options.iree_flags], dump_to)
     (folder / vmfb).write_bytes(code)
     features = vulkan_features(code) if options.target == "vulkan" else []
-    return Build(options, vmfb, WEIGHTS, compiled_ir, dispatches[entry_point], *kernels, notes, prefill, features)
+    limits = most_rows(target.platform) if isinstance(target, GpuTarget) and len(graphs) > 1 else {}
+    return Build(
+        options,
+        vmfb,
+        WEIGHTS,
+        compiled_ir,
+        dispatches[entry_point],
+        *kernels,
+        notes=notes,
+        prefill_kernels=prefill,
+        vulkan_features=features,
+        entry_points={name: limits.get(name, ANY_ROWS) for name in graphs},
+        calling_convention=CALLING_CONVENTION,
+    )
 
 
 def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tuple[bytes, Counter[str]]:
@@ -110,7 +124,7 @@ def _for_gpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGra
     graphs, has_caches = {ENTRY_POINT: graph}, any(each is not None for each in updated_results(graph.function))
     if has_caches:
         graphs = use_gpu_kernels(graph, platform) if options.kernels == "tuned" else graphs
-        add_greedy_choice(graphs, platform)
+        add_entry_points(graphs, platform)
     elif options.kernels == "tuned":
         use_tiled_kernels(graph, platform)
     if options.kernels == "tuned" and (missed := graphs[ENTRY_POINT].generated_ops()["paged_attention"]):

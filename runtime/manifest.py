@@ -14,7 +14,7 @@ from qcompile.runtime.signature import Signature
 
 MANIFEST = "manifest.json"
 FORMAT = "qcompile-artifact"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -29,6 +29,7 @@ TENSOR_CORES_FROM = 80
 ENTRY_POINT = "step"
 DECODE_ENTRY_POINT, PREFILL_ENTRY_POINT = "decode", "prefill"
 """On a GPU: the same step for one row, and for many."""
+ANY_ROWS = 2**31 - 1
 PARAMETER_SCOPE = "model"
 FORWARD = "forward"
 """The function with the model's ops, which an entry point calls."""
@@ -126,6 +127,10 @@ class Build(msgspec.Struct, frozen=True):
     """On a GPU: `tuned_kernels` of a step with many rows."""
     vulkan_features: list[str] = []
     """What a Vulkan device must have, by Vulkan's names."""
+    entry_points: dict[str, int] = {}
+    """The variants of the step, smallest first, each with the most rows that it is meant for."""
+    calling_convention: int = 1
+    """How a language model's entry points are called on a GPU."""
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -211,6 +216,21 @@ def read_language_model(folder: Path) -> Manifest:
     return manifest
 
 
+def _from_version_1(manifest: Manifest) -> Manifest:
+    """Add each build's entry points, which version 1 left to be understood."""
+
+    def entry_points(build: Build) -> dict[str, int]:
+        if not build.prefill_kernels:
+            return {ENTRY_POINT: ANY_ROWS}
+        decode = (
+            {} if any(kind.endswith("paged_attention") for kind in build.generated_ops) else {DECODE_ENTRY_POINT: 1}
+        )
+        return decode | {ENTRY_POINT: 16, PREFILL_ENTRY_POINT: ANY_ROWS}
+
+    builds = [msgspec.structs.replace(build, entry_points=entry_points(build)) for build in manifest.builds]
+    return msgspec.structs.replace(manifest, format_version=FORMAT_VERSION, builds=builds)
+
+
 def read_manifest(folder: Path) -> Manifest:
     if not is_artifact(folder):
         problem = f"it has no {MANIFEST} from qcompile" if folder.exists() else "there is no such folder"
@@ -218,12 +238,13 @@ def read_manifest(folder: Path) -> Manifest:
     content = (folder / MANIFEST).read_bytes()
     try:
         version = msgspec.json.decode(content, type=_Header).format_version
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise ArtifactError(
-                f"{folder} has format version {version}, and this qcompile reads version {FORMAT_VERSION}. "
+                f"{folder} has format version {version}, and this qcompile reads up to {FORMAT_VERSION}. "
                 "Upgrade qcompile, or rebuild it with `qcompile compile MODEL --force`"
             )
-        return msgspec.json.decode(content, type=Manifest)
+        manifest = msgspec.json.decode(content, type=Manifest)
+        return _from_version_1(manifest) if version == 1 else manifest
     except msgspec.DecodeError as error:
         raise ArtifactError(
             f"{folder / MANIFEST} is damaged ({error}). Rebuild it with `qcompile compile MODEL --force`"

@@ -10,8 +10,9 @@ from numpy_kernels import activate, as_stored, attention, random_weight, rms_nor
 from qcompile.compiler.backend import compile_vmfb
 from qcompile.compiler.fused import Heads, Output, Projection
 from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, store_kernel
+from qcompile.compiler.gpu.choice import choose_kernel
 from qcompile.compiler.gpu.matmul import matmul_kernel, matvec_kernel, uses_tensor_cores
-from qcompile.compiler.gpu.rows import choose_kernel, embedding_kernel, rms_norm_kernel
+from qcompile.compiler.gpu.rows import embedding_kernel, rms_norm_kernel
 from qcompile.compiler.layout import PackedMatrix
 from qcompile.runtime.formats import WeightFormat
 from qcompile.runtime.paging import CacheShape, pages_for

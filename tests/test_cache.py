@@ -153,7 +153,7 @@ def test_a_failed_stage_prints_a_command_that_fails_the_same_way(cli, artifact_c
 
 def test_the_manifest_records_source_recipe_and_builds(tiny_model, tiny_artifact):
     manifest = json.loads((tiny_artifact / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["source"]["model"]) == (1, str(tiny_model))
+    assert (manifest["format_version"], manifest["source"]["model"]) == (2, str(tiny_model))
     assert manifest["recipe"] == {
         "precision": "int4",
         "group_size": 64,

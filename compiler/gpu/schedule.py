@@ -1,4 +1,4 @@
-"""Replaces calls to reference functions with GPU kernels, once for each of the runtime's entry points.
+"""Replaces calls to reference functions with GPU kernels.
 
 A Llama block is seven launches for few rows, and eight for many::
 
@@ -6,60 +6,25 @@ A Llama block is seven launches for few rows, and eight for many::
     norm | q, k, v | rotary + cache write | attend | o + residual | norm | gate, up | down + residual
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qcompile.compiler.fused import find_attention, find_chains, matmul_label
 from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, fills_words, store_kernel
 from qcompile.compiler.gpu.matmul import matmul_kernel, matvec_kernel, uses_tensor_cores
 from qcompile.compiler.gpu.platforms import Platform
-from qcompile.compiler.gpu.rows import choose_kernel, embedding_kernel, rms_norm_kernel
-from qcompile.compiler.linking import entry_point
+from qcompile.compiler.gpu.rows import embedding_kernel, rms_norm_kernel
 from qcompile.compiler.mlir.call_graph import LOOKUP, Call, CallGraph
-from qcompile.compiler.mlir.calls import append_text, functions, tensor_type
-from qcompile.runtime.manifest import DECODE_ENTRY_POINT, ENTRY_POINT, FORWARD, PREFILL_ENTRY_POINT
-
-_CHOOSE = "choose"
 
 
 @dataclass(frozen=True)
-class _Variant:
+class Variant:
     height: int
     """The rows that a matvec takes at a time, or 0 for the tiled matmul."""
     splits: int
 
 
-_VARIANTS = {DECODE_ENTRY_POINT: _Variant(1, 8), ENTRY_POINT: _Variant(4, 8), PREFILL_ENTRY_POINT: _Variant(0, 1)}
-
-
-def use_gpu_kernels(graph: CallGraph, platform: Platform) -> dict[str, CallGraph]:
-    """The calls behind each entry point."""
-    graphs = {name: graph.copy(f"{FORWARD}_{name}") for name in _VARIANTS}
-    for name, own in graphs.items():
-        _Scheduler(own, platform, _VARIANTS[name]).run()
-    # IREE's own code relies on the cache's true size.
-    if any(kind.endswith("paged_attention") for kind in graphs[ENTRY_POINT].generated_ops()):
-        del graphs[DECODE_ENTRY_POINT]
-    return graphs
-
-
-def use_tiled_kernels(graph: CallGraph, platform: Platform) -> None:
-    """For a module that is no language model. It has one entry point, for many rows."""
-    _Scheduler(graph, platform, _VARIANTS[PREFILL_ENTRY_POINT]).run()
-
-
-def add_greedy_choice(graphs: Mapping[str, CallGraph], platform: Platform) -> None:
-    """Replaces the module's entry point with these. Their last result is each row's most likely token."""
-    module, logits = graphs[ENTRY_POINT].module, tensor_type(graphs[ENTRY_POINT].function.type.results[0])
-    functions(module)[ENTRY_POINT].erase()
-    append_text(module, [choose_kernel(_CHOOSE, platform, logits.shape[:-1], logits.size(-1))])
-    for name, own in graphs.items():
-        choose, is_static = functions(module)[_CHOOSE], name == DECODE_ENTRY_POINT
-        append_text(module, [entry_point(name, own.function, choose, is_static=is_static)])
-
-
-class _Scheduler:
-    def __init__(self, graph: CallGraph, platform: Platform, variant: _Variant) -> None:
+class Scheduler:
+    def __init__(self, graph: CallGraph, platform: Platform, variant: Variant) -> None:
         self.graph, self.platform, self.variant = graph, platform, variant
         self.scheduled: set[Call] = set()
 
