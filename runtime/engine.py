@@ -6,6 +6,7 @@ that it would have had anyway, and the rows after a wrong guess are dropped. So 
 
 import threading
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -17,15 +18,21 @@ from qcompile.runtime.paging import PAGE_SIZE, pages_for
 from qcompile.runtime.sampling import Logits, check_chosen
 from qcompile.runtime.scheduler import Job, Scheduler
 
-ROWS_PER_STEP = 256
 MOST_GUESSES = 7
 """Up to 8 rows, the kernels wait on memory and not on arithmetic."""
-_ROWS_WORTH_A_STEP = 3
-"""Reading the weights takes at least as long as computing this many rows, even without VNNI."""
 
 Tokens = NDArray[np.int32]
 Plan = list[tuple[Job, int]]
 AnyJob = TypeVar("AnyJob", bound=Job)
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """What suits a device. The defaults are a CPU's."""
+
+    rows: int = 256
+    rows_worth_a_step: int = 3
+    """Reading the weights takes at least as long as computing this many rows."""
 
 
 class Step(Protocol):
@@ -39,12 +46,15 @@ def room_for_guesses(job: Job) -> int:
 
 
 class Engine:
-    def __init__(self, model: Step, pages: int, choose: Callable[..., Tokens] | None = None) -> None:
+    def __init__(
+        self, model: Step, pages: int, choose: Callable[..., Tokens] | None = None, limits: StepLimits | None = None
+    ) -> None:
         """`choose` runs the same step as `model`, and gives each row's most likely token, or -1."""
         self._model, self._choose = model, choose
         self.pool = PagePool(pages)
         self.scheduler = Scheduler(self.pool, model.copy_page)
-        self.rows_per_step = ROWS_PER_STEP
+        self._limits = limits or StepLimits()
+        self.rows_per_step = self._limits.rows
         self.draft: Callable[[list[Job], float], None] | None = None
         """Gives jobs guesses that have at least the given chance."""
         self._lock = threading.Lock()
@@ -81,7 +91,8 @@ class Engine:
     def _guess(self, plan: Plan) -> None:
         """A guess is worth its row if its chance is more than a row's cost, in tokens. A busy step has few such."""
         rows = sum(count for _, count in plan)
-        least_chance, guessing = rows / (rows + _ROWS_WORTH_A_STEP), []
+        least_chance = rows / (rows + self._limits.rows_worth_a_step)
+        guessing = []
         for job, _ in plan:
             job.guesses = []
             if job.lookup and job.cached + 1 == len(job.tokens):

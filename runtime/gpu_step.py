@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qcompile.runtime.gpu_memory import GpuMemory
-from qcompile.runtime.manifest import DECODE_ENTRY_POINT, ENTRY_POINT, PREFILL_ENTRY_POINT
+from qcompile.runtime.manifest import DECODE_ENTRY_POINT, Build
 from qcompile.runtime.paging import CacheShape, cache_bytes
 from qcompile.runtime.program import ELEMENTS, Program
 
-MOST_MATVEC_ROWS = 16
 _LOGITS, _CHOSEN = 0, -1
 
 
@@ -33,10 +32,11 @@ class GpuStep:
     """
 
     def __init__(
-        self, device: Any, vmfb: Path, weights: Path, caches: Sequence[CacheShape], pages: int, context: int
+        self, device: Any, folder: Path, build: Build, caches: Sequence[CacheShape], pages: int, context: int
     ) -> None:
         self._memory = GpuMemory(device)
-        self._program = Program(device, vmfb.read_bytes(), weights)
+        self._program = Program(device, (folder / build.vmfb).read_bytes(), folder / build.weights)
+        self._entry_points = build.entry_points
         self._context, self._inputs = [context], [_Input() for _ in range(6)]
         self._pages = pages
         self._caches = [(self._memory.allocate(cache_bytes([cache], pages)), cache) for cache in caches]
@@ -70,8 +70,7 @@ class GpuStep:
         return self._memory.read(*self._program(name, views, result))
 
     def _entry_point(self, rows: int) -> str:
-        best = DECODE_ENTRY_POINT if rows == 1 else PREFILL_ENTRY_POINT if rows > MOST_MATVEC_ROWS else ENTRY_POINT
-        return best if best in self._program.functions else ENTRY_POINT
+        return next(name for name, most_rows in self._entry_points.items() if rows <= most_rows)
 
     def _upload(self, arrays: Sequence[NDArray[np.int32]]) -> None:
         pairs = zip(self._inputs, arrays, strict=True)

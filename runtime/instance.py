@@ -9,7 +9,7 @@ from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime import host
 from qcompile.runtime.cpu_step import CpuStep
 from qcompile.runtime.draft import Draft
-from qcompile.runtime.engine import Engine
+from qcompile.runtime.engine import Engine, StepLimits
 from qcompile.runtime.gpu_step import GpuStep
 from qcompile.runtime.gpus import cause_of
 from qcompile.runtime.job_maker import JobMaker
@@ -48,6 +48,16 @@ def shared_vocabulary(folder: Path, manifest: Manifest, draft: Path, draft_manif
     return min(sizes)
 
 
+def _limits(placement: Placement) -> StepLimits:
+    """A GPU's large steps need tuned kernels: the reference path's temporaries grow with rows times context."""
+    build, gpu = placement.build, placement.gpu
+    if not gpu or gpu.is_software or build.calling_convention == 1:
+        return StepLimits()
+    if any(kind.endswith(("matmul", "paged_attention")) for kind in build.generated_ops):
+        return StepLimits()
+    return StepLimits(rows=2048, rows_worth_a_step=16)
+
+
 class Instance:
     def __init__(
         self,
@@ -67,7 +77,7 @@ class Instance:
         self.placement = place(folder, manifest, device, pages)
         self.build, self.jobs = self.placement.build, JobMaker(folder, manifest, context)
         self.step = step = self._load(folder, pages)
-        self.engine = Engine(step, pages, step.choose if isinstance(step, GpuStep) else None)
+        self.engine = Engine(step, pages, step.choose if isinstance(step, GpuStep) else None, _limits(self.placement))
         if draft:
             self.engine.draft = self._load_draft(folder, draft, cache_tokens or context, device)
         for note in self.placement.notes(folder):
@@ -83,9 +93,11 @@ class Instance:
 
     def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep:
         manifest, build, gpu = self.manifest, self.build, self.placement.gpu
-        model = folder / build.vmfb, folder / build.weights, manifest.model.caches, pages, self.jobs.context
+        cache = manifest.model.caches, pages, self.jobs.context
         with explained_loading(folder, manifest, self.placement, pages):
-            return GpuStep(gpu.open(), *model) if gpu else CpuStep(self.threads, *model)
+            if gpu:
+                return GpuStep(gpu.open(), folder, build, *cache)
+            return CpuStep(self.threads, folder / build.vmfb, folder / build.weights, *cache)
 
 
 @contextmanager

@@ -11,6 +11,9 @@ from qcompile.runtime.page_pool import PagePool
 from qcompile.runtime.paging import PAGE_SIZE, pages_for
 from qcompile.runtime.sampling import Logits
 
+MOST_SCORED_ROWS = 256
+"""In one step, of the jobs that want every row's logits. Each such row takes up to a megabyte."""
+
 
 class Job:
     """A sequence of tokens that the engine feeds to the model. `receive` may append more."""
@@ -69,8 +72,13 @@ class Scheduler:
             self._grow(job)
         self._admit(rows)
         plan = []
+        scored_rows = MOST_SCORED_ROWS
         for job in self.running:
-            if count := min(rows, job.unfed):
+            count = min(rows, job.unfed)
+            if job.wants_every_row:
+                count = min(count, scored_rows)
+                scored_rows -= count
+            if count:
                 plan.append((job, count))
                 rows -= count
         return plan

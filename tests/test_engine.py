@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qcompile.runtime.draft import Draft
-from qcompile.runtime.engine import Engine
-from qcompile.runtime.jobs import Generation
+from qcompile.runtime.engine import Engine, StepLimits
+from qcompile.runtime.jobs import Generation, Scoring
 from qcompile.runtime.lookup import Lookup
 from qcompile.runtime.prompts import EncodedPrompt
 from qcompile.runtime.settings import Settings
@@ -130,6 +130,14 @@ def test_the_youngest_gives_way_and_then_goes_on():
     old, young = answered(engine, [0], [1], new=250)
     assert engine.scheduler.preemptions > 0 and old.timings.total_s < young.timings.total_s
     assert [old.tokens, young.tokens] == [text[1:251] for text in TEXTS]
+
+
+def test_large_steps_give_the_logits_of_few_rows():
+    engine = Engine(model := PagedModel(16), 16, limits=StepLimits(rows=2048))
+    list(
+        engine.finish([Scoring(TEXTS[0][:200], VOCABULARY), Scoring(TEXTS[1][:200], VOCABULARY), job_for([3] * 250, 1)])
+    )
+    assert model.steps == [256 + 250, 144]
 
 
 def test_lookup_backs_off_and_comes_back():

@@ -9,7 +9,7 @@ from qcompile.compiler.mlir.call_graph import CallGraph
 from qcompile.compiler.mlir.calls import append_text, functions, tensor_type
 from qcompile.runtime.manifest import DECODE_ENTRY_POINT, ENTRY_POINT
 
-CALLING_CONVENTION = 1
+CALLING_CONVENTION = 2
 _CHOOSE = "choose"
 
 
