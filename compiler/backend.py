@@ -1,11 +1,15 @@
-"""From the linalg IR to a vmfb for each target. It needs no source model, so `rebuild` runs it too."""
+"""From the linalg IR to a vmfb for each build. It needs no source model, so `rebuild` runs it too."""
 
+import os
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import msgspec
 from iree.compiler import ir, passmanager
 
 from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
@@ -35,48 +39,72 @@ IREE_FLAGS = (
 
 
 def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path, stages: Stages) -> list[Build]:
-    """Where there are several, each one's files have its target in their names."""
-    suffixes = [f".{each.target}" if len(builds) > 1 else "" for each in builds]
-    return [_build(linalg, each, folder, suffix, stages) for each, suffix in zip(builds, suffixes, strict=True)]
+    """Write each build's files into `folder`. IREE compiles them side by side."""
+    with ThreadPoolExecutor(max_workers=os.cpu_count()) as pool:
+        pending = []
+        for options in builds:
+            suffix = _file_suffix(options, builds)
+            build, compiled = _choose_kernels(linalg, options, suffix)
+            stages.dump(f"compiled{suffix}.mlir", partial(str, compiled))
+            (folder / build.compiled_ir).write_text(compiled, encoding="utf-8")
+            flags = _iree_flags(options, phases=stages.next_dump(f"iree{suffix}"))
+            dump_to = folder / EXECUTABLES / suffix.removeprefix(".") if options.dump_executables else None
+            pending.append((build, pool.submit(compile_vmfb, compiled, flags, dump_to)))
+        return [_write_vmfb(build, folder, *job.result()) for build, job in pending]
 
 
-def _build(linalg: str, options: BuildOptions, folder: Path, suffix: str, stages: Stages) -> Build:
+def _file_suffix(options: BuildOptions, builds: Sequence[BuildOptions]) -> str:
+    """As much of the target and the architecture as tells this build from the others."""
+    if len(builds) == 1:
+        return ""
+    if sum(each.target == options.target for each in builds) == 1:
+        return f".{options.target}"
+    return f".{options.target}-{options.architecture}"
+
+
+def _choose_kernels(linalg: str, options: BuildOptions, suffix: str) -> tuple[Build, str]:
+    """Return the build's description, but for what only IREE can tell, and the IR to compile."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(linalg)
         graphs, notes = (_for_cpu if options.cpu else _for_gpu)(CallGraph(module), options)
-        entry_point, graph = next(iter(graphs.items()))
-        kernels = graph.matrix_readers(), dict(graph.launches()), dict(graph.generated_ops())
+        graph = next(iter(graphs.values()))
         if edited := sum(count for kind, count in graph.generated_ops().items() if kind.startswith(EDITED)):
             notes.append(f"{edited} ops with an edited body are compiled as written, without the tuned kernels")
-        prefill = dict(graphs[PREFILL_ENTRY_POINT].launches()) if PREFILL_ENTRY_POINT in graphs else {}
+        limits = most_rows(GpuTarget(options.target, options.architecture).platform) if len(graphs) > 1 else {}
+        build = Build(
+            options=options,
+            vmfb=f"model{suffix}.vmfb",
+            weights=WEIGHTS,
+            compiled_ir=f"ir/compiled{suffix}.mlir",
+            dispatches=0,
+            layer_kernels=graph.matrix_readers(),
+            tuned_kernels=dict(graph.launches()),
+            generated_ops=dict(graph.generated_ops()),
+            notes=notes,
+            prefill_kernels=dict(graphs[PREFILL_ENTRY_POINT].launches()) if PREFILL_ENTRY_POINT in graphs else {},
+            entry_points={name: limits.get(name, ANY_ROWS) for name in graphs},
+            calling_convention=CALLING_CONVENTION,
+        )
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
-        compiled = located_text(module)
-    stages.dump(f"compiled{suffix}.mlir", lambda: compiled)
-    vmfb, compiled_ir = f"model{suffix}.vmfb", f"ir/compiled{suffix}.mlir"
-    (folder / compiled_ir).write_text(compiled, encoding="utf-8")
+        return build, located_text(module)
 
+
+def _iree_flags(options: BuildOptions, phases: Path | None) -> list[str]:
     target = CPU_LEVELS[options.cpu] if options.cpu else GpuTarget(options.target, options.architecture)
     overridden = {flag.partition("=")[0] for flag in options.iree_flags}
-    defaults = [flag for flag in (*target.iree_flags, *IREE_FLAGS) if flag.partition("=")[0] not in overridden]
-    dump_to = folder / EXECUTABLES / suffix.removeprefix(".") if options.dump_executables else None
-    phases = stages.next_dump(f"iree{suffix}")
-    defaults += [f"--dump-compilation-phases-to={phases}"] if phases else []
-    code, dispatches = compile_vmfb(compiled, [*defaults, *options.iree_flags], dump_to)
-    (folder / vmfb).write_bytes(code)
-    features = vulkan_features(code) if options.target == "vulkan" else []
-    limits = most_rows(target.platform) if isinstance(target, GpuTarget) and len(graphs) > 1 else {}
-    return Build(
-        options,
-        vmfb,
-        WEIGHTS,
-        compiled_ir,
-        dispatches[entry_point],
-        *kernels,
-        notes=notes,
-        prefill_kernels=prefill,
-        vulkan_features=features,
-        entry_points={name: limits.get(name, ANY_ROWS) for name in graphs},
-        calling_convention=CALLING_CONVENTION,
+    flags = [flag for flag in (*target.iree_flags, *IREE_FLAGS) if flag.partition("=")[0] not in overridden]
+    if phases:
+        flags.append(f"--dump-compilation-phases-to={phases}")
+    return [*flags, *options.iree_flags]
+
+
+def _write_vmfb(build: Build, folder: Path, code: bytes, dispatches: Counter[str]) -> Build:
+    """Also completes the build's description."""
+    (folder / build.vmfb).write_bytes(code)
+    return msgspec.structs.replace(
+        build,
+        dispatches=dispatches[next(iter(build.entry_points))],
+        vulkan_features=vulkan_features(code) if build.options.target == "vulkan" else [],
     )
 
 

@@ -146,5 +146,5 @@ def report(folder: Path, stages: Stages) -> None:
         _log.info("%s", summary(manifest, stages.seconds))
     else:
         _log.info("%s is up to date: using the cached artifact", folder)
-    for note in (note for build in manifest.builds for note in build.notes):
+    for note in manifest.notes:
         _log.warning("%s", note)

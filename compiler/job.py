@@ -13,7 +13,7 @@ from qcompile.compiler.adapter import Adapter
 from qcompile.compiler.imports.schemes import Scheme
 from qcompile.compiler.source import ModelSource
 from qcompile.errors import ArtifactError
-from qcompile.runtime.manifest import BuildOptions, Source, read_manifest
+from qcompile.runtime.manifest import BuildOptions, Source, architectures_by_target, read_manifest
 from qcompile.runtime.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -54,9 +54,13 @@ def difference(
         old = read_manifest(folder)
     except ArtifactError:
         return "its manifest is damaged, or from another format version"
-    old_targets, targets = (",".join(each.target for each in own) for own in (old.build_options, builds))
-    if old_targets != targets:
-        return f"target changed from {old_targets} to {targets}"
+    old_architectures = architectures_by_target(old.build_options)
+    architectures = architectures_by_target(builds)
+    if list(old_architectures) != list(architectures):
+        return f"target changed from {','.join(old_architectures)} to {','.join(architectures)}"
+    for target, names in architectures.items():
+        if old_architectures[target] != names:
+            return f"architecture changed from {','.join(old_architectures[target])} to {','.join(names)}"
     for old_build, build in zip(old.build_options, builds, strict=True):
         old_settings = _settings(old.recipe, old_build, old.versions)
         for name, value in _settings(recipe, build, versions).items():

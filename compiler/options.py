@@ -11,13 +11,14 @@ from typing import get_args
 from qcompile import __version__
 from qcompile.compiler.adapter import Adapter
 from qcompile.compiler.build_options import BuildRequest
-from qcompile.compiler.gpu.targets import ANY_GPU
+from qcompile.compiler.gpu.targets import DEFAULT_ARCHITECTURES
 from qcompile.compiler.imports.schemes import Scheme
 from qcompile.compiler.job import Calibration, Job
 from qcompile.errors import InputError, choice
 from qcompile.files import read_text
 from qcompile.runtime.chat import ChatTemplate
 from qcompile.runtime.formats import FLOAT_PRECISIONS, PRECISION_BITS, Precision, ZeroPoint
+from qcompile.runtime.manifest import architectures_by_target
 from qcompile.runtime.paging import CacheFormat
 from qcompile.runtime.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache, default_head
 
@@ -166,16 +167,18 @@ def compiler_versions() -> dict[str, str]:
 def default_folder(job: Job, request: BuildRequest) -> Path:
     """Every option that is not the default adds a word, so one recipe never replaces another."""
     recipe, build, revision = job.recipe, job.builds[0], job.model.revision
+    architectures = architectures_by_target(job.builds)
+    unusual = [names for target, names in architectures.items() if names != DEFAULT_ARCHITECTURES.get(target, names)]
     words = [
         job.model.name,
         recipe.lora and f"lora-{recipe.lora[:8]}",
         recipe.precision,
-        *(each.target for each in job.builds),
+        *architectures,
         *(_WORDS[name].format(value) for name, value in recipe.unusual_options() if name != "layer"),
         bool(recipe.layers) and f"layers-{_digest(repr(recipe.layers))[:8]}",
         recipe.calibration and f"text-{recipe.calibration[:8]}",
         request.target_cpu.lower() != "host" and build.cpu,
-        *(each.architecture for each in job.builds if not each.cpu and each.architecture != ANY_GPU[each.target]),
+        *(name for names in unusual for name in names),
         build.kernels == "reference" and "reference",
         revision and "rev-" + re.sub(r"[^\w.]+", "-", revision),
         recipe.chat_template and f"template-{recipe.chat_template[:8]}",

@@ -1,6 +1,7 @@
 """`manifest.json`: what an artifact is, where it came from, and what it needs. See docs/artifacts.md."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -108,6 +109,13 @@ class BuildOptions(msgspec.Struct, frozen=True):
         return self.cpu or f"{self.target} {self.architecture}"
 
 
+def architectures_by_target(builds: Sequence[BuildOptions]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for build in builds:
+        found.setdefault(build.target, []).append(build.architecture)
+    return found
+
+
 class Build(msgspec.Struct, frozen=True):
     options: BuildOptions
     vmfb: str
@@ -144,6 +152,7 @@ class Manifest(msgspec.Struct, frozen=True):
     model: ModelInfo
     text: TextInfo
     builds: Annotated[list[Build], msgspec.Meta(min_length=1)]
+    """Those of one target go from the least demanding to the most."""
     files: dict[str, int]
     """The size of each other file in the folder."""
     adapter: str | None = None
@@ -157,12 +166,27 @@ class Manifest(msgspec.Struct, frozen=True):
     def build_options(self) -> list[BuildOptions]:
         return [build.options for build in self.builds]
 
-    def build_for(self, target: str, folder: Path) -> Build:
-        built = [each.target for each in self.build_options]
+    @property
+    def notes(self) -> list[str]:
+        """Those of all builds, each once."""
+        return list(dict.fromkeys(note for build in self.builds for note in build.notes))
+
+    def builds_for(self, target: str, folder: Path) -> list[Build]:
+        """At least one, or the error says how to add it."""
+        built = list(architectures_by_target(self.build_options))
         if target not in built:
             remedy = shlex.join(["qcompile", "rebuild", str(folder), "--target", ",".join([*built, target])])
             raise ArtifactError(f"{folder} has no build for {target}, only for {' and '.join(built)}. Run `{remedy}`")
-        return self.builds[built.index(target)]
+        return [build for build in self.builds if build.options.target == target]
+
+    def build_for(self, target: str, folder: Path, architecture: str | None = None) -> Build:
+        """The target's build for that architecture, or else its most demanding one."""
+        builds = {build.options.architecture: build for build in self.builds_for(target, folder)}
+        if architecture is None:
+            return list(builds.values())[-1]
+        if architecture not in builds:
+            raise InputError(f"{folder} has no {target} build for {architecture}. Choose from {', '.join(builds)}")
+        return builds[architecture]
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
@@ -175,7 +199,7 @@ class Manifest(msgspec.Struct, frozen=True):
         words = ["qcompile", "compile", self.source.model, *recipe.flags()]
         words += ["--calibration", self.calibration_file] if self.calibration_file else []
         words += ["--lora", self.adapter] if self.adapter else []
-        targets = [each.target for each in self.build_options]
+        targets = architectures_by_target(self.build_options)
         gpus = dict.fromkeys(each.architecture for each in self.build_options if not each.cpu)
         words += ["--target", ",".join(targets), "--target-arch", ",".join(gpus)] if gpus else []
         words += ["--revision", revision] if revision else []

@@ -49,8 +49,9 @@ class Placement:
         if gpu and gpu.architecture:
             built, found = map(compute_capability, (self.build.options.architecture, gpu.architecture))
             if built < TENSOR_CORES_FROM <= found:
-                remedy = f"{_rebuild(folder)} --target-arch {gpu.architecture}`"
-                notes.append(f"this build for any GPU leaves the tensor cores of {gpu.name} idle. {remedy}")
+                architecture = self.build.options.architecture
+                remedy = f"{_rebuild(folder)} --target-arch {architecture},sm_{TENSOR_CORES_FROM}`"
+                notes.append(f"the build for {architecture} leaves the tensor cores of {gpu.name} idle. {remedy}")
         return notes
 
 
@@ -61,12 +62,12 @@ def _rebuild(folder: Path) -> str:
 def place(folder: Path, manifest: Manifest, device: str | None = None, pages: int = 0) -> Placement:
     """On the named device, or the best one that can hold the weights and a cache of that many pages.
 
-    The files under ir/ are not needed.
+    Of a target's builds, it takes the most demanding one that the device can run. The files under ir/ are not needed.
     """
     target, index = (None, None) if device is None else parse_device(device)
     fit: list[Placement] = []
     refused: list[tuple[Placement | None, QcompileError]] = []
-    for build in [manifest.build_for(target, folder)] if target else manifest.builds:
+    for build in manifest.builds_for(target, folder) if target else manifest.builds:
         try:
             candidates = list(_candidates(build, index))
         except DeviceError as error:
@@ -81,7 +82,7 @@ def place(folder: Path, manifest: Manifest, device: str | None = None, pages: in
     present = sorted(((each.rank, error) for each, error in refused if each), key=lambda pair: pair[0])
     if not fit:
         raise present[0][1] if present else refused[0][1]
-    best = min(fit, key=lambda each: each.rank)
+    best = min(fit, key=lambda each: (each.rank, -manifest.builds.index(each.build)))
     if present and present[0][0] < best.rank:
         _log.warning("running on %s, because %s", best.device, present[0][1])
     _check_files(folder, manifest, best.build)

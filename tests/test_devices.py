@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 import qcompile
 from qcompile.compiler.build_options import BuildRequest
+from qcompile.compiler.job import difference
 from qcompile.runtime import instance, placement
 from qcompile.runtime.gpus import Gpu
 from qcompile.runtime.manifest import read_manifest
@@ -111,7 +113,8 @@ def test_devices(cli, gpu_of):
 @pytest.mark.parametrize(
     ("target", "architectures", "expected"),
     [
-        ("Vulkan, CUDA", None, ["cuda sm_60", "vulkan generic"]),
+        ("Vulkan, CUDA", None, ["cuda sm_60", "cuda sm_80", "vulkan generic"]),
+        ("cuda", "sm_120,sm_75,sm_120", ["cuda sm_75", "cuda sm_120"]),
         ("cuda,vulkan,cuda", "rdna3,SM_90", ["cuda sm_90", "vulkan rdna3"]),
         ("vulkan", "sm_89", ["vulkan sm_89"]),
     ],
@@ -128,7 +131,6 @@ def test_each_architecture_goes_to_its_target(target, architectures, expected):
         (["--target", "cuda", "--target-arch", "rdna3"], "unknown --target-arch 'rdna3' for cuda"),
         (["--target", "cuda", "--target-arch", "sm_35"], "sm_60 or later"),
         (["--target", "vulkan", "--target-arch", "rdna99"], "unknown --target-arch 'rdna99'"),
-        (["--target", "cuda", "--target-arch", "sm_80,sm_90"], "both sm_80 and sm_90"),
         (["--target", "cuda", "--target-cpu", "avx2"], "--target-cpu is for llvm-cpu"),
     ],
 )
@@ -144,6 +146,44 @@ def test_three_builds_share_their_weights(cli, tiny_model, tiny_artifact, gpu_ar
     report = json.loads(cli("inspect", gpu_artifact, "--target", "vulkan", "--json").stdout)
     assert {each["name"]: each["kernel"] for each in report["layers"]}["lm_head.weight"].startswith("norm_matvec1_int8")
     assert "mma.m16n8k16" in cli("inspect", gpu_artifact, "--target", "cuda", "--ir", "compiled").stdout
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ["cuda sm_60", "vulkan rdna3"]),
+        ({"target_arch": "sm_60,sm_80"}, ["cuda sm_60", "cuda sm_80", "vulkan rdna3"]),
+        ({"target": "cuda"}, ["cuda sm_60"]),
+    ],
+)
+def test_a_rebuild_keeps_the_architectures_that_it_does_not_name(changes, expected):
+    old = BuildRequest("cuda,vulkan", target_arch="sm_60,rdna3").options()
+    assert [each.processor for each in BuildRequest(**changes).after(old).options()] == expected
+
+
+def test_plain_cuda_has_a_build_for_old_cards_and_one_for_new(cli, refusal, tiny_model, machine_with, tmp_path, caplog):
+    artifact = tmp_path / cli(tiny_model, "--target", "cuda").stdout.strip()
+    assert artifact.name == "tiny-int4-cuda"
+    assert sorted(each.name for each in artifact.glob("*.vmfb")) == ["model.cuda-sm_60.vmfb", "model.cuda-sm_80.vmfb"]
+    manifest = read_manifest(artifact)
+    for card, expected in {"sm_61": "sm_60", "sm_75": "sm_60", "sm_80": "sm_80", "sm_120": "sm_80"}.items():
+        machine_with(dataclasses.replace(CARD, architecture=card))
+        caplog.clear()
+        chosen = placement.place(artifact, manifest)
+        assert chosen.build.options.architecture == expected
+        assert not chosen.notes(artifact) and not caplog.text
+    machine_with(dataclasses.replace(CARD, architecture="sm_52"))
+    assert "was built for sm_60" in refusal("run", artifact, "-p", "The")
+    (note,) = placement.Placement(manifest.builds[0], CARD).notes(artifact)
+    assert note.endswith("--target-arch sm_60,sm_80`")
+
+    assert "op on cuda sm_80" in cli("inspect", artifact).stdout
+    assert "op on cuda sm_60" in cli("inspect", artifact, "--target-arch", "sm_60").stdout
+    assert "Choose from sm_60, sm_80" in refusal("inspect", artifact, "--target-arch", "sm_90")
+    assert "up to date" in cli(*shlex.split(manifest.compile_command(artifact))[1:-1]).stderr
+    one_build = BuildRequest("cuda", target_arch="sm_80").options()
+    reason = difference(artifact, manifest.recipe, one_build, manifest.versions, lambda source: None)
+    assert reason == "architecture changed from sm_60,sm_80 to sm_80"
 
 
 def test_rebuild_adds_and_drops_targets(cli, gpu_of, artifact_copy):

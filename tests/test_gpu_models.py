@@ -103,7 +103,12 @@ MIXED = {"gate_proj": "fp8", "o_proj": "w8a8", "q_proj": "bf16", "k_proj": "fp16
 def test_the_reference_path_runs_every_format_and_shows(tmp_path, cli, gpu_of, options, shown):
     """A head of 22 bytes does not fill whole words, so even a tuned build leaves its attention to IREE."""
     folder = save_llama(tmp_path / "model", **ODD)
-    options = options | {"target": "cuda,vulkan", "kv_cache": "int8", "dump_executables": True}
+    options = options | {
+        "target": "cuda,vulkan",
+        "target_arch": "sm_60,generic",
+        "kv_cache": "int8",
+        "dump_executables": True,
+    }
     validate_spirv(artifact := qcompile.compile(folder, output=tmp_path / "out", **options))
     expected = expected_logits(with_stored_weights(folder, artifact), TOKENS[:70])
     assert cli("inspect", artifact).stdout.count(shown) == 2

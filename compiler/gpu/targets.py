@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from qcompile.compiler.gpu.platforms import Cuda, CudaWithTensorCores, Platform, Vulkan
@@ -11,6 +11,8 @@ from qcompile.errors import InputError
 from qcompile.runtime.manifest import GPU_TARGETS, TENSOR_CORES_FROM, compute_capability
 
 ANY_GPU = {"cuda": "sm_60", "vulkan": "generic"}
+DEFAULT_ARCHITECTURES = {"cuda": ["sm_60", "sm_80"], "vulkan": ["generic"]}
+"""The builds that a target gets without `--target-arch`."""
 _KNOWN_TO_IREE = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89)
 """For a later card, the driver compiles the PTX of the last of these."""
 
@@ -47,6 +49,13 @@ class GpuTarget:
         return CudaWithTensorCores() if compute_capability(self.architecture) >= TENSOR_CORES_FROM else Cuda()
 
     @property
+    def demands(self) -> int:
+        """Orders the architectures of one target: a device runs the highest that it can."""
+        if self.name == "cuda":
+            return compute_capability(self.architecture)
+        return int(self.architecture != ANY_GPU["vulkan"])
+
+    @property
     def iree_flags(self) -> list[str]:
         flags, known = [f"--iree-hal-target-device={self.name}", *_MEMORY_FLAGS], self.architecture
         if _is_nvidia(known):
@@ -64,21 +73,31 @@ def _is_nvidia(architecture: str) -> bool:
     return re.fullmatch(r"sm_\d{2,3}[af]?", architecture) is not None
 
 
-def gpu_architectures(targets: Sequence[str], names: Sequence[str]) -> dict[str, str]:
-    """For each GPU among the targets. A name such as sm_80 is CUDA's if that is a target, and any other is Vulkan's."""
-    given: dict[str, str] = {}
-    for name in names:
+def gpu_architectures(
+    targets: Sequence[str], names: Sequence[str], previous: Mapping[str, list[str]]
+) -> dict[str, list[str]]:
+    """Give each GPU among the targets its architectures, from the least demanding to the most.
+
+    A name such as sm_80 is CUDA's if that is a target, and any other is Vulkan's. A target for which there is
+    no name keeps its `previous` architectures, or else gets the default ones.
+    """
+    given: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
         target = "cuda" if "cuda" in targets and (_is_nvidia(name) or "vulkan" not in targets) else "vulkan"
         if target not in targets:
             raise InputError("--target-arch is for GPUs. Add --target cuda or vulkan, or use --target-cpu")
-        if given.setdefault(target, name) != name:
-            raise InputError(f"--target-arch names both {given[target]} and {name} for {target}. Keep one")
         if not _is_known(GpuTarget(target, name)):
             choices = (
                 "sm_60 or later, such as sm_80" if target == "cuda" else "generic, rdna3, ampere, valhall4, adreno"
             )
             raise InputError(f"unknown --target-arch {name!r} for {target}. Use {choices} or the like")
-    return {target: given.get(target, ANY_GPU[target]) for target in targets if target in GPU_TARGETS}
+        given.setdefault(target, []).append(name)
+    chosen = {**DEFAULT_ARCHITECTURES, **previous, **given}
+    return {
+        target: sorted(chosen[target], key=lambda name: (GpuTarget(target, name).demands, name))
+        for target in targets
+        if target in GPU_TARGETS
+    }
 
 
 def _is_known(target: GpuTarget) -> bool:

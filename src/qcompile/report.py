@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from qcompile.runtime.manifest import Build, Manifest
+from qcompile.runtime.manifest import TENSOR_CORES_FROM, Build, Manifest, architectures_by_target, compute_capability
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -43,7 +43,7 @@ def sizes_of(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _kernels(build: Build) -> str:
+def _kernels(build: Build, manifest: Manifest) -> str:
     kernels = list(build.layer_kernels.values())
     slow, matmuls = kernels.count("reference"), len(kernels) - kernels.count("lookup")
     if not build.tuned_kernels:
@@ -52,14 +52,16 @@ def _kernels(build: Build) -> str:
     found = f"tuned for {build.options.processor}, in {matmuls - slow} of {matmuls} matmuls"
     if attention != "and" or any(name.startswith("attend") for name in build.tuned_kernels):
         found += f" {attention} in attention"
-    if build.options.target == "cuda":
-        on_cores = any(name.startswith("mma") for name in build.prefill_kernels)
-        found += (
-            "; prefill on tensor cores"
-            if on_cores
-            else "; no tensor cores (they need --target-arch sm_80 or later, and weights other than fp32 and bf16)"
-        )
-    return found
+    if any(name.startswith("mma") or "_mma" in name for name in build.prefill_kernels or build.tuned_kernels):
+        return f"{found}; on tensor cores"
+    if build.options.target != "cuda":
+        return found
+    cuda = architectures_by_target(manifest.build_options)["cuda"]
+    if compute_capability(build.options.architecture) >= TENSOR_CORES_FROM:
+        return f"{found}; no tensor cores (they need weights other than fp32 and bf16)"
+    if compute_capability(cuda[-1]) >= TENSOR_CORES_FROM:
+        return f"{found}; for cards before {cuda[-1]}"
+    return f"{found}; no tensor cores (they need --target-arch sm_{TENSOR_CORES_FROM} or later)"
 
 
 def _recipe(manifest: Manifest) -> str:
@@ -90,7 +92,7 @@ def _overview(manifest: Manifest) -> list[tuple[str, object]]:
         *(
             row
             for build in manifest.builds
-            for row in (("kernels", _kernels(build)), ("dispatches", f"{build.dispatches} a step"))
+            for row in (("kernels", _kernels(build, manifest)), ("dispatches", f"{build.dispatches} a step"))
         ),
     ]
 
@@ -119,7 +121,7 @@ def as_text(manifest: Manifest, build: Build) -> str:
             for each in manifest.build_options
         ),
         *_overview(manifest),
-        *(("note", note) for each in manifest.builds for note in each.notes),
+        *(("note", note) for note in manifest.notes),
     ]
     work = [
         *((name, count, "tuned") for name, count in build.tuned_kernels.items()),
@@ -136,9 +138,10 @@ def as_text(manifest: Manifest, build: Build) -> str:
         )
         for each in manifest.model.layers
     ]
+    device = build.options.target if build.options.cpu else build.options.processor
     sections: tuple[Sequence[Sequence[object]], ...] = (
         facts,
-        [(f"op on {build.options.target}", "per step", "code"), *work],
+        [(f"op on {device}", "per step", "code"), *work],
         [("layer", "shape", "precision", "size", "kernel"), *layers],
     )
     return "\n\n".join(map(table, sections))

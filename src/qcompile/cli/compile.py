@@ -43,7 +43,11 @@ _build_options = options(
         default="host",
         help="A level (avx512-vnni, avx-vnni, avx2, arm-i8mm, arm-dotprod) or an LLVM CPU name.  [default: host]",
     ),
-    click.option("--target-arch", metavar="GPU", help="Such as sm_80, sm_90 or rdna3.  [default: any GPU]"),
+    click.option(
+        "--target-arch",
+        metavar="GPU",
+        help="Such as sm_80 or rdna3, or several with commas.  [default: builds for old and for new GPUs]",
+    ),
     click.option("--kernels", type=choice("tuned", "reference"), help="reference is plain linalg.  [default: tuned]"),
     click.option("--iree-flag", "iree_flags", metavar="FLAG", multiple=True, help="For iree-compile. Repeatable."),
     click.option("--dump-executables", is_flag=True, help="Keep each kernel's source and assembly in ir/."),

@@ -47,7 +47,7 @@ def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
         for gpu in gpus:
             kernels = "tuned, on a software device" if gpu.is_software else "tuned"
             if gpu.architecture and compute_capability(gpu.architecture) >= TENSOR_CORES_FROM:
-                kernels += f", on tensor cores with --target-arch {gpu.architecture}"
+                kernels += ", on tensor cores"
             features = [name for name, is_there in gpu.features.items() if is_there]
             rows.append((gpu.name, target, gpu.model, gpu.memory_bytes, kernels, features))
     keys = "name", "target", "model", "memory_bytes", "kernels", "features"

@@ -14,10 +14,13 @@ from qcompile.errors import ArtifactError, compiler_needed
 @click.option("--ir", "stage", type=choice("torch", "linalg", "compiled"), help="Print that IR instead.")
 @click.option("--layer", type=int, metavar="N", help="With --ir: only that block, and the code that it calls.")
 @click.option(
-    "--target", type=choice("llvm-cpu", "cuda", "vulkan"), help="Which build to detail.  [default: the first]"
+    "--target", type=choice("llvm-cpu", "cuda", "vulkan"), help="Which target to detail.  [default: the first]"
 )
+@click.option("--target-arch", metavar="GPU", help="Which of its builds.  [default: the most demanding]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def inspect_command(artifact: Path, stage: str | None, layer: int | None, target: str | None, as_json: bool) -> None:
+def inspect_command(
+    artifact: Path, stage: str | None, layer: int | None, target: str | None, target_arch: str | None, as_json: bool
+) -> None:
     """Show ARTIFACT's recipe, sizes, layers and kernels."""
     from qcompile import report
     from qcompile.runtime.manifest import IR_FILES, read_manifest
@@ -27,7 +30,9 @@ def inspect_command(artifact: Path, stage: str | None, layer: int | None, target
     if layer is not None and not stage:
         raise click.UsageError("--layer picks a block of the IR. Add --ir torch, linalg or compiled")
     manifest = read_manifest(artifact)
-    build = manifest.build_for(target, artifact) if target else manifest.builds[0]
+    architecture = target_arch.strip().lower() if target_arch else None
+    named = [each for each in manifest.build_options if each.architecture == architecture]
+    build = manifest.build_for(target or (named or manifest.build_options)[0].target, artifact, architecture)
     if stage:
         name = IR_FILES.get(stage, build.compiled_ir)
         if damage := manifest.damage(artifact, [name]):
