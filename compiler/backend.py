@@ -16,14 +16,16 @@ from qcompile.compiler.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.cpu.schedule import use_tuned_kernels
 from qcompile.compiler.cpu.targets import CPU_LEVELS
-from qcompile.compiler.gpu.entry_points import CALLING_CONVENTION, add_entry_points
+from qcompile.compiler.gpu.entry_points import add_entry_points
+from qcompile.compiler.gpu.recording import RECORDS_COMMANDS, compile_to_record, records_commands
 from qcompile.compiler.gpu.targets import GpuTarget, vulkan_features
 from qcompile.compiler.gpu.variants import most_rows, use_gpu_kernels, use_tiled_kernels
 from qcompile.compiler.mlir.call_graph import CallGraph
-from qcompile.compiler.mlir.calls import EDITED, updated_results
+from qcompile.compiler.mlir.calls import EDITED, functions, updated_results
 from qcompile.compiler.mlir.text import located_text
 from qcompile.compiler.stages import Stages
 from qcompile.compiler.tools import run_tool
+from qcompile.runtime.gpu_calls import RECORDS, RUNS
 from qcompile.runtime.manifest import ANY_ROWS, ENTRY_POINT, PREFILL_ENTRY_POINT, Build, BuildOptions
 
 WEIGHTS = "weights.irpa"
@@ -83,7 +85,7 @@ def _choose_kernels(linalg: str, options: BuildOptions, suffix: str) -> tuple[Bu
             notes=notes,
             prefill_kernels=dict(graphs[PREFILL_ENTRY_POINT].launches()) if PREFILL_ENTRY_POINT in graphs else {},
             entry_points={name: limits.get(name, ANY_ROWS) for name in graphs},
-            calling_convention=CALLING_CONVENTION,
+            calling_convention=RECORDS if RECORDS_COMMANDS in functions(module)[ENTRY_POINT].attributes else RUNS,
         )
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
         return build, located_text(module)
@@ -101,6 +103,12 @@ def _iree_flags(options: BuildOptions, phases: Path | None) -> list[str]:
 def _write_vmfb(build: Build, folder: Path, code: bytes, dispatches: Counter[str]) -> Build:
     """Also completes the build's description."""
     (folder / build.vmfb).write_bytes(code)
+    if build.calling_convention == RECORDS and not records_commands(code):
+        note = (
+            f"on {build.options.target}, this model's step is not one command buffer: "
+            "steps are not queued or replayed, and the host picks each token"
+        )
+        build = msgspec.structs.replace(build, calling_convention=RUNS, notes=[*build.notes, note])
     return msgspec.structs.replace(
         build,
         dispatches=dispatches[next(iter(build.entry_points))],
@@ -112,14 +120,17 @@ def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tup
     """Also gives the number of dispatches in each entry point."""
     with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
         vmfb, statistics = Path(scratch, "model.vmfb"), Path(scratch, "statistics.csv")
-        outputs = [f"-o={vmfb}", f"--iree-scheduling-dump-statistics-file={statistics}"]
+        outputs = [f"--iree-scheduling-dump-statistics-file={statistics}"]
         outputs += ["--iree-scheduling-dump-statistics-format=csv"]
         outputs += [
             f"--iree-hal-dump-executable-{kind}-to={dump_to}"
             for kind in ("sources", "intermediates", "binaries")
             if dump_to
         ]
-        run_tool("iree-compile", source, flags, outputs)
+        if RECORDS_COMMANDS in source:
+            compile_to_record(source, flags, outputs, vmfb)
+        else:
+            run_tool("iree-compile", source, flags, [*outputs, f"-o={vmfb}"])
         return vmfb.read_bytes(), _dispatches(statistics.read_text(encoding="utf-8"))
 
 

@@ -83,11 +83,11 @@ def verified(module: Any) -> tuple[str, bytes]:
     return located_text(module), bytecode.getvalue()
 
 
-def entry_point(name: str, forward: Any, choose: Any = None, *, is_static: bool = False) -> str:
+def entry_point(name: str, forward: Any, *, is_static: bool = False) -> str:
     """Loads the weights and calls `forward`.
 
-    The caches are marked as their results' storage, so that they are updated in place. What `choose` makes of the
-    logits is one more result. If `is_static`, every size that may vary is 1.
+    The caches are marked as their results' storage, so that they are updated in place.
+    If `is_static`, every size that may vary is 1.
     """
 
     def exposed(type: Any) -> TensorType:
@@ -111,9 +111,6 @@ def entry_point(name: str, forward: Any, choose: Any = None, *, is_static: bool 
             body.append(f"%in{at} = util.global.load immutable @{symbol} : {type}")
     operands, found = ", ".join(f"%in{at}" for at in range(len(inputs))), [f"%out#{at}" for at in range(len(results))]
     body.append(f"%out:{len(results)} = call @{forward.sym_name.value}({operands}) : {forward.type}")
-    if choose:
-        body.append(f"%chosen = call @{choose.sym_name.value}(%out#0) : {choose.type}")
-        found, results = [*found, "%chosen"], [*results, *choose.type.results]
     for at, (value, type) in enumerate(zip(found, results, strict=True)):
         body.append(f"%result{at} = tensor.cast {value} : {type} to {exposed(type)}")
     returned, types = (
@@ -123,7 +120,7 @@ def entry_point(name: str, forward: Any, choose: Any = None, *, is_static: bool 
     return "\n".join(
         [
             *globals_.values(),
-            *(f"func.func private @{each.sym_name.value}{each.type}" for each in (forward, choose) if each),
+            f"func.func private @{forward.sym_name.value}{forward.type}",
             f"func.func @{name}({', '.join(arguments)}) -> ({types}) {{",
             *body,
             f"return {returned} : {types}\n}}",

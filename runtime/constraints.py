@@ -63,6 +63,21 @@ class Constraint:
         found: NDArray[np.bool_] = np.frombuffer(mask, np.uint8, size) == 0
         return found
 
+    def masks(self, guesses: Sequence[int]) -> list[bytes]:
+        """Bitmasks of the tokens allowed now and after each guess, up to a guess that ends or breaks the format."""
+        masks = [self._matcher.compute_bitmask()]
+        self._check()
+        ahead = self._matcher.deep_copy() if guesses else self._matcher
+        for guess in guesses:
+            is_allowed = masks[-1][guess // 8] >> guess % 8 & 1
+            if not is_allowed or not ahead.consume_token(guess) or ahead.is_stopped():
+                break
+            mask = ahead.compute_bitmask()
+            if ahead.is_error():
+                break
+            masks.append(mask)
+        return masks
+
     def add(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()

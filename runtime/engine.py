@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qcompile.errors import GenerationError, QcompileError
+from qcompile.runtime.batch import Part, batch_of
 from qcompile.runtime.page_pool import PagePool
-from qcompile.runtime.paging import PAGE_SIZE, pages_for
+from qcompile.runtime.paging import PAGE_SIZE
 from qcompile.runtime.sampling import Logits, check_chosen
 from qcompile.runtime.scheduler import Job, Scheduler
 
@@ -22,7 +23,6 @@ MOST_GUESSES = 7
 """Up to 8 rows, the kernels wait on memory and not on arithmetic."""
 
 Tokens = NDArray[np.int32]
-Plan = list[tuple[Job, int]]
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
@@ -83,69 +83,67 @@ class Engine:
 
     def step(self) -> None:
         with self._lock:
-            if plan := self.scheduler.plan(self.rows_per_step):
-                self._guess(plan)
-                self._deliver(plan, self._run(plan))
+            self._advance()
             self.scheduler.retire()
 
-    def _guess(self, plan: Plan) -> None:
+    def _advance(self) -> None:
+        if parts := self._plan():
+            is_greedy = all(part.job.is_greedy or not part.wanted_rows for part in parts)
+            run = self._choose if self._choose and is_greedy else self._model
+            self._deliver(parts, run(*batch_of(parts)))
+
+    def _plan(self) -> list[Part]:
+        plan = self.scheduler.plan(self.rows_per_step)
+        parts = [Part(job, job.cached, job.tokens[job.cached : job.cached + count]) for job, count in plan]
+        if parts:
+            self._guess(parts)
+        return parts
+
+    def _guess(self, parts: list[Part]) -> None:
         """A guess is worth its row if its chance is more than a row's cost, in tokens. A busy step has few such."""
-        rows = sum(count for _, count in plan)
+        rows = sum(len(part.tokens) for part in parts)
         least_chance = rows / (rows + self._limits.rows_worth_a_step)
-        guessing = []
-        for job, _ in plan:
-            job.guesses = []
-            if job.lookup and job.cached + 1 == len(job.tokens):
-                job.guesses = job.lookup.guess(job.tokens, room_for_guesses(job), least_chance)
-                guessing.append(job)
+        guessing = [part for part in parts if part.job.lookup and part.start + 1 >= len(part.job.tokens)]
+        self._propose(guessing, least_chance, parts)
+        for part in guessing:
+            if guesses := part.job.guesses[: self.rows_per_step - rows]:
+                room = self.scheduler.make_room(part.job, part.end + len(guesses))
+                part.guesses = guesses[: room - part.end]
+                rows += len(part.guesses)
+
+    def _propose(self, guessing: list[Part], least_chance: float, whole_step: list[Part]) -> None:
+        """Set the `guesses` of these parts' jobs."""
+        jobs = [part.job for part in guessing]
+        for job in jobs:
+            job.guesses = job.lookup.guess(job.tokens, room_for_guesses(job), least_chance) if job.lookup else []
         if self.draft:
-            self.draft(guessing, least_chance)
-        for job in guessing:
-            del job.guesses[self.rows_per_step - rows :]
-            if job.guesses:
-                self.scheduler.make_room_for_guesses(job)
-                rows += len(job.guesses)
+            self.draft(jobs, least_chance)
 
-    def _run(self, plan: Plan) -> Logits | Tokens:
-        tokens: list[int] = []
-        positions: list[int] = []
-        sequences: list[int] = []
-        logit_rows: list[int] = []
-        longest = max(job.cached + count + len(job.guesses) for job, count in plan)
-        table = np.zeros((len(plan), pages_for(longest)), np.int32)
-        for sequence, (job, count) in enumerate(plan):
-            own = job.tokens[job.cached : job.cached + count] + job.guesses
-            tokens += own
-            positions += range(job.cached, job.cached + len(own))
-            sequences += [sequence] * len(own)
-            logit_rows += range(len(tokens) - _wanted_rows(job, count), len(tokens))
-            table[sequence, : len(job.pages)] = job.pages[: table.shape[1]]
-        is_greedy = all(job.is_greedy or not _wanted_rows(job, count) for job, count in plan)
-        run = self._choose if self._choose and is_greedy else self._model
-        return run(tokens, positions, sequences, table, logit_rows or [0])
-
-    def _deliver(self, plan: Plan, results: NDArray[Any]) -> None:
-        for job, count in plan:
-            wanted, full_pages = _wanted_rows(job, count), job.cached // PAGE_SIZE
-            job.cached += count
+    def _deliver(self, parts: list[Part], results: NDArray[Any]) -> None:
+        """`results` has the logits, or the chosen token, of each wanted row."""
+        for part in parts:
+            job, wanted = part.job, part.wanted_rows
+            own, results = results[:wanted], results[wanted:]
+            if job.done:  # It ended while this step was queued or running.
+                continue
             try:
+                job.cached = part.end
                 if job.wants_every_row:
-                    job.receive(results[:wanted])
+                    job.receive(own)
                 elif wanted:
-                    _continue(job, results)
+                    _continue(job, part.guesses, own)
             except QcompileError as error:
                 job.error, job.done = error, True
             except BaseException:  # Interrupted halfway, the job could neither go on nor end.
                 job.error, job.done = GenerationError("this generation was interrupted"), True
                 raise
-            if job.cached // PAGE_SIZE > full_pages:
+            if job.cached // PAGE_SIZE > part.start // PAGE_SIZE:
                 self.scheduler.share_full_pages(job)
-            results = results[wanted:]
 
 
-def _continue(job: Job, results: NDArray[Any]) -> None:
-    job.guessed += len(job.guesses)
-    for row, guess in enumerate([*job.guesses, None]):
+def _continue(job: Job, guesses: list[int], results: NDArray[Any]) -> None:
+    job.guessed += len(guesses)
+    for row, guess in enumerate([*guesses, None]):
         if results.ndim == 1:
             job.receive_token(check_chosen(results.item(row)))
         else:
@@ -154,7 +152,3 @@ def _continue(job: Job, results: NDArray[Any]) -> None:
             return
         job.cached += 1
         job.accepted += 1
-
-
-def _wanted_rows(job: Job, count: int) -> int:
-    return count if job.wants_every_row else (job.cached + count == len(job.tokens)) + len(job.guesses)

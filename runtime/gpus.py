@@ -41,11 +41,34 @@ class Gpu:
     def is_software(self) -> bool:
         return self.rank == 2
 
-    def open(self) -> Any:
+    def open(self, *, with_graphs: bool = False) -> Any:
+        """`with_graphs` gives a CUDA device on which each command buffer without a binding table is a CUDA graph."""
         try:
-            return _open(self.target, self.driver_id)
+            device = _open(self.target, self.driver_id, with_graphs and self.target == "cuda")
+            self.bind_thread()
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"cannot open {self.name} ({cause_of(error)}). {_REMEDIES[self.target]}") from error
+        return device
+
+    def bind_thread(self) -> None:
+        """Let this thread allocate memory and record commands. IREE does so only for the one that opens a device."""
+        if self.target == "cuda":
+            _libcuda().cuCtxSetCurrent(_primary_context(self.index))
+
+
+@cache
+def _libcuda() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so")
+
+
+@cache
+def _primary_context(index: int) -> ctypes.c_void_p:
+    """The CUDA context that IREE uses."""
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
+    _libcuda().cuDeviceGet(ctypes.byref(device), index)
+    _libcuda().cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    return context
 
 
 def _driver(target: str) -> Any:
@@ -56,9 +79,19 @@ def _driver(target: str) -> Any:
 
 
 @cache
-def _open(target: str, driver_id: int) -> Any:
+def _open(target: str, driver_id: int, with_graphs: bool) -> Any:
     """It stays open until exit: a buffer view does not keep its device alive, and freeing it later would crash."""
-    return _driver(target).create_device(driver_id)
+    return (_graph_driver() if with_graphs else _driver(target)).create_device(driver_id)
+
+
+@cache
+def _graph_driver() -> Any:
+    """A second CUDA driver. A driver reads this process-wide flag when it is created."""
+    rt.flags.parse_flags("--cuda_use_streams=false")
+    try:
+        return rt._binding.create_hal_driver("cuda")
+    finally:
+        rt.flags.parse_flags("--cuda_use_streams=true")
 
 
 def cause_of(error: Exception) -> str:

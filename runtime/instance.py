@@ -7,16 +7,19 @@ from pathlib import Path
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime import host
+from qcompile.runtime.blocking_gpu_step import BlockingGpuStep
 from qcompile.runtime.cpu_step import CpuStep
 from qcompile.runtime.draft import Draft
 from qcompile.runtime.engine import Engine, StepLimits
-from qcompile.runtime.gpu_step import GpuStep
+from qcompile.runtime.gpu_calls import RECORDS, RUNS_AND_CHOOSES
+from qcompile.runtime.gpu_step import MOST_ROWS, GpuStep
 from qcompile.runtime.gpus import cause_of
 from qcompile.runtime.job_maker import JobMaker
 from qcompile.runtime.manifest import Manifest, read_language_model
 from qcompile.runtime.paging import pages_for
 from qcompile.runtime.placement import Placement, device_failure, place
 from qcompile.runtime.prompts import PromptEncoder
+from qcompile.runtime.queueing import QueueingEngine
 
 DEFAULT_CONTEXT = 4096
 MOST_THREADS = 256  # IREE's limit for one queue.
@@ -51,11 +54,11 @@ def shared_vocabulary(folder: Path, manifest: Manifest, draft: Path, draft_manif
 def _limits(placement: Placement) -> StepLimits:
     """A GPU's large steps need tuned kernels: the reference path's temporaries grow with rows times context."""
     build, gpu = placement.build, placement.gpu
-    if not gpu or gpu.is_software or build.calling_convention == 1:
+    if not gpu or gpu.is_software or build.calling_convention == RUNS_AND_CHOOSES:
         return StepLimits()
     if any(kind.endswith(("matmul", "paged_attention")) for kind in build.generated_ops):
         return StepLimits()
-    return StepLimits(rows=2048, rows_worth_a_step=16)
+    return StepLimits(rows=MOST_ROWS, rows_worth_a_step=16)
 
 
 class Instance:
@@ -76,12 +79,20 @@ class Instance:
         pages = pages_for(cache_tokens or context)
         self.placement = place(folder, manifest, device, pages)
         self.build, self.jobs = self.placement.build, JobMaker(folder, manifest, context)
-        self.step = step = self._load(folder, pages)
-        self.engine = Engine(step, pages, step.choose if isinstance(step, GpuStep) else None, _limits(self.placement))
+        self.step = self._load(folder, pages)
+        self.engine = self._make_engine(pages)
         if draft:
             self.engine.draft = self._load_draft(folder, draft, cache_tokens or context, device)
         for note in self.placement.notes(folder):
             logging.getLogger("qcompile").warning("%s", note)
+
+    def _make_engine(self, pages: int) -> Engine:
+        step, limits = self.step, _limits(self.placement)
+        if isinstance(step, GpuStep):
+            return QueueingEngine(step, pages, limits)
+        if isinstance(step, BlockingGpuStep) and self.build.calling_convention == RUNS_AND_CHOOSES:
+            return Engine(step, pages, step.choose, limits)
+        return Engine(step, pages, limits=limits)
 
     def _load_draft(self, folder: Path, draft: Path, cache_tokens: int, device: str | None) -> Draft:
         manifest = read_language_model(draft)
@@ -91,12 +102,14 @@ class Instance:
             logging.getLogger("qcompile").warning("the draft %s makes no guesses past %d tokens", draft, context)
         return Draft(Instance(draft, self.threads, context, cache_tokens, device).engine, context, vocabulary)
 
-    def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep:
+    def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep | BlockingGpuStep:
         manifest, build, gpu = self.manifest, self.build, self.placement.gpu
         cache = manifest.model.caches, pages, self.jobs.context
         with explained_loading(folder, manifest, self.placement, pages):
+            if gpu and build.calling_convention == RECORDS:
+                return GpuStep(gpu, folder, build, manifest.model, pages, self.jobs.context)
             if gpu:
-                return GpuStep(gpu.open(), folder, build, *cache)
+                return BlockingGpuStep(gpu, folder, build, *cache)
             return CpuStep(self.threads, folder / build.vmfb, folder / build.weights, *cache)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from qcompile.runtime.constraints import Constraint
 from qcompile.runtime.detokenizer import Detokenizer, StopFilter
 from qcompile.runtime.lookup import Lookup
 from qcompile.runtime.prompts import EncodedPrompt
-from qcompile.runtime.sampling import Logits, Sampler, check_finite, log_probabilities
+from qcompile.runtime.sampling import Choice, Logits, Sampler, check_finite, log_probabilities
 from qcompile.runtime.scheduler import Job
 from qcompile.runtime.settings import Settings
 
@@ -68,9 +68,9 @@ class Generation(Job):
         self._limit = min(context, self._prompt_length + settings.max_new_tokens)
         super().__init__(list(prompt.tokens), self._limit - 1, shareable=context)  # The last is never fed back.
         self.done = settings.max_new_tokens == 0
-        self.is_greedy = (
-            not (settings.temperature or settings.changes_logits or constraint) and settings.logprobs is None
-        )
+        self.needs_logits = settings.changes_logits or settings.logprobs is not None
+        self.is_constrained = constraint is not None
+        self.is_greedy = not (settings.temperature or self.needs_logits or self.is_constrained)
         self.lookup = Lookup(prompt.tokens) if settings.speculate else None
         self.constraint, self._top_count = constraint, settings.logprobs
         self.logprobs: list[Logprob] = []
@@ -88,13 +88,17 @@ class Generation(Job):
         (row,) = logits
         scores = None if self._top_count is None else log_probabilities(row)
         token = self._sampler.pick(row, self.constraint.forbidden(len(row)) if self.constraint else None)
-        if self.constraint:
-            self.constraint.add(token)
         if scores is not None:
             self.logprobs.append(Logprob(token, scores.item(token), _likeliest(scores, self._top_count or 0)))
         self.receive_token(token)
 
+    def choices(self, position: int, guesses: Sequence[int]) -> list[Choice]:
+        masks = self.constraint.masks(guesses) if self.constraint else [None] * (1 + len(guesses))
+        return [self._sampler.choice(index, mask) for index, mask in enumerate(masks, position - self._prompt_length)]
+
     def receive_token(self, token: int) -> None:
+        if self.constraint:
+            self.constraint.add(token)
         self.tokens.append(token)
         is_eos = token in self._eos_ids
         is_complete = is_eos or (self.constraint is not None and self.constraint.is_complete)

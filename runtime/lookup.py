@@ -18,18 +18,22 @@ class Lookup:
         """A character for each token, since strings are searched in C."""
         self._chances = dict(_FIRST_CHANCES)
         self._length, self._source = self._match()
+        self.guess_chances: list[float] = []
+        """For each of the last guesses, the chance that it and those before it are right."""
 
     def guess(self, tokens: Sequence[int], most: int, least_chance: float) -> list[int]:
         """The guesses are all right with at least the given chance."""
         for token in tokens[len(self._text) :]:
             self._learn(chr(token))
         guesses: list[int] = []
+        self.guess_chances = []
         chance, repeated = 1.0, tokens[self._source : self._source + most]
         for at in range(most if self._length else 0):
             chance *= next(each for length, each in self._chances.items() if length <= self._length + at)
             if chance < least_chance:
                 break
             guesses.append(repeated[at % len(repeated)])
+            self.guess_chances.append(chance)
         return guesses
 
     def _learn(self, token: str) -> None:

@@ -36,6 +36,7 @@ class _Loaded:
     def __init__(self, path: Path, manifest: Manifest, threads: int, device: str | None) -> None:
         placement = place(path, manifest, device)
         self.device, self._lock, build = placement.device, threading.Lock(), placement.build
+        self._gpu = placement.gpu
         with explained_loading(path, manifest, placement, 0):
             self._memory = GpuMemory(placement.gpu.open()) if placement.gpu else CpuMemory(threads)
             self._program = Program(self._memory.device, (path / build.vmfb).read_bytes(), path / build.weights)
@@ -44,6 +45,8 @@ class _Loaded:
 
     def __call__(self, arrays: list[NDArray[Any]], dtypes: list[str]) -> list[NDArray[Any]]:
         with self._lock:
+            if self._gpu:
+                self._gpu.bind_thread()
             try:
                 views = self._program(ENTRY_POINT, list(map(self._memory.view_of, arrays)), *range(len(dtypes)))
             except (RuntimeError, ValueError) as error:

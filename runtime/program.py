@@ -33,8 +33,16 @@ class Program:
 
     def __call__(self, name: str, views: Sequence[Any], *results: int) -> list[Any]:
         """The results at the given places, as buffer views."""
-        inputs, outputs = rt.VmVariantList(len(views)), rt.VmVariantList(len(views))
-        for view in views:
-            inputs.push_ref(view)
-        self._context.invoke(self.functions[name], inputs, outputs)
+        outputs = self.invoke(name, views)
         return [outputs.get_as_object(at % len(outputs), rt.HalBufferView) for at in results]
+
+    def invoke(self, name: str, arguments: Sequence[Any]) -> rt.VmVariantList:
+        """Call a function with integers and IREE's objects."""
+        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(arguments))
+        for argument in arguments:
+            if isinstance(argument, int):
+                inputs.push_int(argument)
+            else:
+                inputs.push_ref(argument)
+        self._context.invoke(self.functions[name], inputs, outputs)
+        return outputs

@@ -3,17 +3,32 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompile.errors import GenerationError
+from qcompile.runtime.gpu_calls import LEAST_WEIGHT
 from qcompile.runtime.settings import Settings
 
 Logits = NDArray[np.float32]
 
 # Nearly always, the few weights above the first or second of these decide the filters. The largest weight is 1.
-_FLOORS = (3e-4, 3e-6, 1e-30)
+_FLOORS = (3e-4, 3e-6, LEAST_WEIGHT)
+_LEAST_TEMPERATURE = 1e-6
+
+
+class Choice(NamedTuple):
+    """How a device is to pick one row's token. It starts as `ROW_SETTINGS` does."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    log_min_p: float = 0.0
+    uniform: float = 0.0
+    mask: bytes | None = None
+    """A bit for each token, set if it is allowed."""
 
 
 def check_finite(logits: Logits) -> int:
@@ -47,6 +62,23 @@ class Sampler:
         self._random = np.random.default_rng(settings.seed)
         self._changes_logits = settings.changes_logits
         self._seen, self._written = set(prompt), Counter[int]()
+        self._uniforms: list[float] = []
+
+    def choice(self, index: int, mask: bytes | None) -> Choice:
+        """Describe the pick of the answer's nth token. It gets the nth random number, however often it is tried."""
+        settings = self._settings
+        if not settings.temperature:
+            return Choice(mask=mask)
+        while len(self._uniforms) <= index:
+            self._uniforms.append(self._random.random())
+        return Choice(
+            temperature=max(settings.temperature, _LEAST_TEMPERATURE),
+            top_k=settings.top_k if settings.top_k < 2**31 else 0,
+            top_p=max(settings.top_p, LEAST_WEIGHT),
+            log_min_p=math.log(max(settings.min_p, LEAST_WEIGHT)),
+            uniform=self._uniforms[index],
+            mask=mask,
+        )
 
     def pick(self, logits: Logits, forbidden: NDArray[np.bool_] | None = None) -> int:
         if self._changes_logits:
@@ -76,7 +108,7 @@ class Sampler:
         """The tokens that pass the filters, and the running sum of weights in proportion to their probabilities."""
         settings = self._settings
         logits -= largest
-        logits *= 1 / max(settings.temperature, 1e-6)
+        logits *= 1 / max(settings.temperature, _LEAST_TEMPERATURE)
         weights = np.exp(logits, out=logits)
         top_k = settings.top_k if settings.top_k < len(weights) else 0
         if not top_k and settings.top_p == 1:

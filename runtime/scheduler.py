@@ -3,13 +3,13 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from qcompile.errors import QcompileError
 from qcompile.runtime.lookup import Lookup
 from qcompile.runtime.page_pool import PagePool
 from qcompile.runtime.paging import PAGE_SIZE, pages_for
-from qcompile.runtime.sampling import Logits
+from qcompile.runtime.sampling import Choice, Logits
 
 MOST_SCORED_ROWS = 256
 """In one step, of the jobs that want every row's logits. Each such row takes up to a megabyte."""
@@ -19,8 +19,12 @@ class Job:
     """A sequence of tokens that the engine feeds to the model. `receive` may append more."""
 
     wants_every_row = False
+    needs_logits = True
+    """If not, a GPU may pick its tokens by its `choices`, and call `receive_token`."""
+    is_constrained = False
+    """Its `choices` depend on all the tokens before."""
     is_greedy = False
-    """Whether it would only pick the largest logit. A GPU then does that, and calls `receive_token`."""
+    """It would only pick the largest logit."""
     lookup: Lookup | None = None
     """Only a job that has one is given guesses."""
 
@@ -34,7 +38,7 @@ class Job:
         self.horizon = sys.maxsize
         """It waits, and keeps its pages, once this many tokens are cached."""
         self.guesses: list[int] = []
-        """Tokens that may follow its own. The next step tries them."""
+        """Tokens that may follow its own. The next step tries those that it has room for."""
         self.guessed = self.accepted = 0
         self.pages: list[int] = []
         self.created_at, self.admitted_at = time.perf_counter(), 0.0
@@ -50,6 +54,10 @@ class Job:
 
         It may overwrite them.
         """
+        raise NotImplementedError
+
+    def choices(self, position: int, guesses: Sequence[int]) -> list[Choice]:
+        """How to pick the token at `position`, and the one after each guess. It may leave out the last guesses."""
         raise NotImplementedError
 
     def receive_token(self, token: int) -> None:
@@ -83,11 +91,11 @@ class Scheduler:
                 rows -= count
         return plan
 
-    def make_room_for_guesses(self, job: Job) -> None:
-        """No other job gives way for them."""
-        missing = pages_for(len(job.tokens) + len(job.guesses)) - len(job.pages)
-        job.pages += self._pool.take(min(missing, self._pool.available))
-        del job.guesses[len(job.pages) * PAGE_SIZE - len(job.tokens) :]
+    def make_room(self, job: Job, length: int) -> int:
+        """Give a job pages for `length` tokens, as far as any are free. Returns how many tokens it has room for."""
+        if (missing := pages_for(length) - len(job.pages)) > 0:
+            job.pages += self._pool.take(min(missing, self._pool.available))
+        return len(job.pages) * PAGE_SIZE
 
     def share_full_pages(self, job: Job) -> None:
         self._pool.remember(job.pages, job.tokens[: min(job.cached, job.shareable) // PAGE_SIZE * PAGE_SIZE])

@@ -10,7 +10,6 @@ from numpy_kernels import activate, as_stored, attention, random_weight, rms_nor
 from qcompile.compiler.backend import compile_vmfb
 from qcompile.compiler.fused import Heads, Output, Projection
 from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, store_kernel
-from qcompile.compiler.gpu.choice import choose_kernel
 from qcompile.compiler.gpu.matmul import matmul_kernel, matvec_kernel, uses_tensor_cores
 from qcompile.compiler.gpu.rows import embedding_kernel, rms_norm_kernel
 from qcompile.compiler.layout import PackedMatrix
@@ -88,15 +87,6 @@ def mlp_case(activation, width, height, script, platform, random):
     return kernels
 
 
-def choice_case(vocabulary, script, platform, random):
-    logits = normal(random, 8, vocabulary)
-    logits[0, [vocabulary - 1, 600, 90]], logits[1], logits[2, -1] = 9, -1e30, 9
-    expected = logits.argmax(-1)
-    logits[3, 0], logits[4, -1], logits[5, 77], expected[3:6] = np.nan, np.inf, -np.inf, -1
-    script.expect(script.call("choose", logits), expected, 0)
-    return [choose_kernel("choose", platform, ROWS, vocabulary)]
-
-
 def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
     """Sequences on scattered pages: all rows at once, and then each one's last row again, in two splits."""
     scale, format, count = 2 * heads.size**-0.5, heads.stored.format, sum(lengths)
@@ -161,7 +151,6 @@ CASES = {
     "mlp for one row": partial(mlp_case, "silu", 200, 1),
     "mlp for few rows": partial(mlp_case, "gelu", 202, 4),
     "mlp for many rows": partial(mlp_case, "silu", 200, 0),
-    **{f"choice among {each}": partial(choice_case, each) for each in (1000, 32001)},
     **{f"attention {each.size} wide in {each.stored.format}": partial(attention_case, each) for each in _HEADS},
 }
 

@@ -7,7 +7,7 @@ from gpu_runner import run_script
 from kernel_harness import validate_spirv
 from qcompile.compiler.gpu.targets import ANY_GPU, GpuTarget
 
-ON_CUDA = ("x 4096", "mlp", "among 1000", "64 wide in fp16")
+ON_CUDA = ("x 4096", "mlp", "64 wide in fp16")
 """Every kernel. The other formats and shapes are the same source as on Vulkan."""
 RARE = ("groups of 24", "groups of 128", "fp32 100", "bf16 100", "160 wide")
 

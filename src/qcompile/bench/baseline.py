@@ -73,5 +73,8 @@ class Baseline:
             if fed and job.cached == len(job.tokens):
                 job.receive(logits)
 
+    def decode(self, jobs: Sequence[Generation]) -> None:
+        self.feed(jobs)
+
     def bytes_read(self, lengths: Sequence[int]) -> int:
         return 0

@@ -21,6 +21,8 @@ from qcompile.runtime.jobs import Generation
 from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
 from qcompile.runtime.placement import parse_device
 
+_METER_INTERVAL_S = 10
+
 
 class Subject(Protocol):
     """Something that runs a model."""
@@ -36,6 +38,9 @@ class Subject(Protocol):
 
     def feed(self, jobs: Sequence[Generation]) -> None:
         """Bring each job to its horizon. One that has no token left there receives its logits."""
+
+    def decode(self, jobs: Sequence[Generation]) -> None:
+        """Give each unfinished job at least one more token."""
 
     def bytes_read(self, lengths: Sequence[int]) -> int:
         """By one decode step of sequences this long, or 0 if that is not known."""
@@ -68,14 +73,43 @@ class _Artifact:
     def feed(self, jobs: Sequence[Generation]) -> None:
         while any(not job.done and job.unfed for job in jobs):
             self._instance.engine.step()
-        for job in jobs:
-            if job.error:
-                raise job.error
+        _raise_errors(jobs)
+
+    def decode(self, jobs: Sequence[Generation]) -> None:
+        lengths = [len(job.tokens) for job in jobs]
+        while any(not job.done and len(job.tokens) == length for job, length in zip(jobs, lengths, strict=True)):
+            self._instance.engine.step()
+        _raise_errors(jobs)
 
     def bytes_read(self, lengths: Sequence[int]) -> int:
         return self._weight_bytes + sum(
             size * min(each, window or each) for size, window in self._caches for each in lengths
         )
+
+
+def _raise_errors(jobs: Sequence[Generation]) -> None:
+    for job in jobs:
+        if job.error:
+            raise job.error
+
+
+def _time_decoding(subject: Subject, jobs: Sequence[Generation], meter: EnergyMeter, run: Run) -> None:
+    """The clock never stops between steps, since a GPU is by then running the next."""
+    lengths_by_step = []
+    last_step = last_reading = time.perf_counter()
+    while lengths := [len(job.tokens) for job in jobs if not job.done]:
+        for job in jobs:
+            job.horizon = len(job.tokens) + 1  # Room for one step to be queued ahead, as in `generate`.
+        subject.decode(jobs)
+        now = time.perf_counter()
+        run.step_s.append(now - last_step)
+        lengths_by_step.append(lengths)
+        last_step = now
+        if now - last_reading > _METER_INTERVAL_S:
+            run.joules += meter.joules_since_last_reading()
+            last_reading = now
+    run.joules += meter.joules_since_last_reading()
+    run.decode_bytes = sum(map(subject.bytes_read, lengths_by_step))
 
 
 def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter: EnergyMeter) -> Run:
@@ -96,10 +130,7 @@ def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter:
     start = time.perf_counter()
     run.prefill_s = feed()
     run.joules = meter.joules_since_last_reading()
-    while lengths := [len(job.tokens) for job in jobs if not job.done]:
-        run.step_s.append(feed())
-        run.decode_bytes += subject.bytes_read(lengths)
-        run.joules += meter.joules_since_last_reading()
+    _time_decoding(subject, jobs, meter, run)
     run.decode_s, run.decoded_tokens = sum(run.step_s), sum(len(job.result().tokens) - 1 for job in jobs)
     run.first_token_s = [job.first_token_at - start for job in jobs]
     run.request_s = [job.last_token_at - start for job in jobs]
