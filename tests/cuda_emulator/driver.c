@@ -218,7 +218,7 @@ int cuDeviceTotalMem_v2(size_t *size) { return *size = MEMORY, SUCCESS; }
 int cuDriverGetVersion(int *version) { return *version = 12000, SUCCESS; }
 // Any other attribute is a limit, or a feature that is present.
 int cuDeviceGetAttribute(int *value, int attribute) {
-  *value = attribute == COMPUTE_CAPABILITY_MAJOR ? 8 : attribute == COMPUTE_CAPABILITY_MINOR ? 0 : 48 << 10;
+  *value = attribute == COMPUTE_CAPABILITY_MAJOR ? 8 : attribute == COMPUTE_CAPABILITY_MINOR ? 0 : 99 << 10;
   return SUCCESS;
 }
 int cuGetErrorName(int error, const char **name) {

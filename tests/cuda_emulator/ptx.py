@@ -14,6 +14,7 @@ _EXPRESSIONS = {
     **{"mad": "{0} * {1} + {2}", "fma": "fmaf({0}, {1}, {2})", "abs": "fabs({0})", "cvta": "{0}"},
     **{"min": "{0} < {1} || {1} != {1} ? {0} : {1}", "max": "{0} > {1} || {1} != {1} ? {0} : {1}"},
     **{"rsqrt": "1 / sqrtf({0})", "rcp": "1 / {0}", "sqrt": "sqrtf({0})", "ex2": "exp2f({0})"},
+    **{"lg2": "log2f({0})"},
 }
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ROUNDINGS = {"rmi": "floorf", "rpi": "ceilf", "rzi": "truncf", "rni": "rintf"}
@@ -51,7 +52,7 @@ class Kernel:
         elif operand.startswith("%"):
             raw = "own->laneid" if operand == "%laneid" else self.register(operand)
         else:
-            raw = re.sub("^0[fd]", "0x", operand).replace("__dynamic_shared_memory__", "0") + "ull"
+            raw = re.sub("^0[fd]", "0x", operand.removesuffix("U")).replace("__dynamic_shared_memory__", "0") + "ull"
         if type == "pred":
             return f"({raw} & 1)"
         return f"BITS(u{bits(type)}, {type}, {raw})" if type[0] == "f" else f"(({c_type(type)})({raw}))"
@@ -64,11 +65,9 @@ class Kernel:
         self.pauses += 1
         return f"own->resume = {self.pauses}; own->at_barrier = {is_barrier:d}; return; resume{self.pauses}:;"
 
-    def exchange(self, words):
-        offers = "".join(
-            f"own->offered[own->exchanges % 2][{at}] = {self.read(each, 'b32')};" for at, each in enumerate(words)
-        )
-        return f"own->exchanges++; {offers} {self.pause(False)}"
+    def exchange(self, word):
+        """Offer a word to the warp, and wait until all its lanes have."""
+        return f"offer(own, {self.pauses + 1})->word = {self.read(word, 'b32')}; {self.pause(False)}"
 
     def statement(self, text):
         if text.startswith((".reg", ".pragma")):
@@ -85,6 +84,8 @@ class Kernel:
 
     def arithmetic(self, name, words, result, *operands):
         type = words[-1]
+        if type == "f16x2":
+            return self.on_pairs(name, result, operands)
         values = [self.read(each, type) for each in operands]
         if "wide" in words or "hi" in words:
             wide = f"{type[0]}{2 * bits(type)}"
@@ -97,6 +98,19 @@ class Kernel:
             result, type, f"isunordered({', '.join(values)}) ? NAN : ({found})" if "NaN" in words else found
         )
 
+    def on_pairs(self, name, result, operands):
+        halves = []
+        for half in range(2):
+            found = _EXPRESSIONS[name].format(*(f"half_of({self.read(each, 'b32')}, {half}, 0)" for each in operands))
+            halves.append(f"(u32)BITS(f16, u16, {found}) << {16 * half}")
+        return self.write(result, "b32", " | ".join(halves))
+
+    def _lop3(self, words, result, first, second, third, table):
+        values = [self.read(each, "b32") for each in (first, second, third)]
+        rows = (row for row in range(8) if int(table, 0) >> row & 1)
+        terms = (" & ".join("~" * (not row >> 2 - at & 1) + each for at, each in enumerate(values)) for row in rows)
+        return self.write(result, "b32", " | ".join(f"({term})" for term in terms))
+
     def _ret(self, words):
         return "own->resume = EXITED; return;"
 
@@ -104,7 +118,24 @@ class Kernel:
         return f"goto {label};"
 
     def _bar(self, words, number):
-        return self.pause(True)
+        return f"own->warp_syncs++; {self.exchange('0')}" if words[0] == "warp" else self.pause(True)
+
+    def _membar(self, words):
+        return ""
+
+    def _atom(self, words, result, address, last):
+        assert words == ["global", "inc", "u32"]
+        update = f"u32 old = *items; *items = old >= {self.read(last, 'u32')} ? 0 : old + 1;"
+        return self.pointer(words, address, 1, is_write=True) + update + self.write(result, "u32", "old")
+
+    def _cp(self, words, *operands):
+        if words[1] == "commit_group":
+            return "own->copy_groups++;"
+        if words[1] == "wait_group":
+            return f"wait_for_copies(own, {operands[0]});"
+        target, source, size, present = operands
+        assert size == "16"
+        return f"start_copy(own, {self.address(target)}, {self.address(source)}, {self.read(present, 'u32')});"
 
     def _mov(self, words, result, source):
         type, parts = words[-1], result if isinstance(result, list) else source
@@ -160,16 +191,22 @@ class Kernel:
         target, values = words[-2], [self.read(each, words[-1].replace("bf", "b")) for each in operands]
         if words[-1] == "bf16":
             values = [f"BITS(u32, f32, (u32){values[0]} << 16)"]
+        if target == "bf16x2":
+            return self.write(result, "b32", "to_bf16({}) << 16 | to_bf16({})".format(*values))
         if target == "f16x2":
             return self.write(result, "b32", "(u32)BITS(f16, u16, {}) << 16 | BITS(f16, u16, {})".format(*values))
         return self.write(result, target, f"{_ROUNDINGS.get(words[0], '')}({values[0]})")
 
-    def pointer(self, words, address, count):
-        type, (base, _, offset) = c_type(words[-1]), address.strip("[]").partition("+")
+    def address(self, operand):
+        base, _, offset = operand.strip("[]").partition("+")
+        return f"{self.read(base, 'u64')} + {offset or 0}"
+
+    def pointer(self, words, address, count, is_write=False):
+        type = c_type(words[-1])
         if words[0] == "param":
-            return f"{type} *items = arguments[{base.rpartition('_')[2]}];"
-        place = f"{self.read(base, 'u64')} + {offset or 0}"
-        return f"{type} *items = ({type} *)in_{words[0]}({place}, {count} * sizeof({type}));"
+            return f"{type} *items = arguments[{address.strip('[]').rpartition('_')[2]}];"
+        checked = f"in_{words[0]}(own, {self.address(address)}, {count} * sizeof({type}), {is_write:d})"
+        return f"{type} *items = ({type} *){checked};"
 
     def _ld(self, words, results, address):
         results = [results] if isinstance(results, str) else results
@@ -179,18 +216,28 @@ class Kernel:
     def _st(self, words, address, values):
         values = [values] if isinstance(values, str) else values
         stores = (f"items[{at}] = {self.read(each, words[-1])};" for at, each in enumerate(values))
-        return self.pointer(words, address, len(values)) + "".join(stores)
+        return self.pointer(words, address, len(values), is_write=True) + "".join(stores)
 
-    def _shfl(self, words, result, value, mask, clamp, members):
-        assert (words[1], clamp) == ("bfly", "31")
-        found = f"offer_of(own, own->laneid ^ {self.read(mask, 'u32')}, 0)"
-        return self.exchange([value]) + self.write(result, "b32", found)
+    def _shfl(self, words, result, value, lane, clamp, members):
+        assert (clamp, members) == ("31", "-1")
+        lane = {"bfly": "own->laneid ^ {}", "idx": "{}"}[words[1]].format(self.read(lane, "u32"))
+        return self.exchange(value) + self.write(result, "b32", f"offer_of(own, {lane})->word")
+
+    def _redux(self, words, result, value, members):
+        assert (words[2], members) == ("s32", "-1")
+        return self.exchange(value) + self.write(result, "s32", f"extreme(own, {['min', 'max'].index(words[1])})")
+
+    def _movmatrix(self, words, result, pairs):
+        assert ".".join(words) == "sync.aligned.m8n8.trans.b16"
+        return self.exchange(pairs) + self.write(result, "b32", "transposed(own)")
 
     def _mma(self, words, results, left, right, sums):
-        assert ".".join(words) == "sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-        found = ", ".join(f"mma(own, {at}, {self.read(each, 'f32')})" for at, each in enumerate(sums))
-        writes = "".join(self.write(each, "f32", f"found[{at}]") for at, each in enumerate(results))
-        return f"{self.exchange(left + right)} f32 found[] = {{{found}}}; {writes}"
+        assert re.fullmatch(r"sync.aligned.m16n8k16.row.col.f32.(b?f16).\1.f32", ".".join(words))
+        operands = ", ".join(self.read(each, "b32") for each in left + right)
+        offer = f"offer_operands(offer(own, {self.pauses + 1}), {words[-2] == 'bf16':d}, (u32[]){{{operands}}});"
+        found = f"f32 sums[] = {{{', '.join(self.read(each, 'f32') for each in sums)}}}; mma(own, sums);"
+        writes = "".join(self.write(each, "f32", f"sums[{at}]") for at, each in enumerate(results))
+        return offer + self.pause(False) + found + writes
 
 
 def translate(ptx):
