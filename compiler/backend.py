@@ -19,6 +19,7 @@ from qcompile.compiler.cpu.targets import CPU_LEVELS
 from qcompile.compiler.gpu.entry_points import add_entry_points
 from qcompile.compiler.gpu.recording import RECORDS_COMMANDS, compile_to_record, records_commands
 from qcompile.compiler.gpu.targets import GpuTarget, vulkan_features
+from qcompile.compiler.gpu.tensor_cores.schedule import missed_tensor_cores
 from qcompile.compiler.gpu.variants import most_rows, use_gpu_kernels, use_tiled_kernels
 from qcompile.compiler.mlir.call_graph import CallGraph
 from qcompile.compiler.mlir.calls import EDITED, functions, updated_results
@@ -160,6 +161,7 @@ def _for_cpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGra
 
 def _for_gpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGraph], list[str]]:
     platform = GpuTarget(options.target, options.architecture).platform
+    notes = missed_tensor_cores(graph) if platform.has_tensor_cores and options.kernels == "tuned" else []
     graphs, has_caches = {ENTRY_POINT: graph}, any(each is not None for each in updated_results(graph.function))
     if has_caches:
         graphs = use_gpu_kernels(graph, platform) if options.kernels == "tuned" else graphs
@@ -168,5 +170,5 @@ def _for_gpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGra
         use_tiled_kernels(graph, platform)
     if options.kernels == "tuned" and (missed := graphs[ENTRY_POINT].generated_ops()["paged_attention"]):
         need = "the tuned kernels need a head whose cached keys fill whole 32-bit words"
-        return graphs, [f"on {options.target}, {missed} attention layers use the much slower reference path: {need}"]
-    return graphs, []
+        notes.append(f"on {options.target}, {missed} attention layers use the much slower reference path: {need}")
+    return graphs, notes

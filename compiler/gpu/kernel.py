@@ -57,6 +57,11 @@ class Kernel(Dispatch):
     def output_rows(self, *shape: int, item: Type = F32) -> Array:
         return self._bind(self.add_result(shape, item * 0), [self.rows, *shape], item * 0, item)
 
+    def output(self, sizes: Sequence[Index], element: Type = F32) -> Array:
+        """A result that is not rows. Sizes that vary are the launcher's values."""
+        own_sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in sizes]
+        return self._bind(self.add_sized_result(sizes, element), own_sizes, element, element)
+
     def _bind(self, binding: str, sizes: Sequence[Index], element: Type, item: Type) -> Array:
         bits = math.prod(size for size in sizes if isinstance(size, int)) * element.bits
         length = self.code.index(bits // (item.bits * (item.lanes or 1)))
@@ -69,7 +74,8 @@ class Kernel(Dispatch):
         return Array(self.code, self.subspan(binding, type, [length], start), type, item, sizes)
 
     def shared(self, length: int, item: Type = F32) -> Array:
-        type = f"memref<{length}x{item}, #gpu.address_space<workgroup>>"
+        padding = -length % max(1, 128 // (item.bits * (item.lanes or 1)))  # LLVM widens loads to 16 bytes.
+        type = f"memref<{length + padding}x{item}, #gpu.address_space<workgroup>>"
         return Array(self.code, self.code.define(f"memref.alloc() : {type}"), type, item, [length])
 
     def barrier(self) -> None:

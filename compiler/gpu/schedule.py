@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from qcompile.compiler.fused import find_attention, find_chains, matmul_label
 from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, fills_words, store_kernel
+from qcompile.compiler.gpu.experts import expert_tiles_kernel, sort_slots_kernel
 from qcompile.compiler.gpu.matmul import matmul_kernel, matvec_kernel, uses_tensor_cores
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.rows import embedding_kernel, rms_norm_kernel
-from qcompile.compiler.mlir.call_graph import LOOKUP, Call, CallGraph
+from qcompile.compiler.mlir.call_graph import LOOKUP, Call, CallGraph, IrValue
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Scheduler:
     def __init__(self, graph: CallGraph, platform: Platform, variant: Variant) -> None:
         self.graph, self.platform, self.variant = graph, platform, variant
         self.scheduled: set[Call] = set()
+        self._experts = max((call.op.matrix.experts for call in graph.calls() if call.op.kind == "matmul"), default=0)
+        self._tile_tables: dict[tuple[IrValue, int], IrValue] = {}
 
     def run(self) -> None:
         handlers = {
@@ -34,6 +37,7 @@ class Scheduler:
             "rms_norm": self._norm,
             "matmul": self._matmuls,
             "paged_attention": self._attention,
+            "sort_slots": self._sort_slots,
         }
         for call in self.graph.calls():
             self.graph.location = call.operation.location
@@ -44,6 +48,22 @@ class Scheduler:
     def _embedding(self, call: Call) -> None:
         arguments = (self.platform, call.op.operands[0].shape, call.op.matrix)
         call.result.replace_all_uses_with(*self.graph.launch(LOOKUP, embedding_kernel, arguments, call.operands))
+
+    def _sort_slots(self, call: Call) -> None:
+        choices = call.op.operands[0]
+        if self._experts and choices.shape[0] is None:
+            arguments = (self.platform, choices.size(1), self._experts)
+            (lists,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.operands)
+            call.result.replace_all_uses_with(lists)
+
+    def _expert_tiles(self, matmul: Call, height: int) -> IrValue:
+        """The table of tiles for a matmul with experts. A layer's matmuls share one."""
+        row_experts = matmul.operands[2]
+        if (row_experts, height) not in self._tile_tables:
+            arguments = (self.platform, matmul.op.operands[2].shape, matmul.op.matrix.experts, height)
+            (table,) = self.graph.launch("expert_tiles", expert_tiles_kernel, arguments, [row_experts])
+            self._tile_tables[row_experts, height] = table
+        return self._tile_tables[row_experts, height]
 
     def _norm(self, call: Call) -> None:
         if self.variant.height and all(user and user.op.kind == "matmul" for user in self.graph.users(call.result)):

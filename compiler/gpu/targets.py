@@ -61,7 +61,9 @@ class GpuTarget:
         if _is_nvidia(known):
             known = f"sm_{max(each for each in _KNOWN_TO_IREE if each <= compute_capability(known))}"
         if self.name == "cuda":
-            return [*flags, f"--iree-cuda-target={known}"]
+            flags.append(f"--iree-cuda-target={known}")
+            # The tensor-core kernels use movmatrix, which came with PTX 7.8 (CUDA 11.8).
+            return [*flags, "--iree-cuda-target-features=+ptx78"] if self.platform.has_tensor_cores else flags
         # Plain addresses: a descriptor would limit the size of a buffer, and hold a kernel to its view of one.
         flags += ["--iree-vulkan-dispatch-abi=bda", f"--iree-vulkan-target-features={_SPIRV_FEATURES}"]
         # A kernel's sizes and offsets must fit in the 128 bytes of push constants that every device has.

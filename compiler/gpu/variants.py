@@ -2,22 +2,44 @@
 
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.schedule import Scheduler, Variant
+from qcompile.compiler.gpu.tensor_cores.schedule import TensorCoreScheduler
+from qcompile.compiler.gpu.tensor_cores.tiling import MMA_ROWS, PREFILL_HEIGHT
 from qcompile.compiler.mlir.call_graph import CallGraph
 from qcompile.runtime.manifest import ANY_ROWS, DECODE_ENTRY_POINT, ENTRY_POINT, FORWARD, PREFILL_ENTRY_POINT
 
-_VARIANTS = {DECODE_ENTRY_POINT: Variant(1, 8), ENTRY_POINT: Variant(4, 8), PREFILL_ENTRY_POINT: Variant(0, 1)}
+_FEW_ROWS_ENTRY_POINT = "few"
+_TENSOR_CORE_HEIGHTS = {
+    DECODE_ENTRY_POINT: 1,
+    _FEW_ROWS_ENTRY_POINT: MMA_ROWS,
+    ENTRY_POINT: 32,
+    PREFILL_ENTRY_POINT: PREFILL_HEIGHT,
+}
+
+
+def portable_variants(platform: Platform) -> dict[str, Variant]:
+    return {DECODE_ENTRY_POINT: Variant(1, 8), ENTRY_POINT: Variant(4, 8), PREFILL_ENTRY_POINT: Variant(0, 1)}
 
 
 def most_rows(platform: Platform) -> dict[str, int]:
     """For each entry point, the most rows that it is meant for."""
+    if platform.has_tensor_cores:
+        return {DECODE_ENTRY_POINT: 1, _FEW_ROWS_ENTRY_POINT: MMA_ROWS, ENTRY_POINT: 64, PREFILL_ENTRY_POINT: ANY_ROWS}
     return {DECODE_ENTRY_POINT: 1, ENTRY_POINT: 16, PREFILL_ENTRY_POINT: ANY_ROWS}
+
+
+def _scheduler(graph: CallGraph, platform: Platform, entry_point: str) -> Scheduler:
+    variants = portable_variants(platform)
+    portable = variants.get(entry_point, variants[ENTRY_POINT])
+    if platform.has_tensor_cores:
+        return TensorCoreScheduler(graph, platform, portable, _TENSOR_CORE_HEIGHTS[entry_point])
+    return Scheduler(graph, platform, portable)
 
 
 def use_gpu_kernels(graph: CallGraph, platform: Platform) -> dict[str, CallGraph]:
     """The calls behind each entry point."""
-    graphs = {name: graph.copy(f"{FORWARD}_{name}") for name in _VARIANTS}
+    graphs = {name: graph.copy(f"{FORWARD}_{name}") for name in most_rows(platform)}
     for name, own in graphs.items():
-        Scheduler(own, platform, _VARIANTS[name]).run()
+        _scheduler(own, platform, name).run()
     # IREE's own code relies on the cache's true size.
     if any(kind.endswith("paged_attention") for kind in graphs[ENTRY_POINT].generated_ops()):
         del graphs[DECODE_ENTRY_POINT]
@@ -26,4 +48,4 @@ def use_gpu_kernels(graph: CallGraph, platform: Platform) -> dict[str, CallGraph
 
 def use_tiled_kernels(graph: CallGraph, platform: Platform) -> None:
     """For a module that is no language model. It has one entry point, for many rows."""
-    Scheduler(graph, platform, _VARIANTS[PREFILL_ENTRY_POINT]).run()
+    _scheduler(graph, platform, PREFILL_ENTRY_POINT).run()

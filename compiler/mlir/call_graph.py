@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cmp_to_key
-from typing import Any
+from typing import Any, TypeAlias
 
 from iree.compiler import ir
 
 from qcompile.compiler.mlir.calls import OP_ATTRIBUTE, Operation, append_text, functions, parameter_names
 from qcompile.runtime.manifest import FORWARD
+
+IrValue: TypeAlias = Any
+"""A value of MLIR's Python bindings, which have no types."""
 
 LOOKUP = "lookup"
 """How an embedding reads its matrix. A tuned kernel for that has a name that starts so."""

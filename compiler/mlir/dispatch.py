@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from qcompile.compiler.mlir.builder import INDEX, Code, Index, Type, Value
 from qcompile.compiler.mlir.tensors import Shape, Tensor, TensorType, function_text
 
-_PURE = ("arith.", "vector.broadcast", "vector.bitcast", "vector.shuffle", "vector.extract")
+_PURE = ("arith.", "vector.broadcast", "vector.bitcast", "vector.shuffle", "vector.extract", "llvm.bitcast")
 
 
 class _KernelCode(Code):
@@ -48,8 +48,11 @@ class Dispatch:
         self.host = Code()
         """The launcher's body."""
         self.rows = Value(self.code, "%rows", INDEX)
+        self.attributes: list[str] = []
+        """Of the kernel's function."""
         self._operands: list[Tensor] = []
         self._results: list[TensorType | Tensor] = []
+        self._result_sizes: dict[int, Sequence[Index]] = {}
         self._sizes: list[tuple[Value, Value]] = []
 
     def add_operand(self, type: TensorType, *, updated: bool = False) -> Tensor:
@@ -62,6 +65,12 @@ class Dispatch:
     def add_result(self, shape: Sequence[int], element: Type) -> str:
         """Rows of that shape. Returns their binding."""
         self._results.append(TensorType((*self.leading, *shape), element))
+        return f"%out{len(self._results) - 1}"
+
+    def add_sized_result(self, sizes: Sequence[Index], element: Type) -> str:
+        """A result that is not rows, with sizes that the launcher knows. Returns its binding."""
+        self._result_sizes[len(self._results)] = sizes
+        self._results.append(TensorType(tuple(size if isinstance(size, int) else None for size in sizes), element))
         return f"%out{len(self._results) - 1}"
 
     def pass_size(self, size: Value) -> Value:
@@ -97,6 +106,7 @@ class Dispatch:
         arguments += [
             f"%out{at}: !stream.binding" for at, result in enumerate(self._results) if isinstance(result, TensorType)
         ]
+        info = f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {translation}>"
         return f"""
 stream.executable private @{self.name}_kernel {{
   stream.executable.export public @{self.name} workgroups(%x: index, %y: index, %z: index) -> (index, index, index) {{
@@ -104,7 +114,7 @@ stream.executable private @{self.name}_kernel {{
   }}
   builtin.module {{
     func.func @{self.name}({", ".join(arguments)}) attributes {{
-      translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline {translation}>
+      {", ".join([*self.attributes, f"translation_info = {info}"])}
     }} {{
 {self.code}
       return
@@ -120,7 +130,8 @@ stream.executable private @{self.name}_kernel {{
         types = [f"{operand.type}{_dynamic(operand.sizes)}" for operand in self._operands]
         types += ["index"] * len(sizes)
         returned = [
-            f"{result}{_dynamic(result.sizes if isinstance(result, Tensor) else leading)}" for result in self._results
+            f"{result}{_dynamic(result.sizes if isinstance(result, Tensor) else self._result_sizes.get(at, leading))}"
+            for at, result in enumerate(self._results)
         ]
         host.emit(
             f"%results:{len(returned)} = flow.dispatch @{self.name}_kernel::@{self.name}[{host.indices(grid)}]"

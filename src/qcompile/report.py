@@ -58,7 +58,7 @@ def _kernels(build: Build, manifest: Manifest) -> str:
         return found
     cuda = architectures_by_target(manifest.build_options)["cuda"]
     if compute_capability(build.options.architecture) >= TENSOR_CORES_FROM:
-        return f"{found}; no tensor cores (they need weights other than fp32 and bf16)"
+        return f"{found}; no tensor cores (they need weights other than fp32, in groups of a multiple of 32)"
     if compute_capability(cuda[-1]) >= TENSOR_CORES_FROM:
         return f"{found}; for cards before {cuda[-1]}"
     return f"{found}; no tensor cores (they need --target-arch sm_{TENSOR_CORES_FROM} or later)"
