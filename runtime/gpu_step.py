@@ -43,7 +43,8 @@ class _Slot:
         self.upload = memory.allocate_pinned(upload_bytes)
         self.arguments = memory.allocate(upload_bytes)
         self.download = memory.allocate_pinned(download_bytes)
-        self.busy_until = 0
+        self.busy_until: int | None = 0
+        """When its last step ends. None if an interruption has left that unknown."""
 
 
 class _Key(NamedTuple):
@@ -112,7 +113,9 @@ class GpuStep:
         self._turn = 1 - self._turn
         slot = self._free_slot(shape)
         shape.pack(batch, self._context, settings, masks, mapped_bytes(slot.upload, shape.upload_bytes))
-        slot.busy_until = self._memory.submit(self._commands(_Key(self._turn, shape)))
+        commands = self._commands(_Key(self._turn, shape))
+        slot.busy_until = None
+        slot.busy_until = self._memory.submit(commands)
         return partial(self._results, slot, shape)
 
     def _download_bytes(self, shape: StepShape) -> int:

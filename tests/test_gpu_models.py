@@ -3,6 +3,7 @@
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from kernel_harness import validate_spirv
 from qcompile.bench import measure
 from qcompile.bench.energy import EnergyMeter
 from qcompile.bench.workload import Workload
+from qcompile.runtime.gpu_memory import GpuMemory
 from qcompile.runtime.gpu_step import GpuStep
 from qcompile.runtime.manifest import GPU_TARGETS, read_manifest
 from tiny import expected_logits, logits_in_chunks, offsets, random_tokens, save_llama, with_stored_weights, worst_error
@@ -94,6 +96,22 @@ def test_formats_are_enforced_on_the_device_even_on_guesses(model):
     for request, result in zip(requests, results, strict=True):
         assert re.fullmatch(request["regex"], result.text)
     assert results[0].guessed_tokens
+
+
+def test_an_interruption_as_a_step_is_submitted_changes_no_later_answer(model, monkeypatch):
+    answer = partial(model.generate, TOKENS[:2], 5, temperature=1, top_k=8, seed=0, ignore_eos=True)
+    expected, submit = answer().tokens, GpuMemory.submit
+
+    def interrupted(memory, commands):
+        submit(memory, commands)
+        raise KeyboardInterrupt
+
+    stream = model.stream(TOKENS[4:6], 50, ignore_eos=True)
+    next(stream)
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(GpuMemory, "submit", interrupted)
+        list(stream)
+    assert answer().tokens == expected
 
 
 def test_another_thread_can_run_steps(model, gpu_artifact, source):
