@@ -75,7 +75,7 @@ class Case:
 def _suits(module: ModuleType, target: GpuTarget) -> bool:
     if module.__name__.startswith("tensor_core"):
         return target.name == "cuda" and compute_capability(target.architecture) >= TENSOR_CORES_FROM
-    return True
+    return bool(target.platform.matrix_size) if module.__name__.startswith("coopmat") else True
 
 
 def find_cases() -> Iterator[Case]:

@@ -17,8 +17,10 @@ from qcompile.compiler.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.cpu.schedule import use_tuned_kernels
 from qcompile.compiler.cpu.targets import CPU_LEVELS
 from qcompile.compiler.gpu.entry_points import add_entry_points
+from qcompile.compiler.gpu.memory_model import with_vulkan_memory_model
 from qcompile.compiler.gpu.recording import RECORDS_COMMANDS, compile_to_record, records_commands
-from qcompile.compiler.gpu.targets import GpuTarget, vulkan_features
+from qcompile.compiler.gpu.subgroups.notes import missed_subgroups
+from qcompile.compiler.gpu.targets import GpuTarget, uses_cooperative_matrices, vulkan_features
 from qcompile.compiler.gpu.tensor_cores.schedule import missed_tensor_cores
 from qcompile.compiler.gpu.variants import most_rows, use_gpu_kernels, use_tiled_kernels
 from qcompile.compiler.mlir.call_graph import CallGraph
@@ -31,6 +33,7 @@ from qcompile.runtime.manifest import ANY_ROWS, ENTRY_POINT, PREFILL_ENTRY_POINT
 
 WEIGHTS = "weights.irpa"
 EXECUTABLES = "ir/executables"
+_AFTER_CODEGEN = "executable-targets"
 
 IREE_FLAGS = (
     # Left to itself, IREE may dequantize the reference path's weights once at load, into a float copy.
@@ -113,7 +116,7 @@ def _write_vmfb(build: Build, folder: Path, code: bytes, dispatches: Counter[str
     return msgspec.structs.replace(
         build,
         dispatches=dispatches[next(iter(build.entry_points))],
-        vulkan_features=vulkan_features(code) if build.options.target == "vulkan" else [],
+        vulkan_features=vulkan_features(code, build.options.architecture) if build.options.target == "vulkan" else [],
     )
 
 
@@ -128,7 +131,12 @@ def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tup
             for kind in ("sources", "intermediates", "binaries")
             if dump_to
         ]
-        if RECORDS_COMMANDS in source:
+        wants_recording = RECORDS_COMMANDS in source
+        if uses_cooperative_matrices(flags):
+            generated = run_tool("iree-compile", source, [*flags, f"--compile-to={_AFTER_CODEGEN}"], outputs)
+            source = with_vulkan_memory_model(generated)
+            flags = [*flags, f"--compile-from={_AFTER_CODEGEN}"]
+        if wants_recording:
             compile_to_record(source, flags, outputs, vmfb)
         else:
             run_tool("iree-compile", source, flags, [*outputs, f"-o={vmfb}"])
@@ -161,7 +169,9 @@ def _for_cpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGra
 
 def _for_gpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGraph], list[str]]:
     platform = GpuTarget(options.target, options.architecture).platform
-    notes = missed_tensor_cores(graph) if platform.has_tensor_cores and options.kernels == "tuned" else []
+    notes = []
+    if options.kernels == "tuned":
+        notes = missed_tensor_cores(graph) if platform.has_tensor_cores else missed_subgroups(graph, platform)
     graphs, has_caches = {ENTRY_POINT: graph}, any(each is not None for each in updated_results(graph.function))
     if has_caches:
         graphs = use_gpu_kernels(graph, platform) if options.kernels == "tuned" else graphs

@@ -10,6 +10,14 @@ from typing import Any
 import iree.runtime as rt
 
 from qcompile.errors import DeviceError
+from qcompile.runtime.vulkan_levels import (
+    MATRIX_SHAPES,
+    SHUFFLES,
+    WIDE_WORKGROUP_BYTES,
+    WIDE_WORKGROUP_THREADS,
+    WIDE_WORKGROUPS,
+)
+from qcompile.runtime.vulkan_limits import device_limits
 
 _REMEDIES = {
     "cuda": "Install NVIDIA's driver, with its libcuda.so, and check it with nvidia-smi",
@@ -17,6 +25,8 @@ _REMEDIES = {
 }
 _VULKAN_KINDS = {"discrete": 0, "integrated": 1, "virtual": 1}
 _DEVICE_LOCAL_HEAP = 1
+_SUBGROUP_SHUFFLE = 0x10
+_COMPUTE_STAGE = 0x20
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class Gpu:
     architecture: str = ""
     """On CUDA, such as sm_80."""
     features: Mapping[str, bool] = field(default_factory=dict)
-    """On Vulkan: those that IREE reports on, by Vulkan's names."""
+    """On Vulkan: those that IREE reports on, by Vulkan's names, and those of `vulkan_levels.py`."""
 
     @property
     def name(self) -> str:
@@ -127,4 +137,25 @@ def _vulkan_gpu(index: int, driver_id: int, model: str, details: str) -> Gpu:
     (model,), (kind,) = (re.findall(rf"^{key}: (.*)", details, re.MULTILINE) for key in ("name", "type"))
     rank = next((rank for word, rank in _VULKAN_KINDS.items() if kind.startswith(word)), 2)
     features = {name: answer == "yes" for name, answer in re.findall(r"(\w+)=(yes|no)\b", details)}
+    features |= _derived_features(details, has_matrices=features.get("cooperativeMatrix", False))
     return Gpu("vulkan", index, model, memory, driver_id, rank, features=features)
+
+
+def _derived_features(details: str, has_matrices: bool) -> dict[str, bool]:
+    """Those that `vulkan_levels.py` names."""
+    (line,) = re.findall(r"^subgroup: (.*)", details, re.MULTILINE)
+    subgroups = {key: int(number, 0) for key, number in re.findall(r"(\w+)=(\d\w*)", line)}
+    sizes = range(subgroups["minSubgroupSize"], subgroups["maxSubgroupSize"] + 1)
+    can_choose_size = bool(subgroups["requiredSubgroupSizeStages"] & _COMPUTE_STAGE)
+    (uuid,) = re.findall(r"^device_uuid: (\w+)", details, re.MULTILINE)
+    limits = device_limits(uuid, has_matrices)
+    return {
+        SHUFFLES: bool(subgroups["operations"] & _SUBGROUP_SHUFFLE) and sizes.start >= 8,
+        WIDE_WORKGROUPS: (
+            limits.workgroup_threads >= WIDE_WORKGROUP_THREADS and limits.workgroup_bytes >= WIDE_WORKGROUP_BYTES
+        ),
+        **{
+            name: side in limits.matrix_sizes and size in sizes and can_choose_size
+            for (side, size), name in MATRIX_SHAPES.items()
+        },
+    }

@@ -23,6 +23,7 @@ from qcompile.runtime.manifest import (
     compute_capability,
 )
 from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
+from qcompile.runtime.vulkan_levels import VULKAN_LEVELS, best_level
 
 _log = logging.getLogger("qcompile")
 
@@ -52,6 +53,12 @@ class Placement:
                 architecture = self.build.options.architecture
                 remedy = f"{_rebuild(folder)} --target-arch {architecture},sm_{TENSOR_CORES_FROM}`"
                 notes.append(f"the build for {architecture} leaves the tensor cores of {gpu.name} idle. {remedy}")
+        if gpu and gpu.target == "vulkan" and not gpu.is_software and self.build.options.kernels == "tuned":
+            best = best_level(gpu.features)
+            if not set(VULKAN_LEVELS[best]) <= set(self.build.vulkan_features):
+                architecture = self.build.options.architecture
+                remedy = f"{_rebuild(folder)} --target-arch {architecture},{best}`"
+                notes.append(f"{gpu.name} can run faster kernels than those for {architecture}. {remedy}")
         return notes
 
 
@@ -128,7 +135,10 @@ def _check(folder: Path, manifest: Manifest, placement: Placement, pages: int) -
         remedy = f"{_rebuild(folder)} --target-arch {gpu.architecture}`"
         raise DeviceError(f"{folder} was built for {built}, and {name} is {gpu.architecture}. {remedy}")
     if missing := [feature for feature in build.vulkan_features if gpu.features.get(feature) is False]:
-        raise DeviceError(f"{name} lacks Vulkan's {', '.join(missing)}. Update its driver, or use another device")
+        remedy = "Update its driver, or use another device"
+        if built != "generic" and set(missing) <= {need for needs in VULKAN_LEVELS.values() for need in needs}:
+            remedy = f"{_rebuild(folder)} --target-arch {best_level(gpu.features)}`"
+        raise DeviceError(f"{name} lacks Vulkan's {', '.join(missing)}. {remedy}")
     if (weights := manifest.files[build.weights]) + cache > gpu.memory_bytes:
         remedy = smaller if weights < gpu.memory_bytes else "Choose a lower precision, or another device"
         raise DeviceError(

@@ -100,9 +100,10 @@ def cuda_arch(gpu_of):
 
 @pytest.fixture(scope="session")
 def gpu_artifact(tiny_model, cuda_arch, tmp_path_factory):
-    """The default recipe, for all three targets."""
+    """The default recipe, with one build for each of the three targets."""
     folder = tmp_path_factory.mktemp("artifacts") / "everywhere"
-    return qcompile.compile(tiny_model, target="llvm-cpu,cuda,vulkan", target_arch=cuda_arch, output=folder)
+    architectures = f"{cuda_arch},generic"
+    return qcompile.compile(tiny_model, target="llvm-cpu,cuda,vulkan", target_arch=architectures, output=folder)
 
 
 @pytest.fixture

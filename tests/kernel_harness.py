@@ -1,6 +1,7 @@
 """Compiles generated kernels on their own, and runs them on NumPy arrays."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -50,7 +51,11 @@ def validate_spirv(folder):
     modules = list(folder.rglob("*.spv"))
     assert modules
     if shutil.which("spirv-val") or os.environ.get("QCOMPILE_TEST_NEEDS_GPUS"):
+        version = subprocess.run(["spirv-val", "--version"], capture_output=True, text=True, check=True).stdout
+        knows_matrices = int(re.search(r"20\d\d", version)[0]) >= 2024
         for path in modules:
+            if not knows_matrices and b"SPV_KHR_cooperative_matrix" in path.read_bytes():
+                pytest.skip("compiled, but spirv-val is too old for cooperative matrices")
             subprocess.run(["spirv-val", "--target-env", "vulkan1.3", path], check=True)
 
 

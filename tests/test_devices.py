@@ -9,13 +9,16 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 import qcompile
 from qcompile.compiler.build_options import BuildRequest
+from qcompile.compiler.gpu.targets import vulkan_features
 from qcompile.compiler.job import difference
 from qcompile.runtime import instance, placement
 from qcompile.runtime.gpus import Gpu
 from qcompile.runtime.manifest import read_manifest
+from qcompile.runtime.vulkan_levels import VULKAN_LEVELS
 from tiny import edit_json
 
 CARD = Gpu("cuda", 0, "A card", 10**10, 0, architecture="sm_89")
@@ -113,7 +116,7 @@ def test_devices(cli, gpu_of):
 @pytest.mark.parametrize(
     ("target", "architectures", "expected"),
     [
-        ("Vulkan, CUDA", None, ["cuda sm_60", "cuda sm_80", "vulkan generic"]),
+        ("Vulkan, CUDA", None, ["cuda sm_60", "cuda sm_80", "vulkan generic", "vulkan subgroups", "vulkan coopmat"]),
         ("cuda", "sm_120,sm_75,sm_120", ["cuda sm_75", "cuda sm_120"]),
         ("cuda,vulkan,cuda", "rdna3,SM_90", ["cuda sm_90", "vulkan rdna3"]),
         ("vulkan", "sm_89", ["vulkan sm_89"]),
@@ -141,7 +144,7 @@ def test_targets_that_make_no_sense(refusal, tiny_model, flags, cause):
 def test_three_builds_share_their_weights(cli, tiny_model, tiny_artifact, gpu_artifact, cuda_arch):
     (weights,) = gpu_artifact.glob("*.irpa")
     assert weights.read_bytes() == (tiny_artifact / weights.name).read_bytes()
-    flags = ["--target", "vulkan,cuda,llvm-cpu", "--target-arch", cuda_arch, "-o", gpu_artifact]
+    flags = ["--target", "vulkan,cuda,llvm-cpu", "--target-arch", f"{cuda_arch},generic", "-o", gpu_artifact]
     assert "up to date" in cli(tiny_model, *flags).stderr
     report = json.loads(cli("inspect", gpu_artifact, "--target", "vulkan", "--json").stdout)
     assert {each["name"]: each["kernel"] for each in report["layers"]}["lm_head.weight"].startswith("norm_matvec1_int8")
@@ -186,8 +189,28 @@ def test_plain_cuda_has_a_build_for_old_cards_and_one_for_new(cli, refusal, tiny
     assert reason == "architecture changed from sm_60,sm_80 to sm_80"
 
 
+def test_vulkan_gets_the_best_build_that_it_has_the_features_for(gpu_artifact, machine_with, caplog):
+    manifest = read_manifest(gpu_artifact)
+    built = manifest.build_for("vulkan", gpu_artifact)
+    builds = [
+        replace(built, options=options, vulkan_features=vulkan_features(b"", options.architecture))
+        for options in BuildRequest("vulkan").options()
+    ]
+    for level, expected in {"generic": "generic", "coopmat8": "subgroups", "coopmat": "coopmat"}.items():
+        features = {need: need in VULKAN_LEVELS[level] for needs in VULKAN_LEVELS.values() for need in needs}
+        machine_with(dataclasses.replace(INTEGRATED, features=features))
+        chosen = placement.place(gpu_artifact, replace(manifest, builds=builds))
+        assert chosen.build.options.architecture == expected and not caplog.text
+        if level == "generic":
+            with pytest.raises(qcompile.DeviceError, match=r"lacks Vulkan's shuffles.*--target-arch generic`"):
+                placement.place(gpu_artifact, replace(manifest, builds=builds[1:]))
+    assert not chosen.notes(gpu_artifact)
+    (note,) = placement.Placement(builds[0], chosen.gpu).notes(gpu_artifact)
+    assert note.endswith("--target-arch generic,coopmat`")
+
+
 def test_rebuild_adds_and_drops_targets(cli, gpu_of, artifact_copy):
-    cli("rebuild", artifact_copy, "--target", "vulkan")
+    cli("rebuild", artifact_copy, "--target", "vulkan", "--target-arch", "generic")
     assert [each.processor for each in read_manifest(artifact_copy).build_options] == ["vulkan generic"]
     gpu = gpu_of("vulkan")
     assert instance.Instance(artifact_copy, None, None, None).placement.device == gpu.name

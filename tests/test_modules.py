@@ -73,6 +73,7 @@ def encoder(tmp_path_factory, gpu_of):
     torch.manual_seed(0)
     module, sizes = Encoder(), {0: Dim("batch"), 1: Dim("length", max=200)}
     options = {"dynamic_shapes": ({"ids": sizes, "mask": sizes}, (None, None), None), "target": "llvm-cpu,cuda,vulkan"}
+    options["target_arch"] = "sm_60,generic"
     path = qcompile.compile_module(
         module, encoder_inputs(2, 7), "fp32", output=tmp_path_factory.mktemp("a"), **options
     ).path

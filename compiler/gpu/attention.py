@@ -7,6 +7,7 @@ words in both, and no two rows write to the same word.
 A sequence's pages are dealt in turn to splits, each with a running softmax, so that one row fills many workgroups.
 """
 
+from collections.abc import Sequence
 from functools import reduce
 
 from qcompile.compiler.fused import Heads
@@ -20,8 +21,8 @@ from qcompile.compiler.mlir.numbers import cache_step
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.runtime.paging import PAGE_SIZE, CacheShape
 
-_MASKED = -1e30
-_KEYS, _VALUES = 0, 1
+MASKED = -1e30
+KEYS, VALUES = 0, 1
 _MOST_SHARED_HEADS = 4
 _WORDS_IN_FLIGHT = 8
 
@@ -30,7 +31,7 @@ def fills_words(cache: CacheShape) -> bool:
     return cache.head_size * BITS[cache.format] % 32 == 0
 
 
-class _Cache:
+class Cache:
     """Declares the operands: cache, positions, sequences, page table. It is one row's view of one key head."""
 
     def __init__(self, kernel: Kernel, heads: Heads, row: Value, head: Value, *, updated: bool = False) -> None:
@@ -51,7 +52,7 @@ class _Cache:
         )
 
     def word_index(self, half: int, slot: Value, word: Value) -> Value:
-        return word * PAGE_SIZE + slot if half == _KEYS else slot * self.words + word
+        return word * PAGE_SIZE + slot if half == KEYS else slot * self.words + word
 
     def scale_index(self, slot: Value) -> Value:
         return slot + PAGE_SIZE * self.words
@@ -60,6 +61,20 @@ class _Cache:
         if not self._heads.stored.is_quantized:
             return number
         return number * self.memory[start + self.scale_index(slot)].bitcast(F32)
+
+
+def rotated(source: Array, index: Value, size: int, angles: Sequence[Array], row: Value) -> Value:
+    """One channel of a head of that size, after the rotary embedding. `angles` are cos and sin, or none."""
+    if not angles:
+        return source[index]
+    rotary = angles[0].shape[-1]
+    assert isinstance(rotary, int)
+    channel = (index % size).min(rotary - 1)
+    cos, sin = (angle[row * rotary + channel] for angle in angles)
+    in_first_half = channel < rotary // 2
+    partner = source[in_first_half.select(index + rotary // 2, index - rotary // 2)]
+    turned = source[index].fma(cos, in_first_half.select(-partner, partner) * sin)
+    return turned if rotary == size else (index % size < rotary).select(turned, source[index])
 
 
 def store_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, scale: float, rotary: int) -> str:
@@ -71,29 +86,20 @@ def store_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, sc
     code, size, head, row = kernel.code, heads.size, kernel.workgroup(0), kernel.workgroup(1)
     query, key, value = (kernel.input_rows(count * size) for count in (heads.queries, heads.kv, heads.kv))
     angles = [kernel.input_rows(rotary) for _ in range(2 if rotary else 0)]
-    cache = _Cache(kernel, heads, row, head, updated=True)
+    cache = Cache(kernel, heads, row, head, updated=True)
     queries, fresh = kernel.output_rows(heads.queries, size), kernel.shared(2 * size)
-
-    def rotated(source: Array, index: Value) -> Value:
-        if not rotary:
-            return source[index]
-        channel = (index % size).min(rotary - 1)
-        cos, sin = (angle[row * rotary + channel] for angle in angles)
-        in_first_half = channel < rotary // 2
-        partner = source[in_first_half.select(index + rotary // 2, index - rotary // 2)]
-        turned = source[index].fma(cos, in_first_half.select(-partner, partner) * sin)
-        return turned if rotary == size else (index % size < rotary).select(turned, source[index])
 
     first = (row * heads.kv + head) * size
     with kernel.each(heads.shared * size) as at:
-        queries[first * heads.shared + at] = rotated(query, first * heads.shared + at) * scale
+        queries[first * heads.shared + at] = rotated(query, first * heads.shared + at, size, angles, row) * scale
     with kernel.each(size) as channel:
-        fresh[channel], fresh[channel + size] = rotated(key, first + channel), value[first + channel]
+        fresh[channel] = rotated(key, first + channel, size, angles, row)
+        fresh[channel + size] = value[first + channel]
     kernel.barrier()
 
     slot, count = cache.position % PAGE_SIZE, cache.channels_per_word
     with kernel.each(cache.words) as word:
-        for half in (_KEYS, _VALUES):
+        for half in (KEYS, VALUES):
             start = cache.start(cache.position // PAGE_SIZE, half)
             numbers = [fresh[word * count + (half * size + at)] for at in range(count)]
             if heads.stored.is_quantized:
@@ -122,7 +128,7 @@ class _Attend:
         self.count = count = max(each for each in range(1, _MOST_SHARED_HEADS + 1) if heads.shared % each == 0)
         first_head, row, split = kernel.workgroup(0) * count, kernel.workgroup(1), kernel.workgroup(2)
         given = kernel.input_rows(heads.queries, size)
-        self.cache = cache = _Cache(kernel, heads, row, first_head // heads.shared)
+        self.cache = cache = Cache(kernel, heads, row, first_head // heads.shared)
         self.bias = kernel.input(bias) if bias else None
         result = kernel.output_rows(*([splits, heads.queries, size + 2] if splits > 1 else [heads.queries * size]))
         self.queries, self.scores, self.weights = (kernel.shared(count * each) for each in (size, PAGE_SIZE, PAGE_SIZE))
@@ -133,7 +139,7 @@ class _Attend:
 
         # Each head's largest score, then for each head the sum of its weights and this thread's channels.
         self.fields = 1 + len(self.own_words) * cache.channels_per_word
-        state = [code.constant(_MASKED, F32)] * count + [code.constant(0.0, F32)] * (count * self.fields)
+        state = [code.constant(MASKED, F32)] * count + [code.constant(0.0, F32)] * (count * self.fields)
         self.first_seen = (cache.position + 1).max(heads.window) - heads.window if heads.window else code.index(0)
         with code.loop(
             self.first_seen // PAGE_SIZE + split, cache.position // PAGE_SIZE + 1, splits, carry=state
@@ -150,10 +156,10 @@ class _Attend:
 
     def _score(self, page: Value, filled: Value) -> list[Value]:
         kernel, cache, size = self.kernel, self.cache, self.heads.size
-        start, slot = cache.start(page, _KEYS), kernel.thread.min(filled - 1)  # Later slots may hold anything.
+        start, slot = cache.start(page, KEYS), kernel.thread.min(filled - 1)  # Later slots may hold anything.
         scores = [kernel.code.constant(0.0, F32)] * self.count
         with kernel.code.loop(0, cache.words, carry=scores, unroll=_WORDS_IN_FLIGHT) as word:
-            key = self._channels(start + cache.word_index(_KEYS, slot, word))
+            key = self._channels(start + cache.word_index(KEYS, slot, word))
             for head in range(self.count):
                 query = [self.queries[word * len(key) + (head * size + at)] for at in range(len(key))]
                 scores[head] = dot(query, key, scores[head])
@@ -161,7 +167,7 @@ class _Attend:
         position = page * PAGE_SIZE + slot
         if self.bias:
             scores = [score + self.bias[kernel.workgroup(1) * self.bias.shape[2] + position] for score in scores]
-        return [((kernel.thread < filled) & (self.first_seen <= position)).select(score, _MASKED) for score in scores]
+        return [((kernel.thread < filled) & (self.first_seen <= position)).select(score, MASKED) for score in scores]
 
     def _weigh(self, scores: list[Value], so_far: list[Value]) -> list[Value]:
         """Leaves each position's weight in `weights`, and returns each head's largest score."""
@@ -172,16 +178,16 @@ class _Attend:
         with kernel.code.loop(0, PAGE_SIZE, carry=largest) as slot:
             largest[:] = [old.max(self.scores[slot + head * PAGE_SIZE]) for head, old in enumerate(largest)]
         for head, score in enumerate(scores):
-            self.weights[kernel.thread + head * PAGE_SIZE] = (score < _MASKED / 2).select(
+            self.weights[kernel.thread + head * PAGE_SIZE] = (score < MASKED / 2).select(
                 score.like(0.0), (score - largest[head]).apply("math.exp")
             )
         kernel.barrier()
         return largest
 
     def _add_values(self, page: Value, filled: Value, sums: list[Value]) -> None:
-        cache, start = self.cache, self.cache.start(page, _VALUES)
+        cache, start = self.cache, self.cache.start(page, VALUES)
         with self.kernel.code.loop(0, filled, carry=sums, unroll=_WORDS_IN_FLIGHT) as slot:
-            indices = (cache.word_index(_VALUES, slot, word.min(cache.words - 1)) for word in self.own_words)
+            indices = (cache.word_index(VALUES, slot, word.min(cache.words - 1)) for word in self.own_words)
             values = [channel for index in indices for channel in self._channels(start + index)]
             for head in range(self.count):
                 weight, first = self.weights[slot + head * PAGE_SIZE], head * self.fields

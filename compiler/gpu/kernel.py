@@ -24,6 +24,9 @@ class Array:
     item: Type
     shape: Sequence[Index]
     """Of the tensor that it holds."""
+    binding: str = ""
+    element: Type = F32
+    """In device memory: the binding, and the element of its tensor."""
 
     def __getitem__(self, index: Index) -> Value:
         return self.code.value(f"memref.load {self.name}[{self.code.index(index)}] : {self.type}", self.item)
@@ -62,6 +65,10 @@ class Kernel(Dispatch):
         own_sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in sizes]
         return self._bind(self.add_sized_result(sizes, element), own_sizes, element, element)
 
+    def view(self, array: Array, item: Type) -> Array:
+        """The same device memory, as items of another type."""
+        return self._bind(array.binding, array.shape, array.element, item)
+
     def _bind(self, binding: str, sizes: Sequence[Index], element: Type, item: Type) -> Array:
         bits = math.prod(size for size in sizes if isinstance(size, int)) * element.bits
         length = self.code.index(bits // (item.bits * (item.lanes or 1)))
@@ -71,7 +78,7 @@ class Kernel(Dispatch):
         # Vulkan refuses such a type if the offset is plainly zero, so it starts at a zero that IREE sees only later.
         start = self.code.value("gpu.thread_id z", INDEX) * 64
         type = f"memref<?x{item}, strided<[1], offset: ?>>"
-        return Array(self.code, self.subspan(binding, type, [length], start), type, item, sizes)
+        return Array(self.code, self.subspan(binding, type, [length], start), type, item, sizes, binding, element)
 
     def shared(self, length: int, item: Type = F32) -> Array:
         padding = -length % max(1, 128 // (item.bits * (item.lanes or 1)))  # LLVM widens loads to 16 bytes.
@@ -90,5 +97,7 @@ class Kernel(Dispatch):
         with self.code.when(self.thread < count):
             yield self.thread
 
-    def finish(self, *grid: Index) -> str:
-        return self.text(grid, f"workgroup_size = [{self.threads}, 1, 1]")
+    def finish(self, *grid: Index, subgroup_size: int = 0) -> str:
+        """Without a `subgroup_size`, the driver chooses it."""
+        required = f" subgroup_size = {subgroup_size}" if subgroup_size else ""
+        return self.text(grid, f"workgroup_size = [{self.threads}, 1, 1]{required}")

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+from qcompile.compiler.fused import Output
 from qcompile.compiler.gpu.kernel import THREADS, Array, Kernel
 from qcompile.compiler.gpu.operands import QUAD, QUADS, RowRun, Weights, activation_run
+from qcompile.compiler.gpu.products import Block, Store
 from qcompile.compiler.layout import PANEL
-from qcompile.compiler.mlir.builder import F32, INDEX, Value
+from qcompile.compiler.mlir.builder import F32, Value
 
 _SLICES = THREADS // QUADS
 _SQUARES = PANEL
@@ -24,11 +26,20 @@ class Norm:
     weight: Array
     epsilon: float
 
+    def factor(self, squares: Value, width: int) -> Value:
+        """From the sum of a row's squares."""
+        return squares.fma(1 / width, self.epsilon).apply("math.rsqrt")
+
 
 def dot(first: Sequence[Value], second: Sequence[Value], total: Value) -> Value:
     for left, right in zip(first, second, strict=True):
         total = left.fma(right, total)
     return total
+
+
+def product_sum(first: Sequence[Value], second: Sequence[Value]) -> Value:
+    """`dot`, from zero."""
+    return dot(first[1:], second[1:], first[0] * second[0])
 
 
 def _add_run(total: Value, run: RowRun, inputs: Sequence[Value], their_sum: Value) -> Value:
@@ -39,31 +50,31 @@ def _add_run(total: Value, run: RowRun, inputs: Sequence[Value], their_sum: Valu
 
 
 class Matvec:
-    width = PANEL
-
-    def __init__(self, kernel: Kernel, rows: Array, height: int, norm: Norm | None, experts: Array | None) -> None:
-        self._kernel, self._rows, self.height, self._norm = kernel, rows, height, norm
-        self._experts = experts
+    def __init__(self, kernel: Kernel, rows: Array, height: int, norm: Norm | None) -> None:
+        self.height = height
+        self._kernel = kernel
+        self._rows = rows
+        self._norm = norm
         self._sums = kernel.shared(_SLICES * height * _FIELDS)
 
-    def places(self) -> list[tuple[Value, Value]]:
-        return [(self._kernel.thread // PANEL, self._kernel.thread % PANEL)]
+    def width(self, output: Output) -> int:
+        return PANEL
 
-    def multiply(self, weights: Weights, top: Value, left: Value) -> list[Value]:
+    def multiply(self, weights: Sequence[Weights], block: Block, store: Store) -> None:
+        products = [self._product(each, block) for each in weights]
+        with self._kernel.each(self.height * PANEL) as place:
+            store(place // PANEL, place % PANEL, products)
+
+    def _product(self, weights: Weights, block: Block) -> Value:
         kernel, code, width = self._kernel, self._kernel.code, weights.matrix.inputs
         slice, quad = kernel.thread // QUADS, kernel.thread % QUADS
         totals = [code.constant(0.0, F32)] * (self.height * (QUAD + 1))
-        panel = left // PANEL
-        if self._experts:
-            panel += self._experts[top].to(INDEX) * weights.matrix.panels
         unroll = max(1, _RUNS_IN_FLIGHT // self.height)
         with code.loop(slice, weights.runs, _SLICES, carry=totals, unroll=unroll) as run:
-            quad_runs = weights.run(panel, quad, run)
+            quad_runs = weights.run(block.first_panel, quad, run)
             for down in range(self.height):
-                inputs, first = (
-                    activation_run(self._rows, width, (top + down).min(kernel.rows - 1), run),
-                    down * (QUAD + 1),
-                )
+                inputs = activation_run(self._rows, width, block.row(down), run)
+                first = down * (QUAD + 1)
                 if self._norm:
                     totals[first + QUAD] = dot(inputs, inputs, totals[first + QUAD])
                     inputs = list(map(Value.__mul__, inputs, activation_run(self._norm.weight, width, 0, run)))
@@ -78,11 +89,11 @@ class Matvec:
                 self._sums[start + quad * QUAD + at] = total
             with code.when(quad.equals(0)):
                 self._sums[start + _SQUARES] = squares
-        return [self._add_slices(width)]
+        return self._add_slices(width)
 
     def _add_slices(self, width: int) -> Value:
         kernel, code = self._kernel, self._kernel.code
-        ((down, across),) = self.places()
+        down, across = kernel.thread // PANEL, kernel.thread % PANEL
         kernel.barrier()
         totals = [code.constant(0.0, F32)] * 2
         with code.loop(0, _SLICES, carry=totals) as slice:
@@ -91,4 +102,4 @@ class Matvec:
             totals[1] += self._sums[start + _SQUARES]
         kernel.barrier()
         product, squares = totals
-        return product * squares.fma(1 / width, self._norm.epsilon).apply("math.rsqrt") if self._norm else product
+        return product * self._norm.factor(squares, width) if self._norm else product

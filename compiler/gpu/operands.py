@@ -4,10 +4,12 @@ A thread takes a *quad*: four neighbouring rows of a panel. So four threads read
 and threads with consecutive runs read consecutive memory. `layout.py` has the layout.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qcompile.compiler.gpu.kernel import Array, Kernel
-from qcompile.compiler.gpu.words import BITS, unpack
+from qcompile.compiler.gpu.platforms import Platform
+from qcompile.compiler.gpu.words import as_halves, unpack
 from qcompile.compiler.layout import NF4_VALUES, PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.mlir.builder import F32, I32, Index, Value
 from qcompile.compiler.mlir.numbers import FP8_UNIT
@@ -15,6 +17,10 @@ from qcompile.compiler.mlir.numbers import FP8_UNIT
 RUN, QUAD = 8, 4
 QUADS = PANEL // QUAD
 _NIBBLE_OF_INPUT = (0, 2, 4, 6, 1, 3, 5, 7)
+PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
+"""The inputs of a run that share a word of f16. One mask takes such a pair of codes from the weights."""
+_1024, _64 = 0x64006400, 0x54005400
+"""As pairs of f16."""
 
 
 def activation_run(rows: Array, width: int, row: Index, run: Value) -> list[Value]:
@@ -31,6 +37,11 @@ def activation_run(rows: Array, width: int, row: Index, run: Value) -> list[Valu
     return numbers
 
 
+def pack_run(platform: Platform, numbers: Sequence[Value]) -> list[Value]:
+    """A run's 8 numbers as four words of f16."""
+    return [platform.pack_halves(numbers[low], numbers[high]) for low, high in PAIRS]
+
+
 @dataclass(frozen=True)
 class RowRun:
     """Eight weights of one row: `(value - zero_point) * scale`."""
@@ -45,10 +56,23 @@ class RowRun:
 
 
 class Weights:
+    """Loading and decoding are separate, so that a kernel can issue many loads before it waits for any."""
+
     def __init__(self, kernel: Kernel, matrix: PackedMatrix) -> None:
-        self.matrix, self._platform, self._code = matrix, kernel.platform, kernel.code
+        self.matrix = matrix
         self.runs = ceil_div(matrix.inputs, RUN)
+        self.runs_per_group = ceil_div(matrix.format.group_size, RUN) if matrix.format.is_quantized else self.runs
+        self.run_words = QUAD * RUN * matrix.format.bits // 32
+        self.group_words = 0
+        """How many words `load_run` and `load_group` give."""
+        if matrix.format.is_quantized:
+            self.group_words = sum(
+                ceil_div(QUAD * bits, 32) for bits in (matrix.format.scale_bits, matrix.zero_point_bits)
+            )
+        self._platform = kernel.platform
+        self._code = kernel.code
         self._pairs = kernel.input(matrix.type, I32 * 2)  # A record is aligned to two words, and no more.
+        self._words = kernel.view(self._pairs, I32)
         if matrix.format.precision == "nf4":
             self._table = kernel.shared(len(NF4_VALUES))
             with kernel.each(1):
@@ -56,57 +80,113 @@ class Weights:
                     self._table[at] = kernel.code.constant(entry, F32)
             kernel.barrier()
 
+    @property
+    def has_half_codes(self) -> bool:
+        """Whether `half_codes` can be used: the platform has f16, and zero points are whole numbers."""
+        format = self.matrix.format
+        return self._platform.has_half_arithmetic and format.is_integer and format.zero_point != "float"
+
     def run(self, panel: Value, quad: Value, run: Value) -> list[RowRun]:
         """One for each row of the quad. Past the last input, values are finite but meaningless."""
+        return self.decode(self.load_group(panel, quad, run), self.load_run(panel, quad, run), quad)
+
+    def load_run(self, panel: Value, quad: Value, run: Value) -> list[Value]:
+        """The words with the quad's codes or floats."""
         matrix, format = self.matrix, self.matrix.format
         if not format.is_quantized:
-            start = panel * (matrix.inputs * PANEL * format.bits // 32)
-            return list(map(RowRun, self._floats(start, quad, run, matrix.inputs)))
-
-        runs_per_group = ceil_div(format.group_size, RUN)
-        record, run = (panel * matrix.groups + run // runs_per_group) * matrix.record_words, run % runs_per_group
-        scales = self._numbers(record + matrix.scale_offset, quad, format.scale_type)
+            return self._load_floats(panel * (matrix.inputs * PANEL * format.bits // 32), quad, run, matrix.inputs)
+        record = self._record(panel, run)
+        run %= self.runs_per_group
         if format.precision == "fp8":
-            rows = self._floats(record, quad, run, format.group_size)
-            return [RowRun(row, scale * FP8_UNIT) for row, scale in zip(rows, scales, strict=True)]
+            return self._load_floats(record, quad, run, format.group_size)
         vectors = format.bits // 4
-        words = zip(
-            *(self._words(record + (run * vectors + at) * PANEL, quad, 32) for at in range(vectors)), strict=True
-        )
-        rows = list(map(self._codes, words))
-        if format.precision == "nf4":
-            return list(map(RowRun, rows, scales))
-        if format.zero_point == "none":
-            points = [self._code.constant(2 ** (format.bits - 1), F32)] * QUAD
-        else:
-            kind = "fp16" if format.zero_point == "float" else f"uint{format.bits}"
-            points = self._numbers(record + matrix.zero_point_offset, quad, kind)
-        return list(map(RowRun, rows, scales, points))
+        return [word for at in range(vectors) for word in self._load(record + (run * vectors + at) * PANEL, quad, 32)]
 
-    def _codes(self, words: tuple[Value, ...]) -> list[Value]:
+    def load_group(self, panel: Value, quad: Value, run: Value) -> list[Value]:
+        """The words with the scales and then the zero points of the group that the run is in."""
+        matrix = self.matrix
+        if not matrix.format.is_quantized:
+            return []
+        record = self._record(panel, run)
+        words = self._load(record + matrix.scale_offset, quad, matrix.format.scale_bits)
+        if matrix.zero_point_bits:
+            words += self._load(record + matrix.zero_point_offset, quad, matrix.zero_point_bits)
+        return words
+
+    def decode(self, group: list[Value], words: list[Value], quad: Value) -> list[RowRun]:
+        """From what `load_group` and `load_run` gave."""
+        return list(map(RowRun, self.values(words), self.scales(group), self.zero_points(group, quad)))
+
+    def values(self, words: list[Value]) -> list[list[Value]]:
+        """Each row's 8 codes or floats, as f32."""
         format = self.matrix.format
         if format.precision == "nf4":
-            return [self._table[(words[0] >> 4 * nibble) & 15] for nibble in _NIBBLE_OF_INPUT]
-        codes = [code for word in words for code in unpack(self._platform, word, f"uint{format.bits}")]
-        return [codes[nibble] for nibble in _NIBBLE_OF_INPUT] if format.bits == 4 else codes
+            return [[self._table[(word >> 4 * nibble) & 15] for nibble in _NIBBLE_OF_INPUT] for word in words]
+        if not format.is_integer:
+            numbers = self._unpack(words, format.precision)
+            return [numbers[row::QUAD] for row in range(QUAD)]
+        rows = [self._unpack(words[row::QUAD], f"uint{format.bits}") for row in range(QUAD)]
+        return [[row[nibble] for nibble in _NIBBLE_OF_INPUT] for row in rows] if format.bits == 4 else rows
 
-    def _floats(self, start: Value, quad: Value, run: Value, inputs: int) -> list[list[Value]]:
+    def scales(self, group: list[Value]) -> Sequence[Value | None]:
+        format = self.matrix.format
+        if not format.is_quantized:
+            return [None] * QUAD
+        scales = self._unpack(group[: QUAD * format.scale_bits // 32], format.scale_type)
+        return [scale * FP8_UNIT for scale in scales] if format.precision == "fp8" else scales
+
+    def zero_points(self, group: list[Value], quad: Value) -> Sequence[Value | None]:
+        format = self.matrix.format
+        if not format.is_integer:
+            return [None] * QUAD
+        if format.zero_point == "float":
+            return self._unpack(group[-2:], "fp16")
+        return self._unpack([self._zero_point_word(group, quad)], f"uint{format.bits}")[:QUAD]
+
+    def half_codes(self, group: list[Value], words: list[Value], quad: Value) -> list[list[Value]]:
+        """Each row's codes minus their zero point, as four pairs of f16 in the order of `PAIRS`.
+
+        A mask puts a code into the mantissa of 1024 or 64, where a unit in the last place is 1 or a sixteenth.
+        Subtracting the same number plus the zero point is exact.
+        """
+        bits = self.matrix.format.bits
+        points = self._zero_point_word(group, quad)
+        rows = []
+        for row in range(QUAD):
+            both = ((points >> row * bits) & (2**bits - 1)) * 0x00010001
+            sides = [side for word in words[row::QUAD] for side in (word, word >> 8)]
+            mask = (2**bits - 1) * 0x00010001
+            pairs = [as_halves((side & mask) | _1024) - as_halves(both | _1024) for side in sides]
+            if bits == 4:
+                pairs += [as_halves((side & mask << 4) | _64) - as_halves((both << 4) | _64) for side in sides]
+            rows.append(pairs)
+        return rows
+
+    def _zero_point_word(self, group: list[Value], quad: Value) -> Value:
+        """The quad's whole zero points, from the lowest bits on."""
+        format = self.matrix.format
+        if format.zero_point == "none":
+            return self._code.constant(0x8888 if format.bits == 4 else 0x80808080 - 2**32, I32)
+        return group[-1] >> (quad % 2 * 16).to(I32) if format.bits == 4 else group[-1]
+
+    def _record(self, panel: Value, run: Value) -> Value:
+        return (panel * self.matrix.groups + run // self.runs_per_group) * self.matrix.record_words
+
+    def _unpack(self, words: list[Value], kind: str) -> list[Value]:
+        return [number for word in words for number in unpack(self._platform, word, kind)]
+
+    def _load_floats(self, start: Value, quad: Value, run: Value, inputs: int) -> list[Value]:
         """From an array `[inputs, 16]`."""
-        format, columns = self.matrix.format, []
+        bits = self.matrix.format.bits
+        words = []
         for at in range(RUN):
             column = run * RUN + at if at < (inputs % RUN or RUN) else (run * RUN + at).min(inputs - 1)
-            columns.append(self._numbers(start + column * (PANEL * format.bits // 32), quad, format.precision))
-        return [list(row) for row in zip(*columns, strict=True)]
+            words += self._load(start + column * (PANEL * bits // 32), quad, bits)
+        return words
 
-    def _numbers(self, start: Value, quad: Value, kind: str) -> list[Value]:
-        words = self._words(start, quad, BITS[kind])
-        return [number for word in words for number in unpack(self._platform, word, kind)][:QUAD]
-
-    def _words(self, start: Value, quad: Value, bits: int) -> list[Value]:
-        """The quad's part of an array of 16 items that starts at word `start`."""
-        bit = quad * (QUAD * bits)
-        first = start // 2 + bit // 64
-        words = [word for at in range(ceil_div(QUAD * bits, 64)) for word in self._pairs[first + at].scalars()]
-        if QUAD * bits >= 64:
-            return words
-        return [(bit % 64 < 32).select(*words) >> (bit % 32).to(I32)]
+    def _load(self, start: Value, quad: Value, bits: int) -> list[Value]:
+        """The words with the quad's part of an array of 16 items that starts at word `start`."""
+        if QUAD * bits <= 32:
+            return [self._words[start + quad * (QUAD * bits) // 32]]
+        pairs = QUAD * bits // 64
+        return [word for at in range(pairs) for word in self._pairs[start // 2 + quad * pairs + at].scalars()]

@@ -1,32 +1,42 @@
-"""All that differs between the kernels for CUDA and for Vulkan: converting f16, and tensor cores."""
+"""What the kernels may use on each kind of GPU, and the few ops that CUDA and Vulkan spell differently."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from qcompile.compiler.mlir.builder import F16, F32, I32, Value, vector_of
+from qcompile.compiler.mlir.builder import F16, F32, I32, INDEX, Code, Value, vector_of
+
+_WARP = 32
 
 
 @dataclass(frozen=True)
 class Platform:
     has_tensor_cores: ClassVar[bool] = False
+    has_subgroups: ClassVar[bool] = False
+    """Subgroups of 8 to 128 threads that can shuffle, and workgroups of 256 threads with 32 KiB."""
+    has_half_arithmetic: ClassVar[bool] = False
+    """Arithmetic on pairs of f16."""
+    matrix_size: ClassVar[int] = 0
+    """The side of a cooperative matrix, if there are any."""
+    subgroup_size: ClassVar[int] = 0
+    """What the kernels with cooperative matrices ask the driver for."""
+
+    def lane(self, code: Code) -> Value:
+        """This thread's number in its subgroup."""
+        raise NotImplementedError
+
+    def shuffle(self, value: Value, lane: Value) -> Value:
+        """The `value` of that lane."""
+        raise NotImplementedError
+
+    def shuffle_xor(self, value: Value, mask: int) -> Value:
+        """The `value` of the lane whose number differs from this one's in the bits of `mask`."""
+        raise NotImplementedError
 
     def halves(self, word: Value) -> list[Value]:
         """The two f16 in a word, as f32."""
         raise NotImplementedError
 
     def pack_halves(self, low: Value, high: Value) -> Value:
-        raise NotImplementedError
-
-    def mma(self, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
-        """PTX's `mma.m16n8k16`: a warp adds the product of 16 x 16 and 16 x 8 f16 to 16 x 8 f32.
-
-        With g = lane // 4 and t = lane % 4, and two neighbours along k in each word, a thread holds:
-
-        left: (g, 2t), (g + 8, 2t), (g, 2t + 8), (g + 8, 2t + 8)
-        right: (2t, g), (2t + 8, g)
-        sums: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
-        """
         raise NotImplementedError
 
 
@@ -40,7 +50,62 @@ class Vulkan(Platform):
         return low.code.value(f"spirv.GL.PackHalf2x16 {vector_of([low, high])} : {F32 * 2} -> i32", I32)
 
 
+class VulkanWithSubgroups(Vulkan):
+    """Its shuffles are SPIR-V's own, because `gpu.shuffle` must name the subgroup's size, which varies."""
+
+    has_subgroups = True
+    has_half_arithmetic = True
+
+    def lane(self, code: Code) -> Value:
+        return code.value("gpu.lane_id", INDEX).to(I32)
+
+    def shuffle(self, value: Value, lane: Value) -> Value:
+        return value.code.value(
+            f"spirv.GroupNonUniformShuffle <Subgroup> {value}, {lane} : {value.type}, i32", value.type
+        )
+
+    def shuffle_xor(self, value: Value, mask: int) -> Value:
+        operands = f"{value}, {value.code.constant(mask, I32)}"
+        return value.code.value(
+            f"spirv.GroupNonUniformShuffleXor <Subgroup> {operands} : {value.type}, i32", value.type
+        )
+
+
+class VulkanWithMatrices(VulkanWithSubgroups):
+    """The shape that NVIDIA's and AMD's cards have."""
+
+    matrix_size = 16
+    subgroup_size = 32
+
+
+class VulkanWithSmallMatrices(VulkanWithSubgroups):
+    """The shape that lavapipe has."""
+
+    matrix_size = 8
+    subgroup_size = 8
+
+
 class Cuda(Platform):
+    """It leaves f16 arithmetic alone, which most Pascal cards do at a 64th of the speed."""
+
+    has_subgroups = True
+
+    def lane(self, code: Code) -> Value:
+        return (code.value("gpu.thread_id x", INDEX) % _WARP).to(I32)
+
+    def shuffle(self, value: Value, lane: Value) -> Value:
+        return self._shuffle("idx", value, lane)
+
+    def shuffle_xor(self, value: Value, mask: int) -> Value:
+        return self._shuffle("xor", value, value.code.constant(mask, I32))
+
+    def _shuffle(self, mode: str, value: Value, lane: Value) -> Value:
+        code = value.code
+        width = code.constant(_WARP, I32)
+        results = code.name()
+        code.emit(f"{results}:2 = gpu.shuffle {mode} {value}, {lane}, {width} : {value.type}")
+        return Value(code, f"{results}#0", value.type)
+
     def halves(self, word: Value) -> list[Value]:
         return word.broadcast(1).bitcast(F16).to(F32).scalars()
 
@@ -50,12 +115,3 @@ class Cuda(Platform):
 
 class CudaWithTensorCores(Cuda):
     has_tensor_cores = True
-
-    def mma(self, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
-        code, result = sums[0].code, "!llvm.struct<(f32, f32, f32, f32)>"
-        operands = [*(word.broadcast(1).bitcast(F16) for word in (*left, *right)), *sums]
-        names, types = ", ".join(map(str, operands)), ", ".join(str(each.type) for each in operands)
-        found = code.define(
-            f'llvm.call_intrinsic "llvm.nvvm.mma.m16n8k16.row.col.f32.f32"({names}) : ({types}) -> {result}'
-        )
-        return [code.value(f"llvm.extractvalue {found}[{at}] : {result}", F32) for at in range(4)]

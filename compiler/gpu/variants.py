@@ -2,6 +2,7 @@
 
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.schedule import Scheduler, Variant
+from qcompile.compiler.gpu.subgroups.tiles import FEW_ROWS, MANY_ROWS
 from qcompile.compiler.gpu.tensor_cores.schedule import TensorCoreScheduler
 from qcompile.compiler.gpu.tensor_cores.tiling import MMA_ROWS, PREFILL_HEIGHT
 from qcompile.compiler.mlir.call_graph import CallGraph
@@ -17,14 +18,20 @@ _TENSOR_CORE_HEIGHTS = {
 
 
 def portable_variants(platform: Platform) -> dict[str, Variant]:
-    return {DECODE_ENTRY_POINT: Variant(1, 8), ENTRY_POINT: Variant(4, 8), PREFILL_ENTRY_POINT: Variant(0, 1)}
+    if not platform.has_subgroups:
+        return {DECODE_ENTRY_POINT: Variant(1, 8), ENTRY_POINT: Variant(4, 8), PREFILL_ENTRY_POINT: Variant(0, 1)}
+    return {
+        DECODE_ENTRY_POINT: Variant(1, 8, is_one_row=True),
+        ENTRY_POINT: Variant(4, 2, matrix_tiles=FEW_ROWS),
+        PREFILL_ENTRY_POINT: Variant(0, 1, matrix_tiles=MANY_ROWS),
+    }
 
 
 def most_rows(platform: Platform) -> dict[str, int]:
     """For each entry point, the most rows that it is meant for."""
     if platform.has_tensor_cores:
         return {DECODE_ENTRY_POINT: 1, _FEW_ROWS_ENTRY_POINT: MMA_ROWS, ENTRY_POINT: 64, PREFILL_ENTRY_POINT: ANY_ROWS}
-    return {DECODE_ENTRY_POINT: 1, ENTRY_POINT: 16, PREFILL_ENTRY_POINT: ANY_ROWS}
+    return {DECODE_ENTRY_POINT: 1, ENTRY_POINT: 64 if platform.has_subgroups else 16, PREFILL_ENTRY_POINT: ANY_ROWS}
 
 
 def _scheduler(graph: CallGraph, platform: Platform, entry_point: str) -> Scheduler:

@@ -5,13 +5,28 @@ from functools import reduce
 
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.layout import E5M3_SHIFT
-from qcompile.compiler.mlir.builder import F32, I32, Value
+from qcompile.compiler.mlir.builder import F16, F32, I32, Value
 from qcompile.compiler.mlir.numbers import FP8_UNIT, ROUNDING_OFFSET, round_to_fp8
 
 BITS = {"uint4": 4, "uint8": 8, "int8": 8, "fp8": 8, "e5m3": 8, "fp16": 16, "bf16": 16, "fp32": 32}
 """fp8 is read and written in `FP8_UNIT`s."""
 
 _SIGNS = 0x80808080 - 2**32
+
+
+def as_halves(word: Value) -> Value:
+    """The word as a vector of two f16."""
+    return word.broadcast(1).bitcast(F16)
+
+
+def as_word(halves: Value) -> Value:
+    return halves.bitcast(I32).lane(0)
+
+
+def power_of_two_below(largest: Value, bits: int) -> tuple[Value, Value]:
+    """Return the power of two that brings `largest` just under `2**bits`, and its inverse. `bits` is at least 2."""
+    exponent = (largest.max(2.0**-100).bitcast(I32) >> 23) - (bits - 1)
+    return ((exponent.like(254) - exponent) << 23).bitcast(F32), (exponent << 23).bitcast(F32)
 
 
 def _unsigned(word: Value, bits: int, offset: int = 0) -> list[Value]:

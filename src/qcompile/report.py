@@ -54,6 +54,8 @@ def _kernels(build: Build, manifest: Manifest) -> str:
         found += f" {attention} in attention"
     if any(name.startswith("mma") or "_mma" in name for name in build.prefill_kernels or build.tuned_kernels):
         return f"{found}; on tensor cores"
+    if any(name.startswith("coopmat") for name in build.prefill_kernels or build.tuned_kernels):
+        return f"{found}; on cooperative matrices"
     if build.options.target != "cuda":
         return found
     cuda = architectures_by_target(manifest.build_options)["cuda"]

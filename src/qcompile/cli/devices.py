@@ -31,6 +31,7 @@ def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
     from qcompile.runtime import host
     from qcompile.runtime.gpus import find_gpus
     from qcompile.runtime.manifest import CPU_TARGET, GPU_TARGETS, TENSOR_CORES_FROM, compute_capability
+    from qcompile.runtime.vulkan_levels import best_level
 
     level, used = cpu_level("host"), {feature for level in CPU_LEVELS.values() for feature in level.features}
     kernels = f"tuned for {level.name}" if level.features else "reference only: tuned ones need AVX2 or Arm dot-product"
@@ -48,6 +49,8 @@ def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
             kernels = "tuned, on a software device" if gpu.is_software else "tuned"
             if gpu.architecture and compute_capability(gpu.architecture) >= TENSOR_CORES_FROM:
                 kernels += ", on tensor cores"
+            if target == "vulkan":
+                kernels += f", with the build for {best_level(gpu.features)}"
             features = [name for name, is_there in gpu.features.items() if is_there]
             rows.append((gpu.name, target, gpu.model, gpu.memory_bytes, kernels, features))
     keys = "name", "target", "model", "memory_bytes", "kernels", "features"
