@@ -113,27 +113,32 @@ class _Matvec:
         projections = max(len(output.projections) for output in outputs)
         self._inputs = kernel.shared(shape.warps * shape.steps_per_warp * _RUNS_IN_STEP, RUN_ITEM)
         self._sums = kernel.shared(projections * shape.warps * self._turns * PANEL)
+        self._residual = kernel.shared(shape.panels * PANEL)
         self._squares = kernel.shared(shape.warps)
 
     def compute(self, result: Result) -> None:
         kernel, shape = self._kernel, self._shape
+        own_column = kernel.thread_number % (shape.panels * PANEL)
+        column = result.block * (shape.panels * PANEL) + own_column
+        is_writing = kernel.thread_number < shape.panels * PANEL
         inputs = self._read_inputs()
+        residual = result.read_residual(self._row, column, 1)
         first_turn = kernel.integer(0)
         loads = [word for at in range(shape.steps_in_flight) for word in self._load(result, first_turn, at)]
         ptx.sync_warp(kernel.code)
+        if residual:  # It waits in shared memory, where it takes no register.
+            ptx.store(ptx.address_of(self._residual) + own_column * 4, residual, is_writing)
         scale = self._stage(inputs)
 
         if self._turns > 1:
             with kernel.code.loop(0, self._turns - 1, carry=loads, unroll=1) as turn:
                 self._multiply(result, turn.to(I32), loads, scale, refills=True)
-        column = result.block * (shape.panels * PANEL) + kernel.thread_number % (shape.panels * PANEL)
-        residual = result.read_residual(self._row, column, 1)
         self._multiply(result, kernel.integer(self._turns - 1), loads, scale, refills=False)
         biases = result.read_biases(column, 1)
         kernel.barrier()
 
-        is_writing = kernel.thread_number < shape.panels * PANEL
         with kernel.code.when(is_writing):
+            residual = [self._residual[own_column]] if residual else []
             products = [[self._add_warps(projection)] for projection in range(len(result.weights))]
             result.write(self._row, column, is_writing, products, biases, residual)
 

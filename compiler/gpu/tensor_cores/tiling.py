@@ -31,7 +31,7 @@ class Tiling:
 
     height: int
     panels: int
-    """Of each projection, in a warp: 1 or 2."""
+    """Of each projection, in a warp: 1, 2 or 4."""
     across: int
     """Warps that have different outputs. A power of two."""
     along: int
@@ -93,9 +93,13 @@ def _tiling(outputs: Sequence[Output], height: int) -> Tiling:
     step_bytes = height * STEP // RUN * RUN_BYTES
     along = min(most_warps // across, MOST_SHARED_BYTES // (_LEAST_INPUT_STAGES * step_bytes), steps)
     along = 1 << along.bit_length() - 1
-    is_short_of_registers = across * along > 8 and height > MMA_ROWS
-    loading_registers = _LOADING_REGISTERS // 2 if is_short_of_registers else _LOADING_REGISTERS
-    weight_stages = min(loading_registers // (panels * step_registers), 1 if is_prefill else _MOST_WEIGHT_STAGES)
+    if across * along > 8 and height > MMA_ROWS:  # So many warps would each have too few registers.
+        if 2 * panels * step_registers <= _LOADING_REGISTERS:
+            across //= 2
+            panels *= 2
+        else:
+            along //= 2
+    weight_stages = min(_LOADING_REGISTERS // (panels * step_registers), 1 if is_prefill else _MOST_WEIGHT_STAGES)
     weight_stages = max(1, min(weight_stages, ceil_div(steps, along)))
     input_stages = min(max(weight_stages + 1, _LEAST_INPUT_STAGES), MOST_SHARED_BYTES // (along * step_bytes))
     return Tiling(height, panels, across, along, weight_stages, input_stages)
