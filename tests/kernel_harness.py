@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import iree.runtime as rt
@@ -57,6 +58,18 @@ def validate_spirv(folder):
             if not knows_matrices and b"SPV_KHR_cooperative_matrix" in path.read_bytes():
                 pytest.skip("compiled, but spirv-val is too old for cooperative matrices")
             subprocess.run(["spirv-val", "--target-env", "vulkan1.3", path], check=True)
+
+
+def spilled_bytes(folder, architecture):
+    """Assembles the PTX with NVIDIA's ptxas, which rejects much that the emulator runs. Gives each kernel's spills."""
+    ptxas = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
+    found = {}
+    for path in folder.rglob("*.ptx"):
+        done = subprocess.run([ptxas, "-v", f"-arch={architecture}", path, "-o", os.devnull], capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()
+        found.update(re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", done.stderr.decode()))
+    assert found
+    return {kernel: int(size) for kernel, size in found.items() if size != "0"}
 
 
 class Kernels:

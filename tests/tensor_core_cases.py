@@ -12,7 +12,7 @@ from kernel_harness import kernel_module
 from numpy_kernels import activate, as_stored, attention, random_weight, rms_norm, rotary_size, rotate
 from qcompile.compiler.backend import compile_vmfb
 from qcompile.compiler.fused import Heads, Output, Projection
-from qcompile.compiler.gpu.experts import expert_tiles_kernel
+from qcompile.compiler.gpu.experts import expert_tiles_kernel, sort_slots_kernel
 from qcompile.compiler.gpu.tensor_cores.activations import pack_kernel
 from qcompile.compiler.gpu.tensor_cores.attention import (
     Rotation,
@@ -95,7 +95,7 @@ def mlp_case(activation, width, height, count, script, platform, random):
     gated = [Output(tuple(Projection(each, has_bias=True) for each in matrices[:2]), activation)]
     last = [Output((Projection(matrices[2]),), has_residual=True)]
     rows, weight, biases = 1e7 * normal(random, count, width), normal(random, width), normal(random, 2, 136)
-    biases[1] *= np.where(np.arange(136) % 9, 1, 1e6)
+    biases[1] *= np.where(np.arange(136) % 9, 1, 1e6).astype(np.float32)
     normed = rms_norm(rows, weight, 1e13)
     hidden = activate(activation, normed @ gate.T + biases[0]) * (normed @ up.T + biases[1])
     operands = gate_packed, up_packed, *biases
@@ -106,7 +106,7 @@ def mlp_case(activation, width, height, count, script, platform, random):
 
 
 def large_rows_case(script, platform, random):
-    """Each row has a scale of its own, so a huge one costs its neighbours no digits. A NaN stays in its row."""
+    """Rows far outside f16's range, on either side, keep their digits."""
     matrix = PackedMatrix(INT4, 16, 128)
     packed, dense = random_weight(matrix, random)
     base = normal(random, 1, 128)
@@ -136,6 +136,15 @@ def experts_case(script, platform, random):
         matmul_kernel("grouped", platform, ROWS, outputs, True, SMALL_TILING),
         matvec_kernel("each", platform, ROWS, outputs, None, matvec_shape(outputs)),
     ]
+
+
+def sorting_case(script, platform, random):
+    """Few slots leave most threads idle, and many give each several. The last expert is never chosen."""
+    for rows in (1, 150):
+        choices = random.integers(0, 6, (rows, 3), np.int32)
+        slots = choices.ravel().argsort(kind="stable")
+        script.expect(script.call("sort", choices), np.stack([slots.argsort(), slots // 3, choices.ravel()[slots]]), 0)
+    return [sort_slots_kernel("sort", platform, 3, 7)]
 
 
 def attention_case(heads, lengths, script, platform, random):
@@ -226,6 +235,7 @@ CASES = {
     "mlp in prefill": partial(mlp_case, "silu", 200, 128, 70),
     "large and small rows": large_rows_case,
     "experts": experts_case,
+    "sorting slots": sorting_case,
     **{
         f"attention {heads.size} wide in {heads.stored.format}": partial(attention_case, heads, lengths)
         for heads, lengths in _ATTENTIONS
