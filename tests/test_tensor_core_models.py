@@ -41,7 +41,8 @@ def test_a_block_of_one_row_is_five_launches(gpu_artifact, cuda_arch):
 def test_experts_are_multiplied_in_groups(on_tensor_cores):
     source = random_model(tiny_config("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[]))
     model, build = on_tensor_cores(source, "fp16")
-    assert {"sort_slots", "expert_tiles"} <= build.prefill_kernels.keys() and not build.notes
+    assert "sort_slots" in build.prefill_kernels and not build.notes
+    assert sum(name.startswith("mma64_experts") for name in build.prefill_kernels) == 2
     for errors in errors_of_each_entry_point(model, source):
         assert np.quantile(errors, 0.9) < 0.005  # A row whose experts all but tie may choose another.
 

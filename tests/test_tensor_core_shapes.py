@@ -91,7 +91,7 @@ def test_any_matrix_gets_blocks_that_a_card_can_launch(formats, width, inputs, h
     assert shape.steps_per_warp <= steps <= shape.warps * shape.steps_per_warp
     assert shape.panels * 16 <= shape.warps * 32 <= 1024 and shape.resident_blocks * shape.warps <= 48
     assert shape.resident_blocks <= 16
-    sums = len(formats) * shape.warps * shape.panels * shape.passes * 16
+    sums = len(formats) * shape.warps * shape.panels * 16
     assert shape.warps * shape.steps_per_warp * 128 + 4 * sums <= MOST_SHARED_BYTES
     for height in HEIGHTS:
         tiling = choose_tiling(outputs, height)

@@ -49,6 +49,8 @@ class Kernel:
             return f"!{self.read(operand[1:], type)}"
         if special := re.fullmatch(r"%(n?tid|n?ctaid)\.([xyz])", operand):
             raw = f"own->{special[1]}[{'xyz'.index(special[2])}]"
+        elif "_param_" in operand:
+            raw = f"(u64)arguments[{operand.rpartition('_')[2]}]"
         elif operand.startswith("%"):
             raw = "own->laneid" if operand == "%laneid" else self.register(operand)
         else:
@@ -204,7 +206,7 @@ class Kernel:
     def pointer(self, words, address, count, is_write=False):
         type = c_type(words[-1])
         if words[0] == "param":
-            return f"{type} *items = arguments[{address.strip('[]').rpartition('_')[2]}];"
+            return f"{type} *items = ({type} *)({self.address(address)});"
         checked = f"in_{words[0]}(own, {self.address(address)}, {count} * sizeof({type}), {is_write:d})"
         return f"{type} *items = ({type} *){checked};"
 

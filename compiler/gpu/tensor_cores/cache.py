@@ -86,13 +86,13 @@ class Cache:
         address = ptx.advance(page, slot * self.shape.head_size + share.first_channel, self._item_bytes)
         size = share.piece * self._item_bytes
         offsets = (side * self._side_bytes + start * self._item_bytes for start in share.piece_starts)
-        return [word for offset in offsets for word in ptx.load(address, size, offset, how="in place")]
+        return [word for offset in offsets for word in ptx.load(address, size, offset)]
 
     def load_scale(self, page: Value, side: int, slot: Value) -> Value | None:
         if not self.shape.is_quantized:
             return None
         address = ptx.advance(page, slot, SCALE_BYTES)
-        return ptx.load(address, SCALE_BYTES, self._scale_offset(side), F32, "in place")[0]
+        return ptx.load(address, SCALE_BYTES, self._scale_offset(side), F32)[0]
 
     def _scale_offset(self, side: int) -> int:
         return side * self._side_bytes + self.shape.scale_offset

@@ -15,7 +15,7 @@ from qcompile.compiler.gpu.tensor_cores.activations import RUN_ITEM, packed_word
 from qcompile.compiler.gpu.tensor_cores.results import Result, block_results, count_blocks
 from qcompile.compiler.gpu.tensor_cores.tiling import MMA_ROWS, RUN_BYTES, Tiling
 from qcompile.compiler.gpu.tensor_cores.warps import WarpKernel
-from qcompile.compiler.gpu.tensor_cores.weights import PanelReader, Registers, operand_element
+from qcompile.compiler.gpu.tensor_cores.weights import Loader, PanelReader, Registers, operand_element
 from qcompile.compiler.layout import PANEL
 from qcompile.compiler.mlir.builder import F32, I32, I64, Value, vector_of
 from qcompile.compiler.mlir.tensors import Shape, TensorType
@@ -85,10 +85,10 @@ class _Matmul:
         ptx.wait_for_copies(kernel.code, 0)
         if tiling.along > 1:
             self._hand_over(sums)
-        with kernel.code.when(self._along.equals(0)):
+        with kernel.code.when(kernel.thread_number < tiling.across * ptx.WARP):  # The first warps along the inputs.
             if tiling.along > 1:
                 self._collect(sums)
-            self._write(result, first_panel, sums)
+            self._write(result, sums)
 
     def _multiply(self, panels: list[_Panel]) -> list[Value]:
         """Returns four sums for each panel and each 8 rows, over this warp's share of the inputs."""
@@ -98,7 +98,7 @@ class _Matmul:
             if stage < tiling.input_stages - 1:
                 self._copy_inputs(kernel.integer(stage))
             if stage < tiling.weight_stages:
-                loads += self._load(panels, kernel.integer(stage))
+                loads += self._load(Loader(kernel), panels, kernel.integer(stage))
         stage_registers = len(loads) // tiling.weight_stages
 
         # Registers cannot be indexed, so the loop is unrolled once round those that hold the weights.
@@ -120,7 +120,7 @@ class _Matmul:
         chunk_runs = tiling.height * 4
         inputs = self._buffer_of(stage) + self._along * (2 * chunk_runs) + kernel.lane
         # With several stages in registers, the next loads can wait until this one's registers are free.
-        replacements = self._load(panels, stage + 1) if tiling.weight_stages == 1 else []
+        replacements = self._load(Loader(kernel), panels, stage + 1) if tiling.weight_stages == 1 else []
         ptx.sync_warp(kernel.code)
         for chunk in range(2):
             operands, start = [], 0
@@ -128,7 +128,9 @@ class _Matmul:
                 operands.append(panel.reader.operands(loaded[start:], chunk, scaled=True))
                 start += panel.reader.registers
             if chunk == 1 and not replacements:
-                replacements = self._load(panels, stage + tiling.weight_stages)
+                later = stage + tiling.weight_stages
+                loader = Loader(kernel, iter(loaded), later < tiling.stages(self._steps))
+                replacements = self._load(loader, panels, later)
             for tile in range(tiling.row_tiles):
                 words = self._shared[inputs + (chunk * chunk_runs + tile * ptx.WARP)].scalars()
                 for half in range(2):
@@ -141,12 +143,12 @@ class _Matmul:
         start = (panel * self._tiling.row_tiles + tile) * 4
         return slice(start, start + 4)
 
-    def _load(self, panels: list[_Panel], stage: Value) -> Registers:
+    def _load(self, loader: Loader, panels: list[_Panel], stage: Value) -> Registers:
         step = stage * self._tiling.along + self._along
         return [
             word
             for each in panels
-            for word in each.reader.load(self._kernel, each.first_address, step, later_panels=each.place)
+            for word in each.reader.load(loader, each.first_address, step, later_panels=each.place)
         ]
 
     def _buffer_of(self, stage: Value) -> Value:
@@ -191,10 +193,11 @@ class _Matmul:
                 theirs = self._shared[start + at // 4 * ptx.WARP].bitcast(F32).scalars()
                 sums[at : at + 4] = map(Value.__add__, sums[at : at + 4], theirs)
 
-    def _write(self, result: Result, first_panel: Value, sums: list[Value]) -> None:
+    def _write(self, result: Result, sums: list[Value]) -> None:
         """A lane has two neighbouring columns of each panel, in two rows of each 8."""
         kernel, tiling = self._kernel, self._tiling
-        columns = [(first_panel + place) * PANEL + kernel.quad * 2 for place in range(tiling.panels)]
+        left = result.block * (tiling.block_panels * PANEL) + kernel.warp * (tiling.panels * PANEL)
+        columns = [left + kernel.quad * 2 + place * PANEL for place in range(tiling.panels)]
         biases = [result.read_biases(column, 2) for column in columns]
         for first in range(0, tiling.row_tiles, _TILES_WRITTEN_TOGETHER):
             tiles = range(first, min(first + _TILES_WRITTEN_TOGETHER, tiling.row_tiles))
@@ -212,5 +215,5 @@ class _Matmul:
 
     def _read_row(self, result: Result, row: Value, columns: list[Value]) -> tuple[Value | None, list[list[Value]]]:
         """A row's scale, and its residual at each pair of columns."""
-        scale = ptx.load(ptx.advance(self._scales, row, 4), 4, type=F32, how="in place")[0] if self._scales else None
+        scale = ptx.load(ptx.advance(self._scales, row, 4), 4, type=F32)[0] if self._scales else None
         return scale, [result.read_residual(row, column, 2) for column in columns]

@@ -15,7 +15,7 @@ from qcompile.compiler.gpu.tensor_cores import activations, ptx
 from qcompile.compiler.gpu.tensor_cores.activations import RUN, RUN_ITEM, STEP
 from qcompile.compiler.gpu.tensor_cores.results import Result, block_results, count_blocks
 from qcompile.compiler.gpu.tensor_cores.warps import MULTIPROCESSORS, REGISTERS, WarpKernel
-from qcompile.compiler.gpu.tensor_cores.weights import PanelReader, Registers, operand_element
+from qcompile.compiler.gpu.tensor_cores.weights import Loader, PanelReader, Registers, operand_element
 from qcompile.compiler.layout import PANEL, ceil_div
 from qcompile.compiler.mlir.builder import F32, I32, Value
 from qcompile.compiler.mlir.tensors import Shape, TensorType
@@ -25,11 +25,12 @@ MOST_INPUTS = 32768
 
 _MOST_WARPS = 16
 _LEAST_STEPS_PER_WARP = 4
+_OTHER_REGISTERS = 40
 _MOST_PANELS = 8
+_MOST_RESIDENT_BLOCKS = 8
 _LOADING_REGISTERS = 48
 _LOADING_REGISTERS_OF_INT4 = 72
 """Of one matrix, in groups of 64 or more: it needs the fewest for unpacking."""
-_OTHER_REGISTERS = 40
 _RUNS_IN_STEP = STEP // RUN
 
 
@@ -66,7 +67,8 @@ def matvec_shape(outputs: Sequence[Output]) -> MatvecShape:
 
     input_registers = ceil_div(share * _RUNS_IN_STEP, ptx.WARP) * RUN
     registers = in_flight * step_registers + max(_OTHER_REGISTERS + (0 if is_int4 else 16), 3 * input_registers)
-    resident_blocks = max(1, REGISTERS // (warps * ptx.WARP * (registers + -registers % 8)))
+    resident_blocks = REGISTERS // (warps * ptx.WARP * (registers + -registers % 8))
+    resident_blocks = max(1, min(resident_blocks, _MOST_RESIDENT_BLOCKS))
     panels = ceil_div(count_blocks(outputs, 1), MULTIPROCESSORS * resident_blocks)
     panels = min(panels, _MOST_PANELS, warps * ptx.WARP // PANEL)
     return MatvecShape(warps, in_flight, passes, panels, resident_blocks)
@@ -112,33 +114,34 @@ class _Matvec:
 
         projections = max(len(output.projections) for output in outputs)
         self._inputs = kernel.shared(shape.warps * shape.steps_per_warp * _RUNS_IN_STEP, RUN_ITEM)
-        self._sums = kernel.shared(projections * shape.warps * self._turns * PANEL)
+        self._sums = kernel.shared(projections * shape.warps * shape.panels * PANEL)
         self._residual = kernel.shared(shape.panels * PANEL)
-        self._squares = kernel.shared(shape.warps)
+        self._scales_and_squares = kernel.shared(shape.warps, F32 * 2)
 
     def compute(self, result: Result) -> None:
         kernel, shape = self._kernel, self._shape
-        own_column = kernel.thread_number % (shape.panels * PANEL)
-        column = result.block * (shape.panels * PANEL) + own_column
+        first_column = result.block * (shape.panels * PANEL)
         is_writing = kernel.thread_number < shape.panels * PANEL
         inputs = self._read_inputs()
-        residual = result.read_residual(self._row, column, 1)
+        residual = result.read_residual(self._row, first_column + kernel.thread_number, 1) if result.residual else []
         first_turn = kernel.integer(0)
-        loads = [word for at in range(shape.steps_in_flight) for word in self._load(result, first_turn, at)]
+        loads = [
+            word for at in range(shape.steps_in_flight) for word in self._load(Loader(kernel), result, first_turn, at)
+        ]
         ptx.sync_warp(kernel.code)
         if residual:  # It waits in shared memory, where it takes no register.
-            ptx.store(ptx.address_of(self._residual) + own_column * 4, residual, is_writing)
-        scale = self._stage(inputs)
+            ptx.store(ptx.address_of(self._residual) + kernel.thread_number * 4, residual, is_writing)
+        self._stage(inputs)
 
-        if self._turns > 1:
-            with kernel.code.loop(0, self._turns - 1, carry=loads, unroll=1) as turn:
-                self._multiply(result, turn.to(I32), loads, scale, refills=True)
-        self._multiply(result, kernel.integer(self._turns - 1), loads, scale, refills=False)
+        state = loads + kernel.zeros(2 * len(result.weights))
+        with kernel.code.loop(0, self._turns, carry=state, unroll=1) as turn:
+            state[:] = self._multiply(result, turn.to(I32), state)
+        column = first_column + kernel.thread_number
         biases = result.read_biases(column, 1)
         kernel.barrier()
 
         with kernel.code.when(is_writing):
-            residual = [self._residual[own_column]] if residual else []
+            residual = [self._residual[kernel.thread_number]] if residual else []
             products = [[self._add_warps(projection)] for projection in range(len(result.weights))]
             result.write(self._row, column, is_writing, products, biases, residual)
 
@@ -160,8 +163,8 @@ class _Matvec:
             found.append((numbers, activations.read_run(weight, self._width, first_row, run) if weight else []))
         return found
 
-    def _stage(self, inputs: list[tuple[list[Value], list[Value]]]) -> Value:
-        """Put the warp's inputs in shared memory, and return their scale. The norm's own factor comes at the end."""
+    def _stage(self, inputs: list[tuple[list[Value], list[Value]]]) -> None:
+        """Put the warp's inputs in shared memory. Their scale and the norm's own factor are applied at the end."""
         kernel = self._kernel
         largest, squares = kernel.zeros(2)
         for numbers, factors in inputs:
@@ -175,28 +178,28 @@ class _Matvec:
             words = activations.pack_run([number * shrink for number in numbers], self._element)
             with kernel.code.when(run < self._shape.steps_per_warp * _RUNS_IN_STEP):
                 self._inputs[self._first_own_step * _RUNS_IN_STEP + run] = words
-        if self._norm_weight:
-            squares = ptx.across_lanes("addf", squares)
-            with kernel.code.when(kernel.lane.equals(0)):
-                self._squares[kernel.warp] = squares
+        squares = ptx.across_lanes("addf", squares) if self._norm_weight else squares
+        with kernel.code.when(kernel.lane.equals(0)):
+            self._scales_and_squares[kernel.warp] = [scale, squares]
         ptx.sync_warp(kernel.code)
-        return scale
 
     def _pass_start(self, turn: Value) -> Value:
         """In steps, from the start of the warp's share."""
         return turn % self._shape.passes * self._shape.steps_in_flight
 
-    def _load(self, result: Result, turn: Value, at: int) -> Registers:
+    def _load(self, loader: Loader, result: Result, turn: Value, at: int) -> Registers:
         """The turn's nth step, of every projection."""
         panel = (result.block * self._shape.panels + turn // self._shape.passes).min(result.panels - 1)
         panels = zip(result.readers, result.panel_addresses(panel, self._expert), strict=True)
         step = self._first_step + self._pass_start(turn)
-        return [word for reader, start in panels for word in reader.load_later(self._kernel, start, step, at)]
+        return [word for reader, start in panels for word in reader.load_later(loader, start, step, at)]
 
-    def _multiply(self, result: Result, turn: Value, loads: Registers, scale: Value, *, refills: bool) -> None:
-        """Leave a turn's sums in shared memory."""
-        kernel = self._kernel
-        totals = [kernel.zeros(2) for _ in result.readers]
+    def _multiply(self, result: Result, turn: Value, state: Registers) -> Registers:
+        """Leave the panel's sums so far in shared memory. The state is the turn's loads, and then those sums."""
+        kernel, count = self._kernel, 2 * len(result.weights)
+        loads = state[:-count]
+        so_far = [self._pass_start(turn).equals(0).select(total.like(0.0), total) for total in state[-count:]]
+        totals = [so_far[at : at + 2] for at in range(0, count, 2)]
         step_registers = len(loads) // self._shape.steps_in_flight
         for at in range(self._shape.steps_in_flight):
             first_run = (self._first_own_step + self._pass_start(turn) + at) * _RUNS_IN_STEP + kernel.in_quad
@@ -205,13 +208,16 @@ class _Matvec:
             for reader, own in zip(result.readers, totals, strict=True):
                 own[:] = self._add_step(reader, loads[start : start + reader.registers], chunks, own)
                 start += reader.registers
-            if refills:
-                loads[at * step_registers : start] = self._load(result, turn + 1, at)
-                ptx.sync_warp(kernel.code)
+            used = slice(at * step_registers, start)
+            loader = Loader(kernel, iter(loads[used]), turn < self._turns - 1)
+            loads[used] = self._load(loader, result, turn + 1, at)
+            ptx.sync_warp(kernel.code)
 
         for projection, own in enumerate(totals):
-            address = ptx.address_of(self._sums) + (self._sums_of(projection, kernel.warp, turn) + kernel.quad * 2) * 4
-            ptx.store(address, [total * scale for total in own], kernel.in_quad.equals(0))
+            place = self._sums_of(projection, kernel.warp) + turn // self._shape.passes * PANEL + kernel.quad * 2
+            address = ptx.address_of(self._sums) + place * 4
+            ptx.store(address, own, kernel.in_quad.equals(0))
+        return loads + [total for own in totals for total in own]
 
     def _add_step(
         self, reader: PanelReader, loaded: Registers, chunks: list[list[Value]], totals: list[Value]
@@ -227,18 +233,15 @@ class _Matvec:
             totals = list(map(Value.fma, sums[::2], scales, totals))
         return totals
 
-    def _sums_of(self, projection: int, warp: Value, turn: Value) -> Value:
-        return ((warp + projection * self._shape.warps) * self._turns + turn) * PANEL
+    def _sums_of(self, projection: int, warp: Value) -> Value:
+        return (warp + projection * self._shape.warps) * (self._shape.panels * PANEL)
 
     def _add_warps(self, projection: int) -> Value:
         """The product for this thread's column."""
-        kernel, shape = self._kernel, self._shape
-        first_turn = kernel.thread_number // PANEL * shape.passes
+        kernel = self._kernel
         total, squares = kernel.zeros(2)
-        for warp in range(shape.warps):
-            start = self._sums_of(projection, kernel.integer(warp), first_turn) + kernel.thread_number % PANEL
-            for at in range(shape.passes):
-                total += self._sums[start + at * PANEL]
-            if self._norm_weight:
-                squares += self._squares[warp]
+        for warp in range(self._shape.warps):
+            scale, its_squares = self._scales_and_squares[warp].scalars()
+            total = self._sums[self._sums_of(projection, kernel.integer(warp)) + kernel.thread_number].fma(scale, total)
+            squares += its_squares
         return total if self._epsilon is None else total * activations.norm_factor(squares, self._width, self._epsilon)

@@ -17,14 +17,13 @@ _ALL_LANES = -1
 _CONSTRAINTS = {I1: "b", I32: "r", I64: "l", F32: "f"}
 _PAIR = F16 * 2
 
-Loading = Literal["anywhere", "in place", "from other blocks"]
-"""How a load is made.
+Loading = Literal["in place", "from other blocks"]
+"""How a load is made. Neither uses the read-only path, whose loads ptxas moves down to their first use.
 
-anywhere: the memory is constant, and ptxas may move the load. It tends to move it down to its first use.
 in place: the load stays between the barriers, or the `sync_warp`s, that it was written between.
 from other blocks: the same, but past L1, which does not see what other blocks write.
 """
-_CACHE_OPERATORS: dict[Loading, str] = {"anywhere": ".nc", "in place": "", "from other blocks": ".cg"}
+_CACHE_OPERATORS: dict[Loading, str] = {"in place": "", "from other blocks": ".cg"}
 
 
 def _struct(types: Sequence[Type]) -> str:
@@ -36,13 +35,21 @@ def _fields(code: Code, struct: str, types: Sequence[Type]) -> list[Value]:
 
 
 def _asm(
-    code: Code, text: str, results: Sequence[Type] = (), operands: Sequence[Value] = (), *, is_ordered: bool = True
+    code: Code,
+    text: str,
+    results: Sequence[Type] = (),
+    operands: Sequence[Value] = (),
+    *,
+    is_ordered: bool = True,
+    initial: Sequence[Value] = (),
 ) -> list[Value]:
     """Inline assembly, in which `$n` counts the results and then the operands.
 
-    LLVM leaves an ordered one where it stands.
+    LLVM leaves an ordered one where it stands. The results' registers start out with any `initial` values.
     """
     constraints = [f"={_CONSTRAINTS[type]}" for type in results] + [_CONSTRAINTS[each.type] for each in operands]
+    constraints += map(str, range(len(initial)))
+    operands = [*operands, *initial]
     if is_ordered:
         constraints.append("~{memory}")
     op = (
@@ -83,13 +90,25 @@ def advance(address: Value, count: Value, item_bytes: int = 1) -> Value:
     return address + count.to(I64) * item_bytes
 
 
-def load(address: Value, size: int, offset: int = 0, type: Type = I32, how: Loading = "anywhere") -> list[Value]:
-    """Read 1 to 16 bytes of device memory with one instruction. Less than a word is filled up with zeros."""
+def _load_text(size: int, offset: int, how: Loading) -> str:
     count = max(1, size // 4)
     vector, registers = _registers(0, count)
     element = "b32" if size >= 4 else f"u{8 * size}"
-    text = f"ld.global{_CACHE_OPERATORS[how]}{vector}.{element} {registers}, [${count}+{offset}];"
-    return _asm(address.code, text, [type] * count, [address])
+    return f"ld.global{_CACHE_OPERATORS[how]}{vector}.{element} {registers}, [${count}+{offset}];"
+
+
+def load(address: Value, size: int, offset: int = 0, type: Type = I32, how: Loading = "in place") -> list[Value]:
+    """Read 1 to 16 bytes of device memory with one instruction. Less than a word is filled up with zeros."""
+    return _asm(address.code, _load_text(size, offset, how), [type] * max(1, size // 4), [address])
+
+
+def reload(address: Value, size: int, offset: int, old: Sequence[Value], condition: Value) -> list[Value]:
+    """`load` if the condition holds, and else keep the old words.
+
+    The new words thus take the old ones' registers, where ptxas would load them early, into registers that it lacks.
+    """
+    text = f"@${len(old) + 1} {_load_text(size, offset, 'in place')}"
+    return _asm(address.code, text, [I32] * len(old), [address, condition], initial=old)
 
 
 def store(address: Value, values: Sequence[Value], condition: Value | None = None, offset: int = 0) -> None:

@@ -76,7 +76,7 @@ class Result:
         together = count if self.is_even else 1
         places = ((column + at).min(self.width - together) for at in range(0, count, together))
         addresses = (ptx.advance(start, place, 4) for place in places)
-        return [value for address in addresses for value in ptx.load(address, 4 * together, type=F32, how="in place")]
+        return [value for address in addresses for value in ptx.load(address, 4 * together, type=F32)]
 
 
 def _added(values: Sequence[Value], addends: Sequence[Value]) -> list[Value]:

@@ -4,8 +4,9 @@ The operand's 16 rows are a panel. Lane 4g + t takes the panel's rows 2g and 2g 
 Loading and unpacking are separate, so that a kernel can keep many loads in flight.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -44,10 +45,6 @@ def operand_element(matrix: PackedMatrix) -> Type:
     return BF16 if matrix.format.precision == "bf16" else F16
 
 
-def _load(address: Value, size: int, offset: int) -> Registers:
-    return ptx.load(address, size, offset, how="in place")
-
-
 def pair_halves(first: Value, second: Value, half: int) -> Value:
     return ptx.pick_bytes(first, second, _SIDE_BY_SIDE[half])
 
@@ -77,6 +74,20 @@ class _Chunk:
     zero_points: Registers
 
 
+@dataclass(frozen=True)
+class Loader:
+    """Makes a step's loads: afresh, or, if a condition holds, into the registers of a step that has been used."""
+
+    kernel: WarpKernel
+    used: Iterator[Value] | None = None
+    condition: Value | None = None
+
+    def __call__(self, address: Value, size: int, offset: int) -> Registers:
+        if self.used is None or self.condition is None:
+            return ptx.load(address, size, offset)
+        return ptx.reload(address, size, offset, list(islice(self.used, max(1, size // 4))), self.condition)
+
+
 class PanelReader:
     """Reads one step of a panel at a time."""
 
@@ -96,7 +107,7 @@ class PanelReader:
         self.registers = 2 * self._code_registers + self.groups_in_step * self._group_registers
         """How many `load` gives."""
 
-    def load(self, kernel: WarpKernel, panel: Value, step: Value, later_panels: int = 0) -> Registers:
+    def load(self, loader: Loader, panel: Value, step: Value, later_panels: int = 0) -> Registers:
         """Start the loads for a step of the panel at this address, or of one that many after it.
 
         Past the last input they repeat earlier weights, which the caller must multiply by zero.
@@ -107,24 +118,24 @@ class PanelReader:
         else:
             last_chunk = ceil_div(self.matrix.inputs, CHUNK) - 1
             places = [_Place(*self._locate(panel, (step * 2 + chunk).min(last_chunk) * CHUNK)) for chunk in range(2)]
-        return self._load_step(kernel, places, later_panels * self.panel_bytes)
+        return self._load_step(loader, places, later_panels * self.panel_bytes)
 
-    def load_later(self, kernel: WarpKernel, panel: Value, step: Value, later: int) -> Registers:
+    def load_later(self, loader: Loader, panel: Value, step: Value, later: int) -> Registers:
         """The same for `step + later`, which must exist. In the usual layouts, it shares `step`'s addresses."""
         if self.matrix.inputs % STEP or STEP < self._group_size < self.matrix.inputs:
-            return self.load(kernel, panel, step + later)
+            return self.load(loader, panel, step + later)
         record, first = self._locate(panel, step * STEP)
         places = []
         for input in (later * STEP, later * STEP + CHUNK):
             records, inputs = divmod(input, self._group_size)
             places.append(_Place(record, first, inputs, later_bytes=records * self.matrix.record_words * 4))
-        return self._load_step(kernel, places, 0)
+        return self._load_step(loader, places, 0)
 
-    def _load_step(self, kernel: WarpKernel, places: list[_Place], offset: int) -> Registers:
+    def _load_step(self, loader: Loader, places: list[_Place], offset: int) -> Registers:
         load_codes = self._load_columns if self._lies_in_columns else self._load_vectors
-        registers = [word for place in places for word in load_codes(kernel, place, offset + place.later_bytes)]
+        registers = [word for place in places for word in load_codes(loader, place, offset + place.later_bytes)]
         for place in places[: self.groups_in_step]:
-            registers += self._load_group(kernel, place.record, offset + place.later_bytes)
+            registers += self._load_group(loader, place.record, offset + place.later_bytes)
         return registers
 
     def _locate(self, panel: Value, input: Value) -> tuple[Value, Value]:
@@ -133,31 +144,33 @@ class PanelReader:
             return panel, input
         return ptx.advance(panel, input // self._group_size, self.matrix.record_words * 4), input % self._group_size
 
-    def _load_vectors(self, kernel: WarpKernel, place: _Place, offset: int) -> Registers:
+    def _load_vectors(self, loader: Loader, place: _Place, offset: int) -> Registers:
         """A word for each of the lane's rows, from each vector that its run has a part of."""
         input_bytes = PANEL * self._format.bits // 8
-        address = ptx.advance(place.record, (place.input + kernel.in_quad * RUN) * input_bytes + kernel.quad * 8)
+        address = ptx.advance(
+            place.record, (place.input + loader.kernel.in_quad * RUN) * input_bytes + loader.kernel.quad * 8
+        )
         offset += place.later_inputs * input_bytes
         return [
-            word for vector in range(self._format.bits // 4) for word in _load(address, 8, offset + vector * PANEL * 4)
+            word for vector in range(self._format.bits // 4) for word in loader(address, 8, offset + vector * PANEL * 4)
         ]
 
-    def _load_columns(self, kernel: WarpKernel, place: _Place, offset: int) -> Registers:
+    def _load_columns(self, loader: Loader, place: _Place, offset: int) -> Registers:
         """For each input of the lane's run, the weights of its two rows."""
         size = 2 * self._format.bits // 8
         input_bytes = PANEL * self._format.bits // 8
-        run = place.input + kernel.in_quad * RUN
+        run = place.input + loader.kernel.in_quad * RUN
         registers = []
         for at in range(RUN):
             if self._group_size % CHUNK:
                 input, later = (run + at).min(self._group_size - 1), 0
             else:
                 input, later = run, place.later_inputs + at
-            address = ptx.advance(place.record, input * input_bytes + kernel.quad * size)
-            registers += _load(address, size, offset + later * input_bytes)
+            address = ptx.advance(place.record, input * input_bytes + loader.kernel.quad * size)
+            registers += loader(address, size, offset + later * input_bytes)
         return registers
 
-    def _load_group(self, kernel: WarpKernel, record: Value, offset: int) -> Registers:
+    def _load_group(self, loader: Loader, record: Value, offset: int) -> Registers:
         """The scales of the lane's two rows, and then their zero points."""
         if not self._format.is_quantized:
             return []
@@ -166,7 +179,7 @@ class PanelReader:
         registers = []
         for start, bits in fields:
             if size := 2 * bits // 8:
-                registers += _load(ptx.advance(record, kernel.quad, size), size, offset + start * 4)
+                registers += loader(ptx.advance(record, loader.kernel.quad, size), size, offset + start * 4)
         return registers
 
     def _chunk(self, registers: Sequence[Value], chunk: int) -> _Chunk:
