@@ -90,17 +90,22 @@ class Weights:
         """One for each row of the quad. Past the last input, values are finite but meaningless."""
         return self.decode(self.load_group(panel, quad, run), self.load_run(panel, quad, run), quad)
 
-    def load_run(self, panel: Value, quad: Value, run: Value) -> list[Value]:
-        """The words with the quad's codes or floats."""
+    def load_run(self, panel: Value, quad: Value, run: Value, later: int = 0) -> list[Value]:
+        """The words with the quad's codes or floats, in the run that is `later` after this one in the same group.
+
+        Loads that differ only in `later` share the work on their addresses.
+        """
         matrix, format = self.matrix, self.matrix.format
         if not format.is_quantized:
-            return self._load_floats(panel * (matrix.inputs * PANEL * format.bits // 32), quad, run, matrix.inputs)
+            start = panel * (matrix.inputs * PANEL * format.bits // 32)
+            return self._load_floats(start, quad, run, later, matrix.inputs)
         record = self._record(panel, run)
         run %= self.runs_per_group
         if format.precision == "fp8":
-            return self._load_floats(record, quad, run, format.group_size)
+            return self._load_floats(record, quad, run, later, format.group_size)
         vectors = format.bits // 4
-        return [word for at in range(vectors) for word in self._load(record + (run * vectors + at) * PANEL, quad, 32)]
+        start = record + run * (vectors * PANEL)
+        return [word for at in range(vectors) for word in self._load(start, (later * vectors + at) * PANEL, quad, 32)]
 
     def load_group(self, panel: Value, quad: Value, run: Value) -> list[Value]:
         """The words with the scales and then the zero points of the group that the run is in."""
@@ -108,9 +113,9 @@ class Weights:
         if not matrix.format.is_quantized:
             return []
         record = self._record(panel, run)
-        words = self._load(record + matrix.scale_offset, quad, matrix.format.scale_bits)
+        words = self._load(record, matrix.scale_offset, quad, matrix.format.scale_bits)
         if matrix.zero_point_bits:
-            words += self._load(record + matrix.zero_point_offset, quad, matrix.zero_point_bits)
+            words += self._load(record, matrix.zero_point_offset, quad, matrix.zero_point_bits)
         return words
 
     def decode(self, group: list[Value], words: list[Value], quad: Value) -> list[RowRun]:
@@ -175,18 +180,23 @@ class Weights:
     def _unpack(self, words: list[Value], kind: str) -> list[Value]:
         return [number for word in words for number in unpack(self._platform, word, kind)]
 
-    def _load_floats(self, start: Value, quad: Value, run: Value, inputs: int) -> list[Value]:
+    def _load_floats(self, start: Value, quad: Value, run: Value, later: int, inputs: int) -> list[Value]:
         """From an array `[inputs, 16]`."""
         bits = self.matrix.format.bits
+        stride = PANEL * bits // 32
         words = []
         for at in range(RUN):
-            column = run * RUN + at if at < (inputs % RUN or RUN) else (run * RUN + at).min(inputs - 1)
-            words += self._load(start + column * (PANEL * bits // 32), quad, bits)
+            offset = later * RUN + at
+            if at < (inputs % RUN or RUN):
+                words += self._load(start + run * (RUN * stride), offset * stride, quad, bits)
+            else:
+                words += self._load(start + (run * RUN + offset).min(inputs - 1) * stride, 0, quad, bits)
         return words
 
-    def _load(self, start: Value, quad: Value, bits: int) -> list[Value]:
-        """The words with the quad's part of an array of 16 items that starts at word `start`."""
+    def _load(self, start: Value, offset: int, quad: Value, bits: int) -> list[Value]:
+        """The words with the quad's part of an array of 16 items that starts at word `start + offset`."""
         if QUAD * bits <= 32:
-            return [self._words[start + quad * (QUAD * bits) // 32]]
+            return [self._words[start + quad * (QUAD * bits) // 32 + offset]]
         pairs = QUAD * bits // 64
-        return [word for at in range(pairs) for word in self._pairs[start // 2 + quad * pairs + at].scalars()]
+        first = start // 2 + quad * pairs
+        return [word for at in range(pairs) for word in self._pairs[first + (offset // 2 + at)].scalars()]

@@ -119,20 +119,29 @@ class SubgroupMatvec:
             state[:] = totals + squares + next_words
         self._add_slices(state[:count], state[count:][: self.height], weights[0].matrix.inputs, store)
 
-    def _run_of(self, weights: Sequence[Weights], chunk: Value, place: Value | int) -> Value:
-        """If groups allow it, two neighbouring slices take turns, so that a cluster loads consecutive memory."""
+    def _runs_of(self, weights: Sequence[Weights], chunk: Value) -> tuple[Value, int]:
+        """The chunk's first run, and the distance between its runs.
+
+        If groups allow it, two neighbouring slices take turns, so that a cluster loads consecutive memory.
+        """
         if all(each.runs_per_group % (2 * _CHUNK) == 0 for each in weights):
-            return chunk // 2 * (2 * _CHUNK) + chunk % 2 + place * 2
-        return chunk * _CHUNK + place
+            return chunk // 2 * (2 * _CHUNK) + chunk % 2, 2
+        return chunk * _CHUNK, 1
 
     def _load(self, weights: Sequence[Weights], block: Block, chunk: Value) -> list[Value]:
         """For each projection, the words of the chunk's group and then those of its runs."""
-        runs = [self._run_of(weights, chunk, place).min(weights[0].runs - 1) for place in range(_CHUNK)]
+        last = weights[0].runs - 1
+        first, distance = self._runs_of(weights, chunk)
+        # Past the last run it loads any finite weights, since the activations there are zero.
+        first = (first <= last).select(first, 0)
         words = []
         for each in weights:
-            words += each.load_group(block.first_panel, self._quad, runs[0])
-            for run in runs:
-                words += each.load_run(block.first_panel, self._quad, run)
+            words += each.load_group(block.first_panel, self._quad, first)
+            for later in range(0, _CHUNK * distance, distance):
+                if each.runs_per_group % _CHUNK:
+                    words += each.load_run(block.first_panel, self._quad, (first + later).min(last))
+                else:
+                    words += each.load_run(block.first_panel, self._quad, first, later)
         return words
 
     def _own_run(
@@ -140,7 +149,8 @@ class SubgroupMatvec:
     ) -> tuple[list[Value], Value]:
         """Return this thread's activations, times the norm's weight, and `squares` with theirs added."""
         runs = weights[0].runs
-        run = self._run_of(weights, chunk, self._quad)
+        first, distance = self._runs_of(weights, chunk)
+        run = first + self._quad * distance
         inputs = self._read(row, run.min(runs - 1))
         if runs % self._kernel.threads:
             inputs = [(run < runs).select(each, 0.0) for each in inputs]
