@@ -121,7 +121,8 @@ class _Matmul:
         inputs = self._buffer_of(stage) + self._along * (2 * chunk_runs) + kernel.lane
         # With several stages in registers, the next loads can wait until this one's registers are free.
         replacements = self._load(Loader(kernel), panels, stage + 1) if tiling.weight_stages == 1 else []
-        ptx.sync_warp(kernel.code)
+        if replacements:
+            ptx.sync_warp(kernel.code)
         for chunk in range(2):
             operands, start = [], 0
             for panel in panels:

@@ -100,6 +100,9 @@ def _tiling(outputs: Sequence[Output], height: int) -> Tiling:
         else:
             along //= 2
     weight_stages = min(_LOADING_REGISTERS // (panels * step_registers), 1 if is_prefill else _MOST_WEIGHT_STAGES)
-    weight_stages = max(1, min(weight_stages, ceil_div(steps, along)))
+    stages = ceil_div(steps, along)
+    weight_stages = max(1, min(weight_stages, stages))
+    if 4 * (-stages % weight_stages) > stages and weight_stages > 2:  # The unrolled loop would run far past the end.
+        weight_stages -= 1
     input_stages = min(max(weight_stages + 1, _LEAST_INPUT_STAGES), MOST_SHARED_BYTES // (along * step_bytes))
     return Tiling(height, panels, across, along, weight_stages, input_stages)
