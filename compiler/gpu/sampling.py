@@ -43,15 +43,6 @@ class Chunks:
     def count(self) -> int:
         return math.ceil(self.vocabulary / self.length)
 
-    @property
-    def summary_slots(self) -> int:
-        """At least `count`, so that a row's summaries fill a multiple of 64 bytes.
-
-        After rows of under 64 bytes, IREE's bound on the next tensor's offset is a multiple of 2^32. Its Vulkan backend
-        then takes that bound for the offset.
-        """
-        return math.ceil(self.count / 16) * 16
-
 
 @dataclass(frozen=True)
 class _Settings:
@@ -152,7 +143,7 @@ def chunks_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
     logits = kernel.input_rows(chunks.vocabulary)
     table = kernel.input_rows(SETTING_WORDS, item=I32)
     masks = kernel.input(_WORDS)
-    summaries = kernel.output_rows(chunks.summary_slots, 3, item=I32)
+    summaries = kernel.output_rows(chunks.count, 3, item=I32)
     sorted_logits = kernel.output_rows(chunks.count, length)
     sorted_tokens = kernel.output_rows(chunks.count, length, item=I32)
     running_sums = kernel.output_rows(chunks.count, length)
@@ -180,7 +171,7 @@ def chunks_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
         merged = merged.merge(each)
     merged = _merge_all(kernel, merged, shared)
     with kernel.each(1):
-        merged.store(summaries, row * chunks.summary_slots + chunk)
+        merged.store(summaries, row * chunks.count + chunk)
 
     with code.when(settings.temperature > 0.0):
         for place, each in zip(places, own, strict=True):
@@ -289,7 +280,7 @@ def pick_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
     kernel = Kernel(name, platform, _ROWS, threads=math.ceil(chunks.count / _WARP) * _WARP)
     code, thread = kernel.code, kernel.thread
     table = kernel.input_rows(SETTING_WORDS, item=I32)
-    summaries = kernel.input_rows(chunks.summary_slots, 3, item=I32)
+    summaries = kernel.input_rows(chunks.count, 3, item=I32)
     sorted_logits = kernel.input_rows(chunks.count, chunks.length)
     sorted_tokens = kernel.input_rows(chunks.count, chunks.length, item=I32)
     running_sums = kernel.input_rows(chunks.count, chunks.length)
@@ -300,7 +291,7 @@ def pick_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
     settings = _Settings.load(table, row)
     chunk = thread.min(chunks.count - 1)
     chunk_start = (row * chunks.count + chunk) * chunks.length
-    own = _Summary.load(summaries, row * chunks.summary_slots + chunk)
+    own = _Summary.load(summaries, row * chunks.count + chunk)
     whole = _merge_all(kernel, own, merging)
     with code.when(thread.equals(0) & ((settings.temperature <= 0.0) | (whole.token < 0))):
         result[row] = whole.token
@@ -352,7 +343,7 @@ def sampling_functions(platform: Platform, chunks: Chunks) -> list[str]:
     logits, settings = TensorType((None, chunks.vocabulary)), TensorType((None, SETTING_WORDS), I32)
     sorted_shape = (None, chunks.count, chunks.length)
     between = [
-        TensorType((None, chunks.summary_slots, 3), I32),
+        TensorType((None, chunks.count, 3), I32),
         TensorType(sorted_shape),
         TensorType(sorted_shape, I32),
         TensorType(sorted_shape),

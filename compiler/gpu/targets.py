@@ -95,6 +95,8 @@ class GpuTarget:
             return [*flags, "--iree-cuda-target-features=+ptx78"] if self.platform.has_tensor_cores else flags
         # A kernel's sizes and offsets must fit in the 128 bytes of push constants that every device has.
         flags = [*_MEMORY_FLAGS, "--iree-stream-resource-index-bits=32"]
+        # IREE then cuts its 64-bit bounds on those to 32 bits too. If both ends agree, it takes one for the value.
+        flags.append("--iree-hal-preprocess-executables-with=builtin.module(iree-util-drop-compiler-hints)")
         if known in VULKAN_LEVELS and self.platform.has_subgroups:
             return [f"--iree-hal-target-device=gpu={_any_vulkan_device(self._spirv_features)}", *flags]
         # Plain addresses: a descriptor would limit the size of a buffer, and hold a kernel to its view of one.
