@@ -28,14 +28,7 @@ from costs import LLAMA_7B
 from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.driver import rebuild_artifact
 from qcompile.compiler.gpu.targets import GpuTarget
-from qcompile.runtime.manifest import (
-    MANIFEST,
-    RESCALING,
-    TENSOR_CORES_FROM,
-    BuildOptions,
-    compute_capability,
-    read_manifest,
-)
+from qcompile.runtime.manifest import MANIFEST, RESCALING, BuildOptions, read_manifest
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "tests"))
@@ -73,9 +66,9 @@ class Case:
 
 
 def _suits(module: ModuleType, target: GpuTarget) -> bool:
-    if module.__name__.startswith("tensor_core"):
-        return target.name == "cuda" and compute_capability(target.architecture) >= TENSOR_CORES_FROM
-    return bool(target.platform.matrix_size) if module.__name__.startswith("coopmat") else True
+    """Whether a build for the target has the kernels of that file's cases."""
+    needs = {"tensor_core_cases": target.platform.has_tensor_cores, "coopmat_cases": bool(target.platform.matrix_size)}
+    return needs.get(module.__name__, True)
 
 
 def find_cases() -> Iterator[Case]:

@@ -34,7 +34,7 @@ from tiny import further
 @pytest.fixture(scope="module")
 def kit(tiny_model, gpu_artifact, tmp_path_factory):
     kit = tmp_path_factory.mktemp("kit")
-    cases = [case for case in gpu_kit.find_cases() if case.name == "gpu: choice among 1000"]
+    cases = [case for case in gpu_kit.find_cases() if case.name == "gpu: subnormal scales"]
     gpu_kit.pack_runner(kit)
     gpu_kit.pack_cases(kit / "cases", cases, read_manifest(gpu_artifact).build_options)
     gpu_kit.pack_tiny_model(kit / "tiny", tiny_model, gpu_artifact, prompt_lengths=(3, 18), rows=18)
@@ -60,7 +60,7 @@ def test_check_runs_each_build(kit, gpu_artifact, gpu_of, target):
     assert all(f"{target}-{build.architecture} " in output for build in builds)
     builds_run = output.count(f" on {gpu.name} ")
     assert builds_run == len(builds) - output.count("is left out") > 0
-    assert output.count("choice among 1000 ... ok") == builds_run
+    assert output.count("subnormal scales ... ok") == builds_run
     assert f"all {9 * builds_run} checks passed" in output
 
 
@@ -72,7 +72,7 @@ def test_check_goes_on_after_wrong_values(kit, gpu_of, tmp_path):
     swapped = dataclasses.replace(answer, prompt=answer.prompt[::-1])
     wrong = dataclasses.replace(expected, logits=expected.logits * 1.01, answers=[swapped])
     (kit / "tiny" / EXPECTED).write_bytes(pickle.dumps(wrong))
-    done = run(kit, "check", "--device=cuda", "--only=steps of 11", "--only=greedy", "--only=1000", status=1)
+    done = run(kit, "check", "--device=cuda", "--only=steps of 11", "--only=greedy", "--only=subnormal", status=1)
     assert done.stdout.count("FAILED") == 2 * done.stdout.count("... ok") > 0
     assert "logits in steps of 11" in done.stderr and "a greedy answer" in done.stderr
 
@@ -86,7 +86,7 @@ def test_sanitize_runs_the_checks_under_both_tools(kit, gpu_of, tmp_path, hazard
         f'echo "========= RACECHECK SUMMARY: {hazards} hazards displayed (0 errors, {hazards} warnings)"\n'
     )
     (tmp_path / "compute-sanitizer").chmod(0o755)
-    done = run(kit, "sanitize", "--only=1000", status=status, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    done = run(kit, "sanitize", "--only=subnormal", status=status, PATH=f"{tmp_path}:{os.environ['PATH']}")
     assert done.stdout.count("checks passed") == 2 and "memcheck: clean" in done.stdout
     assert ("failed under racecheck" in done.stderr) == bool(hazards)
 
