@@ -1,6 +1,7 @@
 """Whole models on the kernels for subgroups and for cooperative matrices, against transformers."""
 
 import pytest
+import torch
 from iree.compiler import ir
 
 import qcompile
@@ -61,6 +62,23 @@ def test_family(tmp_path, gpu_of, family, architecture):
     changes = {"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}
     folder, source = saved(tmp_path, family, **changes)
     check_each_entry_point(*compiled(folder, architecture, tmp_path / "out", precision="fp16"), source, gpu_of)
+
+
+class MaskedAttention(torch.nn.Module):
+    def forward(self, query, key, value, mask):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask[:, None, None])
+
+
+def test_attention_with_a_mask(tmp_path, gpu_of):
+    torch.manual_seed(0)
+    mask = torch.rand(2, 70) > 0.3
+    mask[1] = False
+    inputs = (*torch.randn(3, 2, 1, 70, 8).unbind(), mask)
+    gpu_of("vulkan")
+    options = {"target": "vulkan", "target_arch": "subgroups"}
+    module = qcompile.compile_module(MaskedAttention(), inputs, "fp32", output=tmp_path / "out", **options)
+    assert "attend_subgroup" in read_manifest(module.path).builds[0].tuned_kernels
+    torch.testing.assert_close(module(*inputs), MaskedAttention()(*inputs), atol=2e-5, rtol=0)
 
 
 def test_layers_that_miss_the_subgroups_are_named(tmp_path):
