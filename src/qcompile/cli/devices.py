@@ -50,7 +50,7 @@ def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
             if gpu.architecture and compute_capability(gpu.architecture) >= TENSOR_CORES_FROM:
                 kernels += ", on tensor cores"
             if target == "vulkan":
-                kernels += f", with the build for {best_level(gpu.features)}"
+                kernels += f", in builds up to {best_level(gpu.features)}"
             features = [name for name, is_there in gpu.features.items() if is_there]
             rows.append((gpu.name, target, gpu.model, gpu.memory_bytes, kernels, features))
     keys = "name", "target", "model", "memory_bytes", "kernels", "features"
