@@ -5,7 +5,7 @@ first its keys as `[4, head_size, 16]`, in runs of 16 positions so that scores n
 values as `[64, head_size]`. In an int8 or fp8 cache those are bytes, and the keys and the values are each followed by
 64 f32 scales, one per position. Row s of the page table lists sequence s's pages.
 
-The tuned GPU kernels keep these sizes, and have their own order inside the keys.
+The tuned GPU kernels keep these sizes, and each family has its own order inside the keys.
 """
 
 import math
