@@ -1,6 +1,5 @@
 """From the linalg IR to a vmfb for each build. It needs no source model, so `rebuild` runs it too."""
 
-import os
 import re
 import tempfile
 from collections import Counter
@@ -28,6 +27,7 @@ from qcompile.compiler.mlir.calls import EDITED, functions, updated_results
 from qcompile.compiler.mlir.text import located_text
 from qcompile.compiler.stages import Stages
 from qcompile.compiler.tools import run_tool
+from qcompile.runtime import host
 from qcompile.runtime.gpu_calls import RECORDS, RUNS
 from qcompile.runtime.manifest import ANY_ROWS, ENTRY_POINT, PREFILL_ENTRY_POINT, Build, BuildOptions
 
@@ -46,7 +46,7 @@ IREE_FLAGS = (
 
 def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path, stages: Stages) -> list[Build]:
     """Write each build's files into `folder`. IREE compiles them side by side."""
-    with ThreadPoolExecutor(max_workers=os.cpu_count()) as pool:
+    with ThreadPoolExecutor(max_workers=host.default_threads()) as pool:
         pending = []
         for options in builds:
             suffix = _file_suffix(options, builds)

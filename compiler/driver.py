@@ -21,6 +21,7 @@ from qcompile.compiler.stages import Stages, Stopped
 from qcompile.errors import ArtifactError, InputError
 from qcompile.files import read_json_object
 from qcompile.report import summary
+from qcompile.runtime.integrity import find_damage, seal
 from qcompile.runtime.manifest import IR_FILES, LINALG_BYTECODE, BuildOptions, file_sizes, is_artifact, read_manifest
 
 if TYPE_CHECKING:
@@ -109,6 +110,7 @@ def put_in_place(
             _log.info("rebuilding %s: %s", output, reason)
         with store.lasting_work(folder) as work, store.staged(folder) as staging:
             build(staging, work)
+            seal(staging)
 
 
 def rebuild_artifact(artifact: Path, request: BuildRequest, edited: Path | None = None) -> None:
@@ -124,7 +126,7 @@ def rebuild_artifact(artifact: Path, request: BuildRequest, edited: Path | None 
         replaced = (EXECUTABLES, *(name for old in manifest.builds for name in (old.vmfb, old.compiled_ir)))
         replaced += (IR_FILES["linalg"], LINALG_BYTECODE) if edited else ()
         kept = [name for name in manifest.files if not name.startswith(replaced)]
-        if damage := manifest.damage(folder, [*kept, LINALG_BYTECODE]):
+        if damage := find_damage(manifest, folder, [*kept, LINALG_BYTECODE]):
             raise ArtifactError(f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`")
         with store.staged(folder) as staging:
             for name in kept:
@@ -135,8 +137,15 @@ def rebuild_artifact(artifact: Path, request: BuildRequest, edited: Path | None 
                 (staging / IR_FILES["linalg"]).write_text(text, encoding="utf-8")
                 (staging / LINALG_BYTECODE).write_bytes(bytecode)
             builds = build_vmfbs((staging / IR_FILES["linalg"]).read_text(encoding="utf-8"), options, staging, stages)
-            changes = {"builds": builds, "files": file_sizes(staging), "is_edited": manifest.is_edited or bool(edited)}
-            msgspec.structs.replace(manifest, **changes).write(staging)
+            rebuilt = msgspec.structs.replace(
+                manifest,
+                builds=builds,
+                files=file_sizes(staging),
+                is_edited=manifest.is_edited or bool(edited),
+                checksums={name: checksum for name, checksum in manifest.checksums.items() if name in kept},
+            )
+            rebuilt.write(staging)
+            seal(staging)
     report(artifact, stages)
 
 

@@ -13,6 +13,7 @@ from qcompile.compiler.adapter import Adapter
 from qcompile.compiler.imports.schemes import Scheme
 from qcompile.compiler.source import ModelSource
 from qcompile.errors import ArtifactError
+from qcompile.runtime.integrity import find_damage
 from qcompile.runtime.manifest import BuildOptions, Source, architectures_by_target, read_manifest
 from qcompile.runtime.recipe import Recipe
 
@@ -68,7 +69,7 @@ def difference(
                 return f"{name.replace('_', ' ')} changed from {old_settings.get(name)} to {value}"
     if old.is_edited:
         return "it was built from edited IR"
-    return change_since(old.source) or old.damage(folder)
+    return change_since(old.source) or find_damage(old, folder)
 
 
 def _settings(recipe: Recipe, build: BuildOptions, versions: dict[str, str]) -> dict[str, object]:

@@ -161,7 +161,19 @@ def read_chat_template(path: Path) -> str:
 
 def compiler_versions() -> dict[str, str]:
     packages = ("brevitas", "torch", "torch-mlir", "transformers")
-    return {"qcompile": __version__} | {package: version(package) for package in packages}
+    own = {"qcompile": __version__, "compiler": _source_digest()}
+    return own | {package: version(package) for package in packages}
+
+
+def _source_digest() -> str:
+    """Of the code that makes an artifact, which changes more often than its version number."""
+    package = Path(__file__).parents[1]
+    files = (path for name in ("compiler", "runtime", "shape_libs") for path in sorted((package / name).rglob("*")))
+    digest = hashlib.sha256()
+    for path in files:
+        if path.suffix in (".py", ".mlir"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def default_folder(job: Job, request: BuildRequest) -> Path:

@@ -1,14 +1,13 @@
 """Replaces an artifact's folder in one step, so that a reader sees all of the old one or all of the new."""
 
 import ctypes
+import fcntl
 import logging
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import filelock
 
 from qcompile.errors import ArtifactError, CompileError, InputError
 from qcompile.runtime.manifest import MANIFEST, is_artifact, read_manifest
@@ -27,24 +26,38 @@ def _sibling(folder: Path, suffix: str) -> Path:
 
 
 @contextmanager
+def _lock_file(path: Path, waiting: str) -> Iterator[None]:
+    """The holder removes the file as it leaves. So whoever gets a lock checks that its file is still the one there."""
+    while True:
+        with path.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _log.info("%s", waiting)
+                fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
+            except FileNotFoundError:
+                is_current = False
+            if is_current:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+
+
+@contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """One writer at a time. Whatever a killed one left behind is cleared first."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(_sibling(folder, "lock"))
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            _log.info("waiting for another compile of %s", folder)
-            lock.acquire()
-        try:
+        with _lock_file(_sibling(folder, "lock"), f"waiting for another compile of {folder}"):
             if _sibling(folder, "old").exists() and not folder.exists():
                 _sibling(folder, "old").rename(folder)
             for leftover in ("new", "old"):
                 shutil.rmtree(_sibling(folder, leftover), ignore_errors=True)
             yield
-        finally:
-            lock.release()
     except OSError as error:
         cause = error.strerror or error
         raise CompileError(f"cannot write {folder}: {cause}. Free some space, or choose another -o") from error

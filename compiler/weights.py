@@ -40,6 +40,7 @@ def write_weights(path: Path, parameters: Collection[Parameter], plan: Plan) -> 
                 bar.update(spool.write(np.ascontiguousarray(chunk).view(np.uint8).data))
             index.add_from_file_handle(parameter.name, handle, spool.tell() - start, offset=start)
         spool.flush()
+        path.touch()  # IREE would create it with mode 0640, whatever the umask.
         try:
             index.create_archive_file(str(path))
         except (RuntimeError, ValueError, IndexError) as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from qcompile.errors import QcompileError
+from qcompile.runtime import cgroups
 
 _CPUINFO = Path("/proc/cpuinfo")
 _LLVM_NAMES = {"abm": "lzcnt", "asimddp": "dotprod", "avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "bmi1": "bmi"}
@@ -36,6 +37,12 @@ def cpu_features() -> frozenset[str]:
 
 
 def default_threads() -> int:
-    """One per physical core that this process may use."""
+    """One per physical core that this process may use. More threads than its cgroup has time for would stall."""
     allowed = len(os.sched_getaffinity(0))
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return min(allowed, psutil.cpu_count(logical=False) or allowed, cgroups.cpu_limit() or allowed)
+
+
+def memory_bytes() -> int:
+    """The most that this process may use."""
+    total: int = psutil.virtual_memory().total
+    return min(total, cgroups.memory_limit() or total)

@@ -14,6 +14,7 @@ from qcompile.runtime.engine import Engine, StepLimits
 from qcompile.runtime.gpu_calls import RECORDS, RUNS_AND_CHOOSES
 from qcompile.runtime.gpu_step import MOST_ROWS, GpuStep
 from qcompile.runtime.gpus import cause_of
+from qcompile.runtime.integrity import load_one_version
 from qcompile.runtime.job_maker import JobMaker
 from qcompile.runtime.manifest import Manifest, read_language_model
 from qcompile.runtime.paging import pages_for
@@ -71,20 +72,26 @@ class Instance:
         device: str | None = None,
         draft: Path | None = None,
     ) -> None:
+        load_one_version(folder, lambda: self._open(folder, threads, context, cache_tokens, device))
+        if draft:
+            self.engine.draft = self._load_draft(folder, draft, cache_tokens or self.jobs.context, device)
+        for note in self.placement.notes(folder):
+            logging.getLogger("qcompile").warning("%s", note)
+
+    def _open(
+        self, folder: Path, threads: int | None, context: int | None, cache_tokens: int | None, device: str | None
+    ) -> None:
         self.manifest = manifest = read_language_model(folder)
         self.threads = choose_threads(threads)
         context = choose_context(manifest, context)
         if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < context):
             raise InputError(f"the cache must hold at least the context's {context} tokens, not {cache_tokens!r}")
         pages = pages_for(cache_tokens or context)
-        self.placement = place(folder, manifest, device, pages)
-        self.build, self.jobs = self.placement.build, JobMaker(folder, manifest, context)
+        self.placement: Placement = place(folder, manifest, device, pages)
+        self.build = self.placement.build
+        self.jobs: JobMaker = JobMaker(folder, manifest, context)
         self.step = self._load(folder, pages)
-        self.engine = self._make_engine(pages)
-        if draft:
-            self.engine.draft = self._load_draft(folder, draft, cache_tokens or context, device)
-        for note in self.placement.notes(folder):
-            logging.getLogger("qcompile").warning("%s", note)
+        self.engine: Engine = self._make_engine(pages)
 
     def _make_engine(self, pages: int) -> Engine:
         step, limits = self.step, _limits(self.placement)

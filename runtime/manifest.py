@@ -1,5 +1,6 @@
 """`manifest.json`: what an artifact is, where it came from, and what it needs. See docs/artifacts.md."""
 
+import hashlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -161,6 +162,17 @@ class Manifest(msgspec.Struct, frozen=True):
     """Its linalg IR is the user's."""
     signature: Signature | None = None
     """Of a module from `compile_module`. Its `model` then has no vocabulary, context or caches."""
+    checksums: dict[str, str] = {}
+    """The SHA-256 of each of the `files`. Format 1 has none."""
+    weights_modified_ns: int = 0
+    """While the weights file has this time of change, a compile trusts it unread."""
+    sizes_checksum: str = ""
+    """Of `model` and `signature`, by which the runtime sizes the memory that compiled code indexes unchecked."""
+
+    @property
+    def weights(self) -> str:
+        """The file that all builds share."""
+        return self.builds[0].weights
 
     @property
     def build_options(self) -> list[BuildOptions]:
@@ -189,7 +201,8 @@ class Manifest(msgspec.Struct, frozen=True):
         return builds[architecture]
 
     def write(self, folder: Path) -> None:
-        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n")
+        whole = msgspec.structs.replace(self, sizes_checksum=_sizes_checksum(msgspec.json.encode(self)))
+        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(whole), indent=1) + b"\n")
 
     def compile_command(self, folder: Path) -> str:
         """The command that makes this artifact again from its source model."""
@@ -206,20 +219,15 @@ class Manifest(msgspec.Struct, frozen=True):
         words += ["--chat-template", str(folder / CHAT_TEMPLATE)] if recipe.chat_template else []
         return shlex.join([*words, "-o", str(folder), "--force"])
 
-    def damage(self, folder: Path, names: list[str] | None = None) -> str | None:
-        """What is wrong with the named files, or with any file, if something is."""
-        for name, size in self.files.items():
-            if names is not None and name not in names:
-                continue
-            if not (folder / name).is_file():
-                return f"{name} is missing"
-            if (found := (folder / name).stat().st_size) != size:
-                return f"{name} has {found} bytes instead of {size}"
-        return None
-
 
 def file_sizes(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def _sizes_checksum(manifest: bytes) -> str:
+    """Of the JSON's values, and not of this version's structs, so that it holds in later versions."""
+    content = msgspec.json.decode(manifest)
+    return hashlib.sha256(msgspec.json.encode([content["model"], content.get("signature")], order="sorted")).hexdigest()
 
 
 class _Header(msgspec.Struct):
@@ -268,6 +276,8 @@ def read_manifest(folder: Path) -> Manifest:
                 "Upgrade qcompile, or rebuild it with `qcompile compile MODEL --force`"
             )
         manifest = msgspec.json.decode(content, type=Manifest)
+        if manifest.sizes_checksum not in ("", _sizes_checksum(content)):
+            raise msgspec.DecodeError("the model's sizes do not match their checksum")
         return _from_version_1(manifest) if version == 1 else manifest
     except msgspec.DecodeError as error:
         raise ArtifactError(

@@ -17,6 +17,7 @@ from qcompile.runtime.cpu_step import CpuMemory
 from qcompile.runtime.gpu_memory import GpuMemory
 from qcompile.runtime.gpus import cause_of
 from qcompile.runtime.instance import choose_threads, explained_loading
+from qcompile.runtime.integrity import load_one_version
 from qcompile.runtime.manifest import ENTRY_POINT, Manifest, read_manifest
 from qcompile.runtime.placement import place
 from qcompile.runtime.program import Program
@@ -60,11 +61,16 @@ class Module:
 
     def __init__(self, path: Path, threads: int | None, device: str | None, *, may_wait: bool = False) -> None:
         """If it `may_wait`, a machine that cannot run the artifact is an error only once it is called."""
-        self.path, self.threads, manifest = path, choose_threads(threads), read_manifest(path)
+        self.path = path
+        self.threads = choose_threads(threads)
+        load_one_version(path, lambda: self._open(device, may_wait))
+
+    def _open(self, device: str | None, may_wait: bool) -> None:
+        manifest = read_manifest(self.path)
         assert manifest.signature
         self._signature, self._loaded = (
             manifest.signature,
-            cache(partial(_Loaded, path.resolve(), manifest, self.threads, device)),
+            cache(partial(_Loaded, self.path.resolve(), manifest, self.threads, device)),
         )
         with contextlib.suppress(*(ArtifactError, DeviceError) if may_wait else ()):
             self._loaded()

@@ -8,16 +8,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
-
 from qcompile.errors import ArtifactError, DeviceError, InputError, QcompileError
 from qcompile.runtime import host
 from qcompile.runtime.gpus import Gpu, cause_of, find_gpus
+from qcompile.runtime.integrity import find_damage, shared_files
 from qcompile.runtime.manifest import (
-    CHAT_TEMPLATE,
     CPU_TARGET,
     TENSOR_CORES_FROM,
-    TOKENIZER,
     Build,
     Manifest,
     compute_capability,
@@ -124,9 +121,9 @@ def _check(folder: Path, manifest: Manifest, placement: Placement, pages: int) -
         raise ArtifactError(f"{folder} {mismatch}. {_rebuild(folder)}`")
     cache, smaller = cache_bytes(manifest.model.caches, pages), "Choose a smaller context, or fewer sequences at once"
     if not gpu:
-        if cache > (memory := psutil.virtual_memory().total):
+        if cache > (memory := host.memory_bytes()):
             raise InputError(
-                f"a KV cache of {pages * PAGE_SIZE} tokens needs {cache / 1e9:.1f} GB, and this machine has "
+                f"a KV cache of {pages * PAGE_SIZE} tokens needs {cache / 1e9:.1f} GB, and this process may use "
                 f"{memory / 1e9:.1f} GB. {smaller}"
             )
         return
@@ -184,8 +181,8 @@ def _mismatch(build: Build) -> str | None:
 
 
 def _check_files(folder: Path, manifest: Manifest, build: Build) -> None:
-    if damage := manifest.damage(folder, [build.weights, TOKENIZER, CHAT_TEMPLATE]):
+    if damage := find_damage(manifest, folder, shared_files(manifest), reads_weights=False):
         remedy = f"Copy it again, or rebuild it with `{manifest.compile_command(folder)}`"
         raise ArtifactError(f"{folder} is damaged: {damage}. {remedy}")
-    if damage := manifest.damage(folder, [build.vmfb]):
+    if damage := find_damage(manifest, folder, [build.vmfb]):
         raise ArtifactError(f"{folder} is damaged: {damage}. {_rebuild(folder)}`")

@@ -49,7 +49,8 @@ def test_a_truncated_file_is_named(refusal, artifact_copy, name):
 @pytest.mark.parametrize("name", ["weights.irpa", "model.vmfb", "tokenizer.json"])
 def test_a_file_of_zeros_is_refused(refusal, artifact_copy, name):
     (artifact_copy / name).write_bytes(bytes((artifact_copy / name).stat().st_size))
-    assert "`qcompile compile " in refusal("run", artifact_copy, "-p", "The")
+    remedy = "`qcompile rebuild " if name == "model.vmfb" else "`qcompile compile "
+    assert remedy in refusal("run", artifact_copy, "-p", "The")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +90,7 @@ def test_the_linalg_ir_compiles_as_it_stands_and_runs_with_the_weights(tiny, art
     flags.append("--iree-llvmcpu-target-cpu=host")
     subprocess.run([tool_path("iree-compile"), artifact_copy / name, *flags, "-o", vmfb], check=True)
     edit_json(artifact_copy / "manifest.json", lambda whole: whole["files"].update({vmfb.name: vmfb.stat().st_size}))
+    edit_json(artifact_copy / "manifest.json", lambda whole: whole["checksums"].pop(vmfb.name))
     assert worst_error(qcompile.load(artifact_copy).logits(TOKENS), tiny.logits(TOKENS)) < ACTIVATION_ROUNDING
 
 

@@ -29,6 +29,7 @@ def start_compile(model, output, *flags):
 @pytest.fixture
 def no_compiling(monkeypatch):
     monkeypatch.setattr(driver, "_compile", lambda *_: None)
+    monkeypatch.setattr(driver, "seal", lambda *_: None)
     monkeypatch.setattr(store, "staged", contextlib.nullcontext)
 
 

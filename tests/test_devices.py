@@ -92,6 +92,7 @@ def test_a_driver_that_rejects_the_kernels(refusal, gpu_artifact, gpu_of, tmp_pa
     gpu, artifact = gpu_of("cuda"), shutil.copytree(gpu_artifact, tmp_path / "artifact")
     vmfb = artifact / "model.cuda.vmfb"
     vmfb.write_bytes(vmfb.read_bytes().replace(b"\tret;", b"\tnew;"))
+    edit_json(artifact / "manifest.json", lambda manifest: manifest["checksums"].pop(vmfb.name))
     assert "cannot load the kernels" in refusal("run", artifact, "-p", "The", "--device", gpu.name)
 
 
@@ -107,7 +108,7 @@ def test_a_missing_build_or_driver(refusal, tiny_artifact, gpu_artifact):
 def test_devices(cli, gpu_of):
     gpus = gpu_of("cuda"), gpu_of("vulkan")
     listed = {each["name"]: each for each in json.loads(cli("devices", "--json").stdout)["devices"]}
-    assert listed["cpu"]["memory_bytes"] == os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    assert 2**30 < listed["cpu"]["memory_bytes"] <= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     assert all(listed[gpu.name]["memory_bytes"] > 2**28 for gpu in gpus)
     assert "bufferDeviceAddress" in listed[gpus[1].name]["features"]
     assert all(f"{gpu.name}  " in cli("devices").stdout for gpu in gpus)

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from qcompile.compiler.layout import ROW_PADDING, PackedMatrix, QuantizedWeight, ceil_div, pack_float, pack_quantized
+from qcompile.runtime.integrity import seal
 from qcompile.runtime.manifest import MANIFEST, ModelInfo, file_sizes, read_manifest
 
 VECTORS = "vectors.npz"
@@ -56,7 +57,8 @@ def _write_artifact(shape: Path, folder: Path) -> None:
     for name, content in tensors.items():
         index.add_buffer(name, content)
     index.create_archive_file(str(folder / manifest.builds[0].weights))
-    msgspec.structs.replace(manifest, files=file_sizes(folder)).write(folder)
+    msgspec.structs.replace(manifest, files=file_sizes(folder), checksums={}).write(folder)
+    seal(folder)
     _random_matrix.cache_clear()
 
 

@@ -40,7 +40,7 @@ def versions(*others: str) -> dict[str, str]:
 
 def read_bandwidth(threads: int) -> float:
     """Bytes a second when each thread reads its own array from end to end; the best of five passes."""
-    length = min(_BANDWIDTH_BYTES, psutil.virtual_memory().available // 2) // 4 // threads
+    length = min(_BANDWIDTH_BYTES, psutil.virtual_memory().available // 2, host.memory_bytes() // 4) // 4 // threads
     with ThreadPoolExecutor(threads) as pool:
         # The pages differ from each other, so that a hypervisor cannot merge them.
         arrays = list(pool.map(lambda seed: np.random.default_rng(seed).random(length, np.float32), range(threads)))

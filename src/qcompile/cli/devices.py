@@ -24,8 +24,6 @@ def devices_command(as_json: bool) -> None:
 
 
 def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
-    import psutil
-
     from qcompile.compiler.cpu.targets import CPU_LEVELS, cpu_level  # It needs none of the compiler's packages.
     from qcompile.errors import DeviceError
     from qcompile.runtime import host
@@ -35,9 +33,7 @@ def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
 
     level, used = cpu_level("host"), {feature for level in CPU_LEVELS.values() for feature in level.features}
     kernels = f"tuned for {level.name}" if level.features else "reference only: tuned ones need AVX2 or Arm dot-product"
-    rows = [
-        ("cpu", CPU_TARGET, host.model(), psutil.virtual_memory().total, kernels, sorted(used & host.cpu_features()))
-    ]
+    rows = [("cpu", CPU_TARGET, host.model(), host.memory_bytes(), kernels, sorted(used & host.cpu_features()))]
     absent = {}
     for target in GPU_TARGETS:
         try:

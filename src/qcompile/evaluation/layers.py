@@ -16,6 +16,7 @@ from qcompile.compiler.quantization.rounding import dequantize
 from qcompile.compiler.quantization.sensitivity import added_divergence
 from qcompile.errors import ArtifactError, InputError
 from qcompile.evaluation.reference import Reference
+from qcompile.runtime.integrity import find_damage
 from qcompile.runtime.manifest import RESCALING, Manifest
 
 
@@ -23,7 +24,7 @@ class StoredMatrices:
     """Reads an artifact's matrices back as floats, in the source model's own scale."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        if damage := manifest.damage(folder, [RESCALING]):
+        if damage := find_damage(manifest, folder, [RESCALING]):
             raise ArtifactError(f"{folder} is damaged: {damage}. Run `{manifest.compile_command(folder)}`")
         self.layers = {layer.name: layer for layer in manifest.model.layers}
         self._rescaling = Rescaling(
