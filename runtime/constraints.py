@@ -1,5 +1,6 @@
 """Holds an answer to a JSON schema, a regular expression or a grammar, through llguidance."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -56,6 +57,12 @@ class Constraint:
     def __init__(self, table: LLTokenizer, grammar: str) -> None:
         self._matcher = LLMatcher(table, grammar, log_level=0, limits=_LIMITS)
         self._check()
+
+    def copy(self) -> "Constraint":
+        """An independent constraint in the same state, without compiling the grammar again."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def forbidden(self, size: int) -> NDArray[np.bool_]:
         mask = self._matcher.compute_logit_bias()

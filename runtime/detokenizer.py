@@ -1,5 +1,6 @@
 """Turns tokens into text as they come. The pieces always join to exactly the decode of all the tokens."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -54,7 +55,7 @@ class StopFilter:
     """Passes text on up to the first stop string, and holds back what could be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._held = ""
         self.stopped: str | None = None
         """The string that ended the text."""
@@ -68,12 +69,15 @@ class StopFilter:
             end, self.stopped = min(found)
             self._held = ""
             return text[:end]
-        starts = (
-            at
-            for stop in self._stops
-            for at in range(max(0, len(text) - len(stop) + 1), len(text))
-            if stop.startswith(text[at:])
-        )
-        safe = len(text) if is_last else min(starts, default=len(text))
+        safe = len(text) if is_last else self._possible_start(text)
         self._held = text[safe:]
         return text[:safe]
+
+    def _possible_start(self, text: str) -> int:
+        """Where the longest ending of `text` begins that some stop string starts with."""
+        for at in range(len(text) if self._stops else 0):
+            ending = text[at:]
+            nearest = bisect_left(self._stops, ending)
+            if nearest < len(self._stops) and self._stops[nearest].startswith(ending):
+                return at
+        return len(text)

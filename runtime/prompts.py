@@ -18,6 +18,7 @@ Prompt = str | Sequence[Message] | Sequence[int]
 
 LONGEST_PROMPT = 2**24
 """In characters: far more than any context holds."""
+_LONG_TEXT = 10_000
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,8 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid UTF-8 (character {error.start}). Convert it") from error
+        if len(text) > _LONG_TEXT:  # Unlike `encode`, this lets other threads run meanwhile.
+            return self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _tokenize(self, text: str, is_chat: bool) -> list[int]:

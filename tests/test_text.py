@@ -75,6 +75,13 @@ def test_stopping_does_not_depend_on_where_pieces_end(pieces, stop):
     assert passed == "".join(pieces).partition(stop)[0]
 
 
+@given(st.text("abc", max_size=8), st.lists(st.text("abc", min_size=3, max_size=6), max_size=6))
+def test_only_the_start_of_a_stop_string_is_held_back(text, stops):
+    if not any(stop in text for stop in stops):
+        starts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)]
+        assert StopFilter(stops).add(text) == text[: min(starts, default=None)]
+
+
 @pytest.mark.parametrize("eos", [2, 7])
 def test_any_eos_stops_the_text(tiny, sentencepiece, eos):
     words = sentencepiece.encode("the object", add_special_tokens=False).ids
