@@ -15,6 +15,10 @@ from qcompile.errors import InputError
 
 Message = Mapping[str, Any]
 
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+"""In an artifact whose model has a template of its own for chats with tools."""
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. Here it is just its content."""
@@ -35,8 +39,16 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _normalized(message: Message) -> dict[str, Any]:
+    """Drop the keys that are None, and put any reasoning under the names that templates read."""
+    given = {key: value for key, value in message.items() if value is not None}
+    reasoning = next((given[key] for key in _REASONING_KEYS if key in given), None)
+    return given if reasoning is None else {"thinking": reasoning, **given, "reasoning_content": reasoning}
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        """`tool_source` is the template named `tool_use`, which takes over when there are tools."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -44,12 +56,17 @@ class ChatTemplate:
         names = {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
         try:
             self._template = environment.from_string(source, {**names, **special_tokens})
+            self._tool_template = self._template
+            if tool_source is not None:
+                self._tool_template = environment.from_string(tool_source, {**names, **special_tokens})
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"the chat template has an error in line {error.lineno}: {error.message}") from error
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, is_open: bool = True) -> str:
         """The conversation. An open one ends with the start of the assistant's answer."""
+        template = self._template if tools is None else self._tool_template
+        messages = [_normalized(message) for message in messages]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=is_open, tools=tools, documents=None)
+            return template.render(messages=messages, add_generation_prompt=is_open, tools=tools, documents=None)
         except Exception as error:  # A template can fail in any way that Python can.
             raise InputError(f"the chat template rejects these messages: {error}. Change them") from error

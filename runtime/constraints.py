@@ -1,5 +1,6 @@
 """Holds an answer to a JSON schema, a regular expression or a grammar, through llguidance."""
 
+import codecs
 import copy
 import json
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from qcompile.errors import InputError, first_line
+from qcompile.runtime.schemas import bare_schema
 from qcompile.runtime.settings import Settings
 
 # With free whitespace, a small model can write it forever.
@@ -33,7 +35,7 @@ def grammar_of(settings: Settings) -> str | None:
     if settings.json_schema is not None and settings.regex is not None:
         raise InputError("an answer follows either json_schema or regex. Drop one")
     if settings.json_schema is not None:
-        name, grammar = "json_schema", f"start: {json_rule(settings.json_schema)}"
+        name, grammar = "json_schema", f"start: {json_rule(bare_schema(settings.json_schema))}"
     elif settings.regex is not None:
         name, grammar = "regex", LLMatcher.grammar_from_regex(settings.regex)
     else:
@@ -43,18 +45,24 @@ def grammar_of(settings: Settings) -> str | None:
     return grammar
 
 
-def token_table(tokenizer: Any, size: int, eos_ids: Sequence[int]) -> LLTokenizer:
-    """Each token's bytes. Making it takes up to a second."""
-    if tokenizer is None:
-        raise InputError("this model has no tokenizer, so its answers cannot be constrained. Compile it with one")
-    try:
-        return LLTokenizer(tokenizer.to_str(), max(size, tokenizer.get_vocab_size()), list(eos_ids) or None)
-    except ValueError as error:
-        raise InputError(f"llguidance cannot read this model's tokenizer ({first_line(error)})") from error
+class ConstrainedText:
+    """Stands in for a `Detokenizer`. It gives exactly the bytes that the constraint checked."""
+
+    def __init__(self, table: LLTokenizer) -> None:
+        self._table = table
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, token: int) -> str:
+        return "" if self._table.is_special_token(token) else self._decoder.decode(self._table.decode_bytes([token]))
+
+    def pending_text(self) -> str:
+        held, _ = self._decoder.getstate()
+        return held.decode(errors="replace")
 
 
 class Constraint:
     def __init__(self, table: LLTokenizer, grammar: str) -> None:
+        self.table = table
         self._matcher = LLMatcher(table, grammar, log_level=0, limits=_LIMITS)
         self._check()
 

@@ -8,11 +8,12 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from qcompile.errors import InputError, located
-from qcompile.runtime.constraints import Constraint, grammar_of, token_table
+from qcompile.runtime.constraints import Constraint, grammar_of
 from qcompile.runtime.jobs import Generation, Scoring
 from qcompile.runtime.manifest import Manifest
 from qcompile.runtime.prompts import EncodedPrompt, Prompt, PromptEncoder
 from qcompile.runtime.settings import Settings, make_settings
+from qcompile.runtime.vocabulary import token_table
 
 
 class PromptLengthError(InputError):

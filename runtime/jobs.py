@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from qcompile.runtime.constraints import Constraint
-from qcompile.runtime.detokenizer import Detokenizer, StopFilter
+from qcompile.runtime.constraints import ConstrainedText, Constraint
+from qcompile.runtime.detokenizer import Detokenizer, TokenStopFilter
 from qcompile.runtime.lookup import Lookup
 from qcompile.runtime.prompts import EncodedPrompt
 from qcompile.runtime.sampling import Choice, Logits, Sampler, check_finite, log_probabilities
@@ -78,9 +78,12 @@ class Generation(Job):
         self._pieces: list[str] = []
         self._eos_ids = () if settings.ignore_eos else eos_ids
         self._sampler = Sampler(settings, prompt.tokens)
-        keeps_first_space = constraint or not prompt.is_chat
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt.tokens if keeps_first_space else ())
-        self.stops = StopFilter(settings.stop)
+        self.stops = TokenStopFilter(settings.stop, tokenizer)
+        self._detokenizer: Detokenizer | ConstrainedText | None = None
+        if constraint:
+            self._detokenizer = ConstrainedText(constraint.table)
+        elif tokenizer:
+            self._detokenizer = Detokenizer(tokenizer, () if prompt.is_chat else prompt.tokens, self.stops.marks)
         self._reason: FinishReason = "length"
         self.first_token_at = self.last_token_at = self.created_at
 

@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from qcompile.errors import ArtifactError, InputError
-from qcompile.runtime.chat import ChatTemplate, Message
+from qcompile.runtime.chat import TOOL_TEMPLATE, ChatTemplate, Message
 from qcompile.runtime.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -27,17 +27,27 @@ class EncodedPrompt:
     is_chat: bool
 
 
+def _is_message(message: object) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+
+
 class PromptEncoder:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._vocabulary = manifest.model.vocabulary
         self._special_tokens = manifest.text.special_tokens
         self._template_source = None
+        self._tool_template_source = None
         self.tokenizer: Any = None
         try:
             if TOKENIZER in manifest.files:
                 self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
             if CHAT_TEMPLATE in manifest.files:
                 self._template_source = (folder / CHAT_TEMPLATE).read_text(encoding="utf-8")
+            if TOOL_TEMPLATE in manifest.files:
+                self._tool_template_source = (folder / TOOL_TEMPLATE).read_text(encoding="utf-8")
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             remedy = manifest.compile_command(folder)
             raise ArtifactError(f"the tokenizer in {folder} is damaged ({error}). Run `{remedy}`") from error
@@ -49,7 +59,7 @@ class PromptEncoder:
                 "this model has no chat template, so it takes no messages or system prompt. "
                 "Give plain text, or compile it with --chat-template FILE"
             )
-        return ChatTemplate(self._template_source, self._special_tokens)
+        return ChatTemplate(self._template_source, self._special_tokens, self._tool_template_source)
 
     def encode(self, prompt: Prompt, raw: bool, system: str | None) -> EncodedPrompt:
         if not isinstance(prompt, str | Sequence | np.ndarray) or isinstance(prompt, bytes):
@@ -75,9 +85,7 @@ class PromptEncoder:
 
     def render(self, messages: Sequence[Any]) -> str:
         for number, message in enumerate(messages, 1):
-            if not isinstance(message, Mapping) or not all(
-                isinstance(message.get(key), str) for key in ("role", "content")
-            ):
+            if not _is_message(message):
                 raise InputError(f'message {number} must have a "role" and a "content", both text')
         return self.template.render(messages)
 
@@ -102,14 +110,12 @@ class PromptEncoder:
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _tokenize(self, text: str, is_chat: bool) -> list[int]:
-        """Starts with one BOS if the tokenizer or the text supplies one, and with one still if both do."""
+        """Encode a rendered chat as it is, or plain text with what the tokenizer adds, but never a second BOS."""
         if len(text) > LONGEST_PROMPT:
             raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
-        encoding = self._encoding(text, add_special_tokens=True)
-        tokens, added = encoding.ids, encoding.special_tokens_mask
-        while is_chat and len(tokens) > 1 and added[len(tokens) - 1]:  # The answer must not follow an EOS.
-            tokens.pop()
-        if len(tokens) > 1 and added[0] and tokens[0] == tokens[1]:
+        encoding = self._encoding(text, add_special_tokens=not is_chat)
+        tokens = encoding.ids
+        if not is_chat and len(tokens) > 1 and encoding.special_tokens_mask[0] and tokens[0] == tokens[1]:
             del tokens[0]
         return self.checked(tokens)
 

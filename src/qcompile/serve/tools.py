@@ -4,9 +4,11 @@ Rendering a made-up call shows the text that the template puts round a name and 
 """
 
 import json
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any
@@ -68,15 +70,19 @@ def _schema(function: Function) -> dict[str, Any]:
 
 
 def _literal(text: str, table: LLTokenizer) -> str:
-    """A grammar names special tokens by their ids."""
-    parts = []
-    for is_special, run in groupby(table.tokenize_str(text, parse_special=True), table.is_special_token):
-        tokens = list(run)
-        if is_special:
-            parts += [f"<[{token}]>" for token in tokens]
-        else:
-            parts.append(json.dumps(table.decode_str(tokens), ensure_ascii=False))
-    return " ".join(parts)
+    """Write `text` in a grammar, which names special tokens by their ids."""
+    special = {name: token for name, token in _special_tokens(table).items() if name in text}
+    longest_first = sorted(special, key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, longest_first))})", text) if special else [text]
+    return " ".join(
+        f"<[{special[part]}]>" if part in special else json.dumps(part, ensure_ascii=False) for part in parts if part
+    )
+
+
+@lru_cache(maxsize=2)
+def _special_tokens(table: LLTokenizer) -> dict[str, int]:
+    tokens = filter(table.is_special_token, range(table.vocab_size))
+    return {name: token for token in tokens if (name := table.decode_str([token]))}
 
 
 def new_call(name: str, arguments: Any) -> dict[str, Any]:

@@ -1,0 +1,38 @@
+"""Finds the JSON schema in what a caller gives as one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qcompile.errors import InputError
+
+_WRAPPING_KEYS = ("response_format", "json_schema", "schema", "function", "parameters", "input_schema")
+_WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
+_ASSERTIONS = {
+    *("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if", "const", "enum"),
+    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("required", "minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+    *("items", "prefixItems", "unevaluatedItems", "contains", "minItems", "maxItems", "uniqueItems"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
+_ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
+
+
+def bare_schema(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Take the schema out of OpenAI's `response_format`, any part of that, or a function's definition.
+
+    JSON Schema ignores the keys that it does not know, so a wrapper itself would allow every answer.
+    """
+    while given.get("type") in _WRAPPER_TYPES and _ASSERTIONS.isdisjoint(given):
+        if inner := [given[key] for key in _WRAPPING_KEYS if isinstance(given.get(key), Mapping)]:
+            given = inner[0]
+        elif given.get("type") == "json_object":
+            return {"type": "object"}
+        elif unknown := [key for key in given if key not in _ANNOTATIONS]:
+            raise InputError(
+                f"the schema has the key {unknown[0][:40]!r} but no keyword of JSON Schema, so it would allow any "
+                'answer. Describe the answer with "type", "properties" or "enum"'
+            )
+        else:
+            break
+    return given
