@@ -11,6 +11,7 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from qcompile.runtime.forks import ForkGuard
 from qcompile.runtime.manifest import ENTRY_POINT
 from qcompile.runtime.paging import CacheShape, cache_bytes
 from qcompile.runtime.program import ELEMENTS, Program
@@ -26,9 +27,11 @@ class CpuMemory:
         with _flags_lock:
             rt.flags.parse_flags(f"--task_topology_group_count={threads}")
             self.device = rt._binding.create_hal_driver("local-task").create_default_device()
+        self._fork_guard = ForkGuard(self)
 
     def view_of(self, array: NDArray[Any]) -> Any:
-        """Of a copy."""
+        """Copy `array` into a new buffer, and return its view."""
+        self._fork_guard.check()
         element = ELEMENTS[array.dtype.name]
         bits = array.view(f"i{array.itemsize}")  # Python's buffers have no bfloat16.
         return self.device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self.device, bits, element)

@@ -1,5 +1,7 @@
 """A smaller model guesses a larger one's next tokens. Its prefix cache is all that it keeps between steps."""
 
+import logging
+
 import numpy as np
 
 from qcompile.runtime.engine import Engine, room_for_guesses
@@ -26,6 +28,7 @@ class _Drafting(Job):
     def __init__(self, target: Job, longest: int, least_chance: float, vocabulary: int) -> None:
         super().__init__(list(target.tokens), longest, shareable=len(target.tokens))
         self.target, self._least_chance, self._vocabulary = target, least_chance, vocabulary
+        self.cache_salt = target.cache_salt
         self._chance = 1.0
 
     def receive(self, logits: Logits) -> None:
@@ -41,6 +44,7 @@ class Draft:
     def __init__(self, engine: Engine, context: int, vocabulary: int) -> None:
         """Either model may pad its logits past the `vocabulary` that they share."""
         self._engine, self._context, self._vocabulary = engine, context, vocabulary
+        self._has_warned = False
 
     def __call__(self, targets: list[Job], least_chance: float) -> None:
         jobs = []
@@ -49,5 +53,9 @@ class Draft:
             fits = len(target.tokens) <= longest and max(target.tokens) < self._vocabulary
             if fits and len(target.guesses) < _ENOUGH_FROM_LOOKUP:
                 jobs.append(_Drafting(target, longest, least_chance, self._vocabulary))
-        for job in self._engine.finish(jobs):
-            job.target.guesses = job.tokens[len(job.target.tokens) :]
+        for job in self._engine.finish(jobs, raises=False):
+            if not job.error:
+                job.target.guesses = job.tokens[len(job.target.tokens) :]
+            elif not self._has_warned:
+                self._has_warned = True
+                logging.getLogger("qcompile").warning("answers go on without the draft where it fails: %s", job.error)

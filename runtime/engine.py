@@ -6,7 +6,7 @@ that it would have had anyway, and the rows after a wrong guess are dropped. So 
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from qcompile.errors import GenerationError, QcompileError
 from qcompile.runtime.batch import Part, batch_of
+from qcompile.runtime.fairness import Fairness
+from qcompile.runtime.forks import ForkGuard
 from qcompile.runtime.page_pool import PagePool
 from qcompile.runtime.paging import PAGE_SIZE
 from qcompile.runtime.sampling import Logits, check_chosen
@@ -33,6 +35,7 @@ class StepLimits:
     rows: int = 256
     rows_worth_a_step: int = 3
     """Reading the weights takes at least as long as computing this many rows."""
+    fairness: Fairness = field(default_factory=Fairness)
 
 
 class Step(Protocol):
@@ -52,39 +55,53 @@ class Engine:
         """`choose` runs the same step as `model`, and gives each row's most likely token, or -1."""
         self._model, self._choose = model, choose
         self.pool = PagePool(pages)
-        self.scheduler = Scheduler(self.pool, model.copy_page)
         self._limits = limits or StepLimits()
+        self.scheduler = Scheduler(self.pool, model.copy_page, self._limits.fairness)
         self.rows_per_step = self._limits.rows
         self.draft: Callable[[list[Job], float], None] | None = None
         """Gives jobs guesses that have at least the given chance."""
         self._lock = threading.Lock()
+        self._fork_guard = ForkGuard(self)
 
     def add(self, job: Job) -> None:
         self.scheduler.waiting.append(job)
 
-    def run(self, jobs: Sequence[AnyJob]) -> Generator[AnyJob | None]:
-        """Yields the jobs in order as they end, and None after each step. Closing this cancels the rest."""
-        self.scheduler.waiting.extend(jobs)
+    def run(self, jobs: Sequence[AnyJob], *, raises: bool = True) -> Generator[AnyJob | None]:
+        """Run jobs as one request. Yields them in order as they end, and None after each step.
+
+        Closing this cancels the rest. So does a job's `error`, unless `raises` is false.
+        """
+        self._fork_guard.check()
+        request = object()
+        for job in jobs:
+            job.request = request
         try:
+            self.scheduler.waiting.extend(jobs)
             for job in jobs:
                 while not job.done:
                     self.step()
                     yield None
                 with self._lock:  # Another thread may still be in the step that ended it.
-                    if job.error:
+                    if job.error and raises:
                         raise job.error
                 yield job
         finally:
             for job in jobs:  # No lock: the garbage collector may close a stream in mid-step.
                 job.done = True
 
-    def finish(self, jobs: Sequence[AnyJob]) -> Generator[AnyJob]:
-        return (job for job in self.run(jobs) if job)
+    def finish(self, jobs: Sequence[AnyJob], *, raises: bool = True) -> Generator[AnyJob]:
+        return (job for job in self.run(jobs, raises=raises) if job)
 
     def step(self) -> None:
+        self._fork_guard.check()
         with self._lock:
+            if not self.scheduler.is_consistent:
+                self._recover()
             self._advance()
             self.scheduler.retire()
+
+    def _recover(self) -> None:
+        self.scheduler.recover()
 
     def _advance(self) -> None:
         if parts := self._plan():
@@ -103,7 +120,8 @@ class Engine:
         """A guess is worth its row if its chance is more than a row's cost, in tokens. A busy step has few such."""
         rows = sum(len(part.tokens) for part in parts)
         least_chance = rows / (rows + self._limits.rows_worth_a_step)
-        guessing = [part for part in parts if part.job.lookup and part.start + 1 >= len(part.job.tokens)]
+        decoding = [part for part in parts if part.job.lookup and part.start + 1 >= len(part.job.tokens)]
+        guessing = [part for part in decoding if part.job.request not in self.scheduler.held_back]
         self._propose(guessing, least_chance, parts)
         for part in guessing:
             if guesses := part.job.guesses[: self.rows_per_step - rows]:

@@ -11,6 +11,7 @@ from qcompile.runtime.blocking_gpu_step import BlockingGpuStep
 from qcompile.runtime.cpu_step import CpuStep
 from qcompile.runtime.draft import Draft
 from qcompile.runtime.engine import Engine, StepLimits
+from qcompile.runtime.fairness import Fairness
 from qcompile.runtime.gpu_calls import RECORDS, RUNS_AND_CHOOSES
 from qcompile.runtime.gpu_step import MOST_ROWS, GpuStep
 from qcompile.runtime.gpus import cause_of
@@ -59,7 +60,7 @@ def _limits(placement: Placement) -> StepLimits:
         return StepLimits()
     if any(kind.endswith(("matmul", "paged_attention")) for kind in build.generated_ops):
         return StepLimits()
-    return StepLimits(rows=MOST_ROWS, rows_worth_a_step=16)
+    return StepLimits(rows=MOST_ROWS, rows_worth_a_step=16, fairness=Fairness(shared_rows=128))
 
 
 class Instance:

@@ -68,6 +68,7 @@ class Generation(Job):
         self._limit = min(context, self._prompt_length + settings.max_new_tokens)
         super().__init__(list(prompt.tokens), self._limit - 1, shareable=context)  # The last is never fed back.
         self.done = settings.max_new_tokens == 0
+        self.cache_salt = settings.cache_salt or ""
         self.needs_logits = settings.changes_logits or settings.logprobs is not None
         self.is_constrained = constraint is not None
         self.is_greedy = not (settings.temperature or self.needs_logits or self.is_constrained)

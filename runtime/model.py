@@ -1,11 +1,12 @@
 """What `qcompile.load` returns."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, overload
+from contextlib import closing, nullcontext
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from qcompile.errors import InputError, located
+from qcompile.errors import InputError, QcompileError, located
 from qcompile.runtime.engine import Engine
 from qcompile.runtime.instance import Instance
 from qcompile.runtime.jobs import Generation, Result
@@ -67,6 +68,10 @@ class Model:
 
     # To a type checker a string is also a sequence of strings, so the order of these decides.
     @overload
+    def generate(
+        self, prompt: Any, max_new_tokens: int | None = None, *, return_errors: Literal[True], **settings: Any
+    ) -> Any: ...
+    @overload
     def generate(self, prompt: str | Sequence[int], max_new_tokens: int | None = None, **settings: Any) -> Result: ...
     @overload
     def generate(
@@ -74,25 +79,46 @@ class Model:
     ) -> list[Result]: ...
     @overload
     def generate(self, prompt: Sequence[Request], max_new_tokens: int | None = None, **settings: Any) -> Any: ...
-    def generate(self, prompt: Any, max_new_tokens: int | None = None, **settings: Any) -> Any:
+    def generate(
+        self, prompt: Any, max_new_tokens: int | None = None, *, return_errors: bool = False, **settings: Any
+    ) -> Any:
         """Answer text or chat messages, or continue token ids. A list of those gives a list of results.
 
+        With `return_errors`, a prompt that fails gives its error in place of a result, and the others are answered.
         docs/api.md lists the settings.
         """
         settings["max_new_tokens"] = max_new_tokens
-        if not _is_batch(prompt):
-            return self._finish([self._instance.jobs.generation(prompt, settings)])[0]
-        jobs = []
-        for number, request in enumerate(prompt, 1):
-            own = dict(request) if isinstance(request, Mapping) else {"prompt": request}
-            with located(f"prompt {number}"):
-                if "prompt" not in own:
-                    raise InputError('it has no "prompt". Give {"prompt": ...} with any settings beside it')
-                jobs.append(self._instance.jobs.generation(own.pop("prompt"), settings, own))
-        return self._finish(jobs)
+        is_batch = _is_batch(prompt)
+        jobs: list[Generation | QcompileError] = []
+        for number, request in enumerate(prompt if is_batch else [{"prompt": prompt}], 1):
+            try:
+                with located(f"prompt {number}") if is_batch else nullcontext():
+                    jobs.append(self._job(request, settings))
+            except InputError as error:
+                if not return_errors:
+                    raise
+                jobs.append(error)
+        outcomes = self._finish(jobs)
+        for outcome in outcomes:
+            if isinstance(outcome, QcompileError) and not return_errors:
+                outcome.results = outcomes if is_batch else None
+                raise outcome
+        return outcomes if is_batch else outcomes[0]
 
-    def _finish(self, jobs: list[Generation]) -> list[Result]:
-        return [job.result() for job in self._instance.engine.finish(jobs)]
+    def _job(self, request: Request, settings: Mapping[str, Any]) -> Generation:
+        own = dict(request) if isinstance(request, Mapping) else {"prompt": request}
+        if "prompt" not in own:
+            raise InputError('it has no "prompt". Give {"prompt": ...} with any settings beside it')
+        return self._instance.jobs.generation(own.pop("prompt"), settings, own)
+
+    def _finish(self, jobs: Sequence[Generation | QcompileError]) -> list[Result | QcompileError]:
+        """Run the jobs, and give each one's result or error. An error in a job's place stays there."""
+        runnable = [job for job in jobs if isinstance(job, Generation)]
+        # An interrupt's traceback may keep the generator alive, and with it the jobs.
+        with closing(self._instance.engine.run(runnable, raises=False)) as steps:
+            for _ in steps:
+                pass
+        return [(job.error or job.result()) if isinstance(job, Generation) else job for job in jobs]
 
     def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: Any) -> Stream:
         """Like `generate` for one prompt, but yields the text piece by piece."""

@@ -12,7 +12,6 @@ from qcompile.errors import QcompileError
 from qcompile.runtime.batch import Batch, Part, batch_of
 from qcompile.runtime.engine import Engine, Step, StepLimits, Tokens
 from qcompile.runtime.sampling import Choice, Logits
-from qcompile.runtime.scheduler import Job
 
 _COST_OF_WAITING = 0.25
 """An estimate of the share of a step for which the device idles, if the next is queued only once it has ended."""
@@ -52,8 +51,12 @@ class QueueingEngine(Engine):
         super().__init__(model, pages, limits=limits)
         self._device = model
         self._queue: deque[_Queued] = deque()
-        self._refused: Job | None = None
-        """If this job is still the first to wait, the last plan found no room for it."""
+        self._is_full = False
+        """The last plan found no room for the jobs that wait."""
+
+    def _recover(self) -> None:
+        self._queue.clear()
+        super()._recover()
 
     def _advance(self) -> None:
         try:
@@ -70,11 +73,8 @@ class QueueingEngine(Engine):
             raise
 
     def _plan_afresh(self) -> list[Part]:
-        waiting = self.scheduler.waiting
-        first_waiting = waiting[0] if waiting else None
         parts = self._plan()
-        is_decoding = all(len(part.tokens) == 1 for part in parts)
-        self._refused = first_waiting if is_decoding else None
+        self._is_full = all(len(part.tokens) == 1 for part in parts)
         return parts
 
     def _plan_ahead(self, step: _Queued) -> list[Part]:
@@ -100,7 +100,7 @@ class QueueingEngine(Engine):
 
     def _may_admit(self, has_freed_pages: bool) -> bool:
         waiting = self.scheduler.waiting
-        return bool(waiting) and (has_freed_pages or waiting[0] is not self._refused or waiting[0].done)
+        return bool(waiting) and (has_freed_pages or not self._is_full or waiting.has_changed)
 
     def _propose(self, guessing: list[Part], least_chance: float, whole_step: list[Part]) -> None:
         """Nothing can be queued behind a step that has guesses, so they must also be worth that wait."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -95,9 +96,16 @@ class Sampler:
             self._written[token] += 1
         return token
 
+    @cached_property
+    def _bias(self) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The tokens of `logit_bias`, and their values."""
+        bias = self._settings.logit_bias
+        return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float64)
+
     def _penalize(self, logits: Logits) -> None:
         settings = self._settings
-        logits[list(settings.logit_bias)] += list(settings.logit_bias.values())
+        biased, bias = self._bias
+        logits[biased] += bias
         if (penalty := settings.repetition_penalty) != 1:
             seen = np.fromiter(self._seen, np.intp)
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)

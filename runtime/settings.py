@@ -36,6 +36,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     """How many of the likeliest tokens to list beside each chosen one."""
     speculate: bool = True
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    """Only generations with the same salt share the prefix cache."""
 
     @property
     def changes_logits(self) -> bool:

@@ -9,6 +9,9 @@ from typing import Any
 class QcompileError(Exception):
     """Base class. The command line prints these without a traceback."""
 
+    results: list[Any] | None = None
+    """If one prompt of a batch failed while it ran: each prompt's result or error."""
+
 
 class InputError(QcompileError, ValueError):
     """An option, prompt or file given by the caller cannot be used."""

@@ -1,0 +1,33 @@
+"""A forked child has none of IREE's threads and no GPU context, so it can neither use nor free what was loaded."""
+
+import ctypes
+import os
+import weakref
+
+from qcompile.errors import GenerationError
+
+_loaded = weakref.WeakSet[object]()
+
+
+class ForkGuard:
+    """Ties an object that owns a device to the process that made it."""
+
+    def __init__(self, owner: object) -> None:
+        self._process = os.getpid()
+        _loaded.add(owner)
+
+    def check(self) -> None:
+        if os.getpid() != self._process:
+            raise GenerationError(
+                "this process is a fork of the one that loaded the model, and a fork has none of its threads. "
+                'Load the model after the fork, or start processes with "spawn"'
+            )
+
+
+def _keep_forever() -> None:
+    """Freeing a device waits for its threads, which would hang the child, even at its exit."""
+    for owner in _loaded:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+os.register_at_fork(after_in_child=_keep_forever)
