@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import click
 
+import heavy_neighbours
 from served import Served
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -76,11 +77,30 @@ def surprises(outcomes: collections.Counter) -> list[tuple[str, int | None]]:
     return [(kind, status) for kind, status in outcomes if status not in EXPECTED.get(kind, {200})]
 
 
+def time_beside_heavy_requests(artifact_or_model: str, seconds: float) -> None:
+    dice = random.Random(0)
+    missed = []
+    with Served(artifact_or_model) as server:
+        for name, heavy in heavy_neighbours.HEAVY.items():
+            outcome = heavy_neighbours.beside(server, heavy, seconds, dice)
+            click.echo(f"{name}: {outcome}")
+            if not outcome.holds:
+                missed.append(name)
+    if missed:
+        limits = f"{heavy_neighbours.MOST_HEALTH_SECONDS} s or {heavy_neighbours.MOST_SLOWDOWN}x"
+        raise SystemExit(f"over {limits} beside: {'; '.join(missed)}")
+
+
 @click.command(help=__doc__)
 @click.argument("artifact_or_model", default="smollm2-135m")
 @click.option("--requests", default=2000, show_default=True)
 @click.option("--clients", default=32, show_default=True)
-def main(artifact_or_model: str, requests: int, clients: int) -> None:
+@click.option("--beside-heavy", is_flag=True, help="Instead, time /health and a 16-token request beside heavy ones.")
+@click.option("--seconds", default=15.0, show_default=True, help="For each kind of heavy request.")
+def main(artifact_or_model: str, requests: int, clients: int, beside_heavy: bool, seconds: float) -> None:
+    if beside_heavy:
+        time_beside_heavy_requests(artifact_or_model, seconds)
+        return
     with Served(artifact_or_model) as server:
         outcomes, memory = load(server, requests, clients)
         click.echo(f"preemptions: {server.metrics()['qcompile_preemptions_total']:.0f}; no page is still taken")

@@ -4,6 +4,8 @@ import ctypes
 import os
 import weakref
 
+import iree.runtime as rt
+
 from qcompile.errors import GenerationError
 
 _loaded = weakref.WeakSet[object]()
@@ -28,6 +30,7 @@ def _keep_forever() -> None:
     """Freeing a device waits for its threads, which would hang the child, even at its exit."""
     for owner in _loaded:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+        rt._binding.disable_leak_checker()  # Or the bindings would list these objects at exit.
 
 
 os.register_at_fork(after_in_child=_keep_forever)

@@ -1,11 +1,17 @@
 """`Model` and `qcompile run`."""
 
 import json
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 import qcompile
+from qcompile.runtime import job_maker
+from qcompile.runtime.sampling import Sampler
 from tiny import edit_weights, random_tokens
 
 
@@ -65,6 +71,51 @@ def test_an_abandoned_stream_frees_its_pages(tiny):
     del stream
     tiny.generate("The", 1)
     assert pool.available == pool.capacity
+
+
+def test_a_bad_prompt_loses_no_other_answer(tiny):
+    first, error, last = tiny.generate(["The", [9] * 2048, "A"], 4, return_errors=True)
+    assert [first.tokens, last.tokens] == [tiny.generate(prompt, 4).tokens for prompt in ("The", "A")]
+    assert isinstance(error, qcompile.InputError) and "prompt 2" in str(error)
+
+
+def test_a_prompt_that_fails_while_it_runs_loses_no_other_answer(tiny, monkeypatch):
+    expected = tiny.generate("The", 9).tokens
+    monkeypatch.setattr(Sampler, "_penalize", lambda _, logits: logits.fill(float("nan")))
+    with pytest.raises(qcompile.GenerationError, match="non-finite") as caught:
+        tiny.generate([{"prompt": "A", "presence_penalty": 1}, "The"], 9)
+    assert caught.value.results[0] is caught.value and caught.value.results[1].tokens == expected
+
+
+def test_a_batch_compiles_its_grammar_once_for_each_salt(tiny, monkeypatch):
+    compile_grammar = mock.Mock(wraps=job_maker.Constraint)
+    monkeypatch.setattr(job_maker, "Constraint", compile_grammar)
+    requests = [{"prompt": "The", "seed": seed, "cache_salt": "ab"[seed % 2]} for seed in range(8)]
+    texts = [each.text for each in tiny.generate(requests, regex="[0-9]{5}!", temperature=1)]
+    assert compile_grammar.call_count == 2
+    assert len(set(texts)) > 2 and all(re.fullmatch("[0-9]{5}!", text) for text in texts)
+
+
+FORKING = """
+import gc, os, signal, sys, qcompile
+model = qcompile.load(sys.argv[1], threads=2)
+expected = model.generate([9], 4).tokens
+if not os.fork():
+    signal.alarm(60)
+    try:
+        model.generate([9], 4)
+    except qcompile.GenerationError as error:
+        print(error)
+    model = qcompile.load(sys.argv[1], threads=2)
+    gc.collect()
+    sys.exit(model.generate([9], 4).tokens != expected)
+sys.exit(os.wait()[1] != 0)
+"""
+
+
+def test_a_forked_child_is_told_to_load_the_model_itself_and_can(tiny_artifact):
+    done = subprocess.run([sys.executable, "-c", FORKING, tiny_artifact], capture_output=True, text=True, check=True)
+    assert "Load the model after the fork" in done.stdout and "leaked" not in done.stderr
 
 
 def test_threads_share_one_model(tiny):

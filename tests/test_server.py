@@ -1,22 +1,26 @@
 """A real server process, driven by OpenAI's own client."""
 
+import contextlib
 import http.client
 import json
 import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jsonschema
 import openai
 import pytest
 
 import server_load
+from qcompile.serve.listener import StalledClients
 from served import Served
 from tiny import SCHEMA, random_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+ORIGIN = "http://localhost:3000"
 QUESTION = [{"role": "user", "content": "What is an object?"}]
 ENDLESS = {"prompt": "The", "max_tokens": 2000, "ignore_eos": True, "temperature": 1}
 TOOLS = [
@@ -27,7 +31,7 @@ TOOLS = [
 
 @pytest.fixture(scope="module")
 def server(tiny_artifact):
-    with Served(tiny_artifact, "--threads=1", "--max-queue=16", key="sesame") as served:
+    with Served(tiny_artifact, "--threads=1", "--max-queue=16", f"--allow-origin={ORIGIN}/", key="sesame") as served:
         yield served
     assert "Traceback" not in served.notes
 
@@ -140,6 +144,10 @@ def test_clients_get_the_same_text_together_as_alone(server, tiny):
         ({"reasoning_effort": "high"}, "'reasoning_effort' is not supported"),
         ({"settings": {}}, "'settings' is not supported"),
         ({"temperature": "hot"}, "temperature cannot be"),
+        ({"top_k": -2}, "top_k cannot be"),
+        ({"mirostat": 2}, "'mirostat' is not supported"),
+        ({"max_tokens": 3, "n_predict": 4}, "they differ"),
+        ({"cache_salt": ""}, "cache_salt cannot be"),
         ({"n": 0}, "$.n"),
         ({"n": 17}, "limit is 16"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -168,6 +176,66 @@ def test_bad_requests_get_400_in_openais_shape(server, change, cause):
     status, error = status_and_error(server.send(CHAT, body))
     assert (status, error["type"]) == (400, "invalid_request_error") and cause in error["message"]
     assert error.keys() == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"top_k": -1}, {"top_k": 0}),
+        ({"top_p": 0}, {"temperature": 0}),
+        ({"repeat_penalty": 3}, {"repetition_penalty": 3}),
+        ({"max_tokens": -1, "regex": "[a-z]{40}"}, {"max_new_tokens": 99, "regex": "[a-z]{40}"}),
+        ({"cache_prompt": True, "keep_alive": "5m", "typical_p": 1.0, "stop": "", "logit_bias": []}, {}),
+    ],
+    ids=str,
+)
+def test_what_other_servers_clients_send(server, tiny, theirs, ours):
+    answer = chat(server, max_tokens=12, temperature=1, seed=3, extra_body=theirs)
+    expected = tiny.generate(QUESTION, **{"max_new_tokens": 12, "temperature": 1, "seed": 3} | ours)
+    assert answer.choices[0].message.content == expected.text
+
+
+def test_an_overflow_has_the_words_that_litellm_looks_for(server):
+    with pytest.raises(openai.BadRequestError, match=r"This model.?'s maximum context length is 2048") as caught:
+        server.client.completions.create(model="any", prompt=[9] * 2048)
+    assert caught.value.code == "context_length_exceeded"
+    with pytest.raises(openai.BadRequestError, match="empty") as caught:
+        server.client.completions.create(model="any", prompt=[])
+    assert caught.value.code is None
+
+
+def test_a_salt_hides_a_prompt_from_other_clients(server):
+    def cached(salt):
+        options = {"prompt": random_tokens(100, 77), "max_tokens": 1, "extra_body": {"cache_salt": salt}}
+        return server.client.completions.create(model="any", **options).usage.prompt_tokens_details.cached_tokens
+
+    assert [cached("mine"), cached("yours"), cached("mine")] == [0, 0, 99]
+    assert cached(None) < 5  # Other tests' prompts may start alike.
+
+
+def allowed_origin(server, method, origin):
+    headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    headers["Access-Control-Request-Headers"] = "authorization,x-stainless-os"
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request(method, CHAT, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.getheader("Access-Control-Allow-Origin")
+
+
+def test_only_pages_from_an_allowed_origin_may_call(server, cli):
+    assert allowed_origin(server, "OPTIONS", ORIGIN) == (200, ORIGIN)
+    assert allowed_origin(server, "POST", ORIGIN) == (401, ORIGIN)
+    assert allowed_origin(server, "OPTIONS", "http://localhost:3001") == (400, None)
+    assert "not an origin" in cli("serve", "any", "--allow-origin", "localhost:3000", status=2).stderr
+
+
+def test_only_a_client_that_reads_nothing_is_dropped():
+    sizes = {"stalled": [9] * 4, "slow": [9, 8, 8, 7], "idle": [0] * 4}
+    transports = {name: mock.Mock(**{"get_write_buffer_size.side_effect": own}) for name, own in sizes.items()}
+    stalled = StalledClients()
+    for now in range(4):
+        stalled.drop(list(transports.values()), now, patience=3)
+    assert [name for name, transport in transports.items() if transport.abort.called] == ["stalled"]
 
 
 def test_routes_and_the_key(server, tiny_artifact):
@@ -210,6 +278,7 @@ def test_a_mixed_load_gets_no_5xx_and_leaks_no_page(server):
 def test_sigterm_lets_a_running_request_finish(tiny_artifact):
     with Served(tiny_artifact, "--threads=1") as server:
         options = {"prompt": "The", "max_tokens": 2000, "stream_options": {"include_usage": True}}
+        assert allowed_origin(server, "OPTIONS", ORIGIN)[1] is None
         stream = server.client.completions.create(model="any", stream=True, extra_body={"ignore_eos": True}, **options)
         next(stream)
         server.process.terminate()

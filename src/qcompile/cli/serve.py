@@ -1,11 +1,21 @@
 """`qcompile serve`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 from qcompile.cli.loading import loading_options, split_options
+
+
+def _checked_origins(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    """As browsers write them, since any other spelling would never match."""
+    origins = [origin.lower().removesuffix("/") for origin in given]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*,\s]+", origin):
+            raise click.BadParameter(f"{origin!r} is not an origin. Give one such as http://localhost:3000, or *")
+    return [re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin) for origin in origins]
 
 
 @click.command("serve")
@@ -20,8 +30,18 @@ from qcompile.cli.loading import loading_options, split_options
     metavar="N",
     help="Answers that may be running or waiting.",
 )
+@click.option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    callback=_checked_origins,
+    metavar="ORIGIN",
+    help="Let web pages from there call the server (CORS). Repeat it for more, or give * for all.",
+)
 @loading_options
-def serve_command(host: str, port: int, api_key: str | None, max_queue: int, **options: Any) -> None:
+def serve_command(
+    host: str, port: int, api_key: str | None, max_queue: int, origins: list[str], **options: Any
+) -> None:
     """Serve a model with OpenAI's API. Given one that is not compiled, compile it first."""
     from qcompile.serve.app import make_app
     from qcompile.serve.listener import bind, serve
@@ -30,6 +50,7 @@ def serve_command(host: str, port: int, api_key: str | None, max_queue: int, **o
         raise click.UsageError("--api-key is empty. Give a key, or drop the option")
     load, settings = split_options(options)
     with bind(host, port) as listener:
-        name = options["artifact_or_model"]
-        app = make_app(load(), Path(name).resolve().name if Path(name).exists() else name, settings, api_key, max_queue)
+        given = options["artifact_or_model"]
+        name = Path(given).resolve().name if Path(given).exists() else given
+        app = make_app(load(), name, settings, api_key, max_queue, origins)
         serve(app, listener, has_key=bool(api_key))

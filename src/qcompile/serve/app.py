@@ -1,23 +1,27 @@
 """The routes, and the limits that a request must pass."""
 
 import asyncio
+import contextlib
+import dataclasses
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from qcompile.errors import InputError, QcompileError
+from qcompile.runtime.fairness import attention_span
 from qcompile.runtime.instance import Instance
 from qcompile.serve import protocol
-from qcompile.serve.choices import Choice, Piece, Planner
+from qcompile.serve.choices import Choice, Planner
 from qcompile.serve.exchange import Exchange
 from qcompile.serve.metrics import Metrics
 from qcompile.serve.protocol import AnyRequest, ChatRequest, CompletionRequest, RequestError
@@ -26,6 +30,8 @@ from qcompile.serve.replies import ChatReply, CompletionReply, Json, Reply, fail
 
 LEAST_BODY_LIMIT, BODY_BYTES_PER_TOKEN, BODY_SECONDS = 2**20, 32, 60
 _CLIENT_LEFT = 499
+_SMALL_BODY = 2**15
+_FEW_CHOICES = 8
 
 
 def _json(content: Json, status: int = 200) -> Response:
@@ -48,8 +54,10 @@ class _Service:
     def __init__(self, instance: Instance, name: str, defaults: Mapping[str, Any], max_queue: int) -> None:
         self._maker, self._name, self._max_queue = instance.jobs, name, max_queue
         self._pump, self._planner = Pump(instance.engine), Planner(instance.jobs, defaults)
-        self._planning = ThreadPoolExecutor(1)
+        self._large_planning = ThreadPoolExecutor(1)
         """Tokenizing and compiling a grammar take time and memory: not in the event loop, and one at a time."""
+        self._small_planning = ThreadPoolExecutor(2)
+        """Small requests do not wait behind large ones."""
         self._body_limit = max(LEAST_BODY_LIMIT, BODY_BYTES_PER_TOKEN * instance.jobs.context)
         self._queued = 0
         self._exchanges: set[asyncio.Task[None]] = set()
@@ -65,8 +73,11 @@ class _Service:
         self, client: Request, kind: type[AnyRequest], plan: Callable[[AnyRequest], list[Choice]], shape: type[Reply]
     ) -> Response:
         try:
-            request = protocol.parse(await self._body(client), kind)
-            response = await self._answer(client, request, plan, shape)
+            body = await self._body(client)
+            request = protocol.parse(body, kind)
+            is_small = len(body) <= _SMALL_BODY and request.choices <= _FEW_CHOICES
+            planning = self._small_planning if is_small else self._large_planning
+            response = await self._answer(client, request, plan, shape, planning)
         except QcompileError as error:
             response = await _refusal(client, error)
         except ClientDisconnect:
@@ -89,7 +100,12 @@ class _Service:
         return bytes(body)
 
     async def _answer(
-        self, client: Request, request: AnyRequest, plan: Callable[[AnyRequest], list[Choice]], shape: type[Reply]
+        self,
+        client: Request,
+        request: AnyRequest,
+        plan: Callable[[AnyRequest], list[Choice]],
+        shape: type[Reply],
+        planning: ThreadPoolExecutor,
     ) -> Response:
         def prepare() -> tuple[list[Choice], Reply]:
             table = None if request.settings["logprobs"] is None else self._maker.token_table
@@ -97,7 +113,7 @@ class _Service:
 
         self._enter(request.choices)
         try:
-            choices, reply = await asyncio.get_running_loop().run_in_executor(self._planning, prepare)
+            choices, reply = await asyncio.get_running_loop().run_in_executor(planning, prepare)
         except BaseException:
             self._queued -= request.choices
             raise
@@ -107,10 +123,12 @@ class _Service:
         if request.stream:
             events = _events(exchange, reply, request, choices)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        pieces: list[list[Piece]] = [[] for _ in choices]
         async for index, piece in exchange.pieces():
-            pieces[index].append(piece)
-        return _json(reply.whole(pieces, usage(choices, request.n)))
+            reply.keep(index, piece)
+        parts = reply.whole(usage(choices, request.n))
+        if len(choices) > 1 and request.settings["logprobs"] is not None:  # It may be hundreds of megabytes.
+            return StreamingResponse(_in_turns(parts), media_type="application/json")
+        return Response(b"".join(parts), media_type="application/json")
 
     def _enter(self, count: int) -> None:
         if count > self._max_queue:
@@ -125,6 +143,13 @@ class _Service:
         for choice in choices:
             for result in choice.results:
                 self.metrics.record(result)
+
+
+async def _in_turns(parts: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Lets the event loop serve others after each part."""
+    for part in parts:
+        yield part
+        await asyncio.sleep(0)
 
 
 async def _events(
@@ -142,11 +167,28 @@ async def _events(
     yield b"data: [DONE]\n\n"
 
 
+def _prepare_for_many_clients(instance: Instance) -> None:
+    with contextlib.suppress(InputError):  # A request that needs the table will report this.
+        _ = instance.jobs.token_table  # Making it holds the GIL for up to a second.
+    if not instance.placement.gpu:
+        model = instance.manifest.model
+        scheduler = instance.engine.scheduler
+        span = attention_span(model.parameters, layers=len(model.caches))
+        scheduler.fairness = dataclasses.replace(scheduler.fairness, attention_span=span, expects_newcomers=True)
+
+
 def make_app(
-    instance: Instance, name: str, defaults: Mapping[str, Any], api_key: str | None, max_queue: int
+    instance: Instance,
+    name: str,
+    defaults: Mapping[str, Any],
+    api_key: str | None,
+    max_queue: int,
+    origins: Sequence[str] = (),
 ) -> FastAPI:
+    """Build the server's routes. Web pages from the `origins` may call them."""
     if instance.jobs.encoder.tokenizer is None:
         raise InputError(f"{name} has no tokenizer, so it cannot answer in text. Add one, and compile again")
+    _prepare_for_many_clients(instance)
     service = _Service(instance, name, defaults, max_queue)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "qcompile"}
     card["max_model_len"] = instance.jobs.context
@@ -182,4 +224,12 @@ def make_app(
     )
     app.include_router(guarded)
     app.get("/health")(health)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
     return app

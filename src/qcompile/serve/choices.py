@@ -1,5 +1,6 @@
 """From a request to the jobs of each of its choices, and from those to pieces of an answer."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,6 @@ from typing import Any
 import msgspec
 
 from qcompile.errors import InputError, located
-from qcompile.runtime.constraints import Constraint, grammar_of
 from qcompile.runtime.job_maker import JobMaker, PromptLengthError
 from qcompile.runtime.jobs import Generation, Logprob, Result
 from qcompile.runtime.prompts import EncodedPrompt
@@ -16,6 +16,9 @@ from qcompile.runtime.settings import Settings
 from qcompile.serve import tools
 from qcompile.serve.protocol import ChatRequest, CompletionRequest, Function, RequestError, Tool
 from qcompile.serve.pump import Pump
+
+_MOST_HELD_LOGPROBS = 32
+"""They go out with their text, unless so much of that is held back that writing them at once would take long."""
 
 
 @dataclass
@@ -69,7 +72,9 @@ class Choice:
             reason = await self._write(pump, emit)
             if calling and self.job.stops.stopped in calling.signs:
                 try:
-                    reason, calls = await self._call(pump, calling, calling.job(self.settings, self.results[0]))
+                    job = await asyncio.to_thread(calling.job, self.settings, self.results[0])
+                    job.request = self.job.request
+                    reason, calls = await self._call(pump, calling, job)
                 except PromptLengthError:
                     reason = "length"
         if calls:
@@ -77,14 +82,13 @@ class Choice:
         emit(Piece(finish_reason=reason))
 
     async def _write(self, pump: Pump, emit: Callable[[Piece], None]) -> str:
-        job, sent = self.job, 0
+        job = self.job
 
         def send() -> None:
-            nonlocal sent
-            if job.unread or (job.done and sent < len(job.logprobs)):
-                emit(Piece("".join(job.unread), job.logprobs[sent:]))
+            if job.unread or (job.done and job.logprobs) or len(job.logprobs) >= _MOST_HELD_LOGPROBS:
+                emit(Piece("".join(job.unread), job.logprobs))
                 job.unread.clear()
-                sent = len(job.logprobs)
+                job.logprobs = []
 
         await pump.finish(job, send)
         self.results.append(job.result())
@@ -111,14 +115,15 @@ class Planner:
             logging.getLogger("qcompile").info("note: %s", note)
 
     def completions(self, request: CompletionRequest) -> list[Choice]:
-        encoder, choices = self._maker.encoder, []
+        encoder = self._maker.encoder
+        all_settings = self._settings(request)
+        grammar = self._maker.grammar(all_settings[0])
+        choices = []
         for prompt in request.prompts():
             encoded = encoder.encode(prompt, raw=True, system=None)
             echo = "" if not request.echo else prompt if isinstance(prompt, str) else encoder.tokenizer.decode(prompt)
-            for settings in self._settings(request):
-                choices.append(
-                    Choice(self._maker.continuation(encoded, settings, grammar_of(settings)), settings, echo)
-                )
+            for settings in all_settings:
+                choices.append(Choice(self._maker.continuation(encoded, settings, grammar), settings, echo))
         return choices
 
     def chat(self, request: ChatRequest) -> list[Choice]:
@@ -129,14 +134,20 @@ class Planner:
             conversation = template.render(messages, listed or None)
         else:
             conversation = template.render(tools.in_plain_words(messages, listed))
-        prompt, calling = self._maker.encoder.encode_rendered(conversation), self._calling(request, conversation)
-        return [Choice(self._first_job(prompt, each, calling), each, "", calling) for each in self._settings(request)]
+        prompt = self._maker.encoder.encode_rendered(conversation)
+        all_settings = self._settings(request)
+        grammar = self._maker.grammar(all_settings[0])
+        calling = self._calling(request, conversation, all_settings[0].cache_salt)
+        return [Choice(self._first_job(prompt, each, grammar, calling), each, calling=calling) for each in all_settings]
 
     def _settings(self, request: ChatRequest | CompletionRequest) -> list[Settings]:
-        return [self._maker.settings(self._defaults, request.settings_for(choice)) for choice in range(request.n)]
+        """Those of each choice for one prompt. They differ only in their seeds."""
+        shared = self._maker.settings(self._defaults, request.shared_settings())
+        return [msgspec.structs.replace(shared, seed=request.seed_of(choice)) for choice in range(request.n)]
 
-    def _first_job(self, prompt: EncodedPrompt, settings: Settings, calling: Calling | None) -> Generation:
-        grammar = grammar_of(settings)
+    def _first_job(
+        self, prompt: EncodedPrompt, settings: Settings, grammar: str | None, calling: Calling | None
+    ) -> Generation:
         if not calling:
             return self._maker.continuation(prompt, settings, grammar)
         if not calling.signs:
@@ -149,7 +160,7 @@ class Planner:
         watching = msgspec.structs.replace(settings, stop=(*settings.stop, *calling.signs))
         return self._maker.continuation(prompt, watching, None)
 
-    def _calling(self, request: ChatRequest, conversation: str) -> Calling | None:
+    def _calling(self, request: ChatRequest, conversation: str, cache_salt: str | None) -> Calling | None:
         choice, functions = request.tool_choice, [tool.function for tool in request.tools]
         if len({each.name for each in functions}) < len(functions):
             raise RequestError("two tools have the same name. Rename one", param="tools")
@@ -163,7 +174,7 @@ class Planner:
         is_single = isinstance(choice, Tool) or not request.parallel_tool_calls
         with located("tools"):
             grammar = format.grammar(functions, self._maker.token_table, is_required, is_single)
-            Constraint(self._maker.token_table, grammar)
+            self._maker.constraint(grammar, cache_salt)
         signs = [] if is_required else format.signs(functions, self._maker.encoder.tokenizer)
         return Calling(self._maker, conversation, format, functions, grammar, signs)
 

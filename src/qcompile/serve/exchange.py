@@ -14,12 +14,17 @@ class Exchange:
     def __init__(self, client: Request, pump: Pump, choices: Sequence[Choice], on_end: Callable[[], None]) -> None:
         self._pieces = asyncio.Queue[tuple[int, Piece] | None]()
         self._error: BaseException | None = None
+        request = object()
+        for choice in choices:
+            choice.job.request = request
         self.task = asyncio.create_task(self._run(client, pump, choices, on_end))
 
     async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
         """Each with the number of its choice."""
         while item := await self._pieces.get():
             yield item
+            if not self._pieces.empty():  # Then `get` does not wait, and a long backlog would hold up the event loop.
+                await asyncio.sleep(0)
         if self._error:
             raise self._error
 

@@ -1,6 +1,6 @@
 """OpenAI's requests. A parameter is either obeyed, of no effect on the answer, or refused."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -11,13 +11,40 @@ from qcompile.errors import InputError
 MOST_TOOLS = 128
 _SETTINGS = (
     *("temperature", "top_p", "top_k", "min_p", "stop", "logit_bias", "ignore_eos", "regex"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "cache_salt"),
 )
 _NO_EFFECT = (
     *("model", "user", "metadata", "store", "service_tier", "prediction"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+    *("cache_prompt", "keep_alive", "id_slot", "slot_id", "request_id", "return_progress", "timings_per_token"),
 )
-_DEFAULTS_ONLY = {"suffix": "", "best_of": 1, "modalities": ["text"], "reasoning_effort": "none", "verbosity": "medium"}
+_DEFAULTS_ONLY = {
+    # OpenAI's
+    "suffix": "",
+    "best_of": 1,
+    "modalities": ["text"],
+    "reasoning_effort": "none",
+    "verbosity": "medium",
+    # vLLM's
+    "min_tokens": 0,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "stop_token_ids": [],
+    "skip_special_tokens": True,
+    "include_stop_str_in_output": False,
+    # llama.cpp's
+    "typical_p": 1,
+    "tfs_z": 1,
+    "top_a": 0,
+    "mirostat": 0,
+    "dynatemp_range": 0,
+    "dry_multiplier": 0,
+    "xtc_probability": 0,
+    "n_probs": 0,
+    "grammar": "",
+}
+_OTHER_NAMES = {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens", "max_new_tokens": "max_tokens"}
+_UNLIMITED = 2**31
 _Count = Annotated[int, Meta(ge=0)]
 
 
@@ -126,16 +153,19 @@ class Request(Struct, kw_only=True):
     def choices(self) -> int:
         return self.n
 
-    def settings_for(self, choice: int) -> dict[str, Any]:
+    def shared_settings(self) -> dict[str, Any]:
+        """The settings of all its choices, but for their seeds."""
         return self.settings | {
             "max_new_tokens": self.default_max_tokens if self.max_tokens is None else self.max_tokens,
-            "seed": None if self.seed is None else (self.seed + choice) % 2**64,
             "json_schema": self.response_format and self.response_format.schema(),
         }
 
+    def seed_of(self, choice: int) -> int | None:
+        return None if self.seed is None else (self.seed + choice) % 2**64
+
 
 class ChatRequest(Request, kw_only=True):
-    default_max_tokens = 2**31
+    default_max_tokens = _UNLIMITED
 
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_completion_tokens: _Count | None = None
@@ -187,6 +217,7 @@ def parse(body: bytes, kind: type[AnyRequest]) -> AnyRequest:
         for name, value in fields.items()
         if value is not None and name not in _NO_EFFECT and value != _DEFAULTS_ONLY.get(name)
     }
+    given = _in_our_terms(given)
     settings = {name: given.pop(name) for name in _SETTINGS if name in given}
     _refuse_others(given, set(kind.__struct_fields__) - {"settings"})
     try:
@@ -194,6 +225,29 @@ def parse(body: bytes, kind: type[AnyRequest]) -> AnyRequest:
     except msgspec.ValidationError as error:
         place = str(error).partition(" - at `$.")[2].removesuffix("`")
         raise RequestError(str(error), param=place or None) from error
+
+
+def _in_our_terms(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate the names and special values that the clients of vLLM and llama.cpp send."""
+    given = dict(fields)
+    for other, own in _OTHER_NAMES.items():
+        if other in given:
+            value = given.pop(other)
+            if given.setdefault(own, value) != value:
+                raise RequestError(f"{other} is another name for {own}, and they differ. Drop one", param=other)
+    if given.get("top_k") == -1:
+        given["top_k"] = 0
+    if given.get("top_p") == 0:  # The likeliest token is always kept.
+        given |= {"top_p": 1, "top_k": 1}
+    for name in ("max_tokens", "max_completion_tokens"):
+        if given.get(name) == -1:
+            given[name] = _UNLIMITED
+    for name, nothing in (("stop", ""), ("stop", [""]), ("logit_bias", [])):
+        if given.get(name) == nothing:
+            del given[name]
+    if given.get("logprobs") is False:
+        del given["logprobs"]
+    return given
 
 
 def _refuse_others(names: Iterable[str], known: set[str]) -> None:

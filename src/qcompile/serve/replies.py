@@ -2,9 +2,12 @@
 
 import secrets
 import time
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
+import msgspec
 from llguidance import LLTokenizer
 
 from qcompile.errors import InputError
@@ -19,12 +22,15 @@ Json = dict[str, Any]
 def failure(error: Exception) -> tuple[int, Json]:
     """The status and the body."""
     status, code, param = 400 if isinstance(error, InputError) else 500, None, None
+    message = str(error)
     if isinstance(error, RequestError):
         status, code, param = error.status, error.code, error.param
     elif isinstance(error, PromptLengthError):
         code = "context_length_exceeded"
+        # LiteLLM ignores the code, and knows an overflow by OpenAI's words.
+        message = f"This model's maximum context length is {error.context} tokens: {message}"
     kind = {429: "rate_limit_error", 500: "server_error"}.get(status, "invalid_request_error")
-    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def usage(choices: Sequence[Choice], per_prompt: int) -> Json:
@@ -35,8 +41,22 @@ def usage(choices: Sequence[Choice], per_prompt: int) -> Json:
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written} | details
 
 
+def _encoded(content: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(content))
+
+
+@dataclass
+class _Answer:
+    """One choice's pieces so far."""
+
+    texts: list[str] = field(default_factory=list)
+    entries: list[Any] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
 class Reply:
-    """Of one request."""
+    """Of one request. Each token's logprobs are encoded as they come: all at once, that could take many seconds."""
 
     prefix: ClassVar[str]
     whole_kind: ClassVar[str]
@@ -46,33 +66,51 @@ class Reply:
         """It has logprobs if it has a table of tokens."""
         self._head = {"id": self.prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
         self._table = table
+        self._answers = defaultdict[int, _Answer](_Answer)
 
-    def whole(self, pieces: Sequence[Sequence[Piece]], usage: Json) -> Json:
-        choices = [self._choice(index, _joined(own), is_whole=True) for index, own in enumerate(pieces)]
-        return self._head | {"object": self.whole_kind, "choices": choices, "usage": usage}
+    def keep(self, index: int, piece: Piece) -> None:
+        """Add a piece to what `whole` will give."""
+        answer = self._answers[index]
+        answer.texts.append(piece.text)
+        answer.entries += self._entries(index, piece)
+        answer.calls += piece.calls
+        answer.finish_reason = piece.finish_reason
+
+    def whole(self, usage: Json) -> Iterator[bytes]:
+        """The JSON of the pieces that were kept, with a part for each choice."""
+        head = msgspec.json.encode(self._head | {"object": self.whole_kind, "usage": usage})
+        yield head.removesuffix(b"}") + b',"choices":['
+        for index in range(len(self._answers)):
+            answer = self._answers.pop(index)
+            joined = Piece("".join(answer.texts), calls=answer.calls, finish_reason=answer.finish_reason)
+            choice = msgspec.json.encode(self._choice(index, joined, answer.entries, is_whole=True))
+            yield b"," + choice if index else choice
+        yield b"]}"
 
     def chunk(self, index: int, piece: Piece) -> Json:
-        return self._head | {"object": self.chunk_kind, "choices": [self._choice(index, piece, is_whole=False)]}
+        choice = self._choice(index, piece, self._entries(index, piece), is_whole=False)
+        return self._head | {"object": self.chunk_kind, "choices": [choice]}
 
     def last_chunk(self, usage: Json) -> Json:
         return self._head | {"object": self.chunk_kind, "choices": [], "usage": usage}
 
-    def _choice(self, index: int, piece: Piece, is_whole: bool) -> Json:
-        logprobs = self._logprobs(self._table, index, piece) if self._table and (piece.logprobs or is_whole) else None
+    def _entries(self, index: int, piece: Piece) -> list[Any]:
+        return [self._entry(self._table, index, each) for each in piece.logprobs] if self._table else []
+
+    def _choice(self, index: int, piece: Piece, entries: list[Any], is_whole: bool) -> Json:
+        logprobs = self._logprobs(entries) if self._table and (entries or is_whole) else None
         fields = {"index": index, "logprobs": logprobs, "finish_reason": piece.finish_reason}
         return fields | self._content(index, piece, is_whole)
 
     def _content(self, index: int, piece: Piece, is_whole: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, table: LLTokenizer, index: int, piece: Piece) -> Json:
+    def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> Any:
+        """What `_logprobs` needs of a choice's next token."""
         raise NotImplementedError
 
-
-def _joined(pieces: Sequence[Piece]) -> Piece:
-    logprobs = [each for piece in pieces for each in piece.logprobs]
-    calls = [each for piece in pieces for each in piece.calls]
-    return Piece("".join(piece.text for piece in pieces), logprobs, calls, pieces[-1].finish_reason)
+    def _logprobs(self, entries: list[Any]) -> Json:
+        raise NotImplementedError
 
 
 class ChatReply(Reply):
@@ -91,14 +129,22 @@ class ChatReply(Reply):
             message["tool_calls"] = [call if is_whole else call | {"index": at} for at, call in enumerate(piece.calls)]
         return {"message" if is_whole else "delta": message}
 
-    def _logprobs(self, table: LLTokenizer, index: int, piece: Piece) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            return {"token": table.decode_str([token]), "logprob": logprob, "bytes": list(table.decode_bytes([token]))}
+    def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> msgspec.Raw:
+        def described(token: int, value: float) -> Json:
+            return {"token": table.decode_str([token]), "logprob": value, "bytes": list(table.decode_bytes([token]))}
 
-        def with_rivals(each: Logprob) -> Json:
-            return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
+        rivals = [described(token, value) for token, value in logprob.top]
+        return _encoded(described(logprob.token, logprob.logprob) | {"top_logprobs": rivals})
 
-        return {"content": list(map(with_rivals, piece.logprobs))}
+    def _logprobs(self, entries: list[msgspec.Raw]) -> Json:
+        return {"content": entries}
+
+
+class _CompletionEntry(NamedTuple):
+    token: str
+    logprob: float
+    top: msgspec.Raw
+    offset: int
 
 
 class CompletionReply(Reply):
@@ -111,15 +157,20 @@ class CompletionReply(Reply):
     def _content(self, index: int, piece: Piece, is_whole: bool) -> Json:
         return {"text": piece.text}
 
-    def _logprobs(self, table: LLTokenizer, index: int, piece: Piece) -> Json:
-        tokens, offsets = [_key(table, each.token) for each in piece.logprobs], []
-        for each in piece.logprobs:
-            offsets.append(self._lengths.get(index, 0))
-            characters = sum(byte & 0xC0 != 0x80 for byte in table.decode_bytes([each.token]))
-            self._lengths[index] = offsets[-1] + characters
-        top = [{_key(table, token): logprob for token, logprob in reversed(each.top)} for each in piece.logprobs]
-        logprobs = [each.logprob for each in piece.logprobs]
-        return {"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": top, "text_offset": offsets}
+    def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> _CompletionEntry:
+        offset = self._lengths.get(index, 0)
+        characters = sum(byte & 0xC0 != 0x80 for byte in table.decode_bytes([logprob.token]))
+        self._lengths[index] = offset + characters
+        top = {_key(table, token): value for token, value in reversed(logprob.top)}
+        return _CompletionEntry(_key(table, logprob.token), logprob.logprob, top=_encoded(top), offset=offset)
+
+    def _logprobs(self, entries: list[_CompletionEntry]) -> Json:
+        return {
+            "tokens": [each.token for each in entries],
+            "token_logprobs": [each.logprob for each in entries],
+            "top_logprobs": [each.top for each in entries],
+            "text_offset": [each.offset for each in entries],
+        }
 
 
 def _key(table: LLTokenizer, token: int) -> str:

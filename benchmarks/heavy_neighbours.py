@@ -1,0 +1,142 @@
+"""Times `/health` and a short request while another client keeps a server busy with heavy ones."""
+
+import contextlib
+import http.client
+import json
+import random
+import socket
+import statistics
+import threading
+import time
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from served import Served
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MOST_HEALTH_SECONDS = 0.5
+MOST_SLOWDOWN = 4
+HELLO = [{"role": "user", "content": "Hello"}]
+Heavy = Callable[[random.Random, int], tuple[str, dict]]
+"""Makes a route and a body, given the context. Each is new, so that no cache makes it light."""
+
+
+def large_enum(dice: random.Random, context: int) -> tuple[str, dict]:
+    schema = {"enum": [dice.randbytes(8).hex() for _ in range(20_000)]}
+    answer_format = {"type": "json_schema", "json_schema": {"name": "word", "schema": schema}}
+    return CHAT, {"messages": HELLO, "n": 128, "max_tokens": 4, "temperature": 1, "response_format": answer_format}
+
+
+def many_logprobs(dice: random.Random, context: int) -> tuple[str, dict]:
+    return CHAT, many_choices(dice, context)[1] | {"max_tokens": 16, "logprobs": True, "top_logprobs": 20}
+
+
+def many_choices(dice: random.Random, context: int) -> tuple[str, dict]:
+    return CHAT, {"messages": HELLO, "n": 128, "max_tokens": 1000, "temperature": 1, "ignore_eos": True}
+
+
+def long_prefill(dice: random.Random, context: int) -> tuple[str, dict]:
+    return COMPLETIONS, {"prompt": dice.choices(range(100, 250), k=context - 8), "max_tokens": 4}
+
+
+def long_stop_strings(dice: random.Random, context: int) -> tuple[str, dict]:
+    """The answer keeps looking like the start of each."""
+    stops = ["a" * 1000 + str(number) for number in range(64)]
+    return CHAT, {"messages": HELLO, "n": 16, "max_tokens": 1000, "regex": "a{9000}", "stop": stops, "temperature": 0}
+
+
+HEAVY: dict[str, Heavy] = {
+    "n=128, a 400 KB enum": large_enum,
+    "n=128, top_logprobs=20": many_logprobs,
+    "n=128, 1,000 tokens": many_choices,
+    "a prompt that fills the context": long_prefill,
+    "n=16, 64 long stop strings": long_stop_strings,
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    health_seconds: float
+    """The longest."""
+    slowdowns: list[float]
+    """Each short request's time, over the usual time alone."""
+    resident_mb: float
+
+    @property
+    def holds(self) -> bool:
+        return self.health_seconds <= MOST_HEALTH_SECONDS and max(self.slowdowns) <= MOST_SLOWDOWN
+
+    def __str__(self) -> str:
+        return (
+            f"/health within {self.health_seconds:.2f} s; {len(self.slowdowns)} short requests took "
+            f"{statistics.median(self.slowdowns):.1f}x their time alone, and at most {max(self.slowdowns):.1f}x; "
+            f"{self.resident_mb:.0f} MB resident"
+        )
+
+
+def _read_answer(connection: socket.socket) -> None:
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    if response.status != 200:
+        raise RuntimeError(f"status {response.status}: {response.read(300)!r}")
+    while response.read(2**20):
+        pass
+
+
+def short_request_seconds(server: Served, dice: random.Random) -> float:
+    messages = [{"role": "user", "content": f"{dice.randrange(1000, 10_000)} is a number. Tell me a story about it."}]
+    body = {"messages": messages, "max_tokens": 16, "ignore_eos": True, "temperature": 1, "seed": dice.randrange(1000)}
+    start = time.perf_counter()
+    with server.send(CHAT, json.dumps(body).encode()) as connection:
+        _read_answer(connection)
+    return time.perf_counter() - start
+
+
+def _longest_health_check(server: Served, ended: threading.Event) -> float:
+    longest = 0.0
+    while not ended.wait(0.1):
+        start = time.perf_counter()
+        with urllib.request.urlopen(f"{server.url}/health", timeout=60) as response:
+            response.read()
+        longest = max(longest, time.perf_counter() - start)
+    return longest
+
+
+def _send_one_after_another(server: Served, heavy: Heavy, ended: threading.Event) -> None:
+    """Hangs up on the last when the time is over."""
+    dice = random.Random(1)
+    context = server.client.models.list().data[0].max_model_len
+    with ThreadPoolExecutor(1) as reader:
+        while not ended.is_set():
+            path, body = heavy(dice, context)
+            with server.send(path, json.dumps(body).encode()) as connection:
+                answer = reader.submit(_read_answer, connection)
+                while not answer.done():
+                    if ended.wait(0.02):
+                        with contextlib.suppress(OSError):
+                            connection.shutdown(socket.SHUT_RDWR)
+                        return
+                answer.result()
+
+
+def beside(server: Served, heavy: Heavy, seconds: float, dice: random.Random) -> Outcome:
+    """Short requests come at random moments, so that some meet a step that the heavy one has to itself."""
+    alone = statistics.median(short_request_seconds(server, dice) for _ in range(7))
+    ended = threading.Event()
+    slowdowns: list[float] = []
+    with ThreadPoolExecutor(2) as clients:
+        health = clients.submit(_longest_health_check, server, ended)
+        sending = clients.submit(_send_one_after_another, server, heavy, ended)
+        try:
+            end = time.monotonic() + seconds
+            while not slowdowns or time.monotonic() < end:
+                time.sleep(dice.uniform(0.3, 1.3))
+                slowdowns.append(short_request_seconds(server, dice) / alone)
+            resident = server.metrics()["process_resident_memory_bytes"]
+        finally:
+            ended.set()
+        sending.result()
+    server.wait_until(lambda now: not now["qcompile_kv_pages_used"] + now["qcompile_sequences_waiting"])
+    return Outcome(health_seconds=health.result(), slowdowns=slowdowns, resident_mb=resident / 1e6)
