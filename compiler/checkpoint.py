@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,16 +14,29 @@ from safetensors import SafetensorError, safe_open
 from qcompile.errors import ModelError
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_fpw_module|_checkpoint_wrapped_module|_forward_module)\."
+)
+"""What torch.compile, FSDP, activation checkpointing and Lightning Fabric put into a name, at any depth."""
+_OUTER_WRAPPERS = re.compile(r"^((module|pretrained_model)\.)+")
+"""Those of DDP or DeepSpeed, and of TRL's value heads."""
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "module")
+"""Where a training script keeps the weights beside its optimizer's state."""
+
+
+def _unwrapped(name: str) -> str:
+    return _OUTER_WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
 class Checkpoint:
     """A file is mapped only while one of its tensors is alive, so memory follows the largest tensor."""
 
     def __init__(self, shards: list[Path], held: Mapping[str, torch.Tensor] | None = None) -> None:
-        self.held = held or {}
+        self.held = {_unwrapped(name): tensor for name, tensor in (held or {}).items()}
         """The tensors of a model in memory, which have the model's own names and shapes."""
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.held.items()}
-        self._shards: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        """Each tensor's file, and the name that it has there."""
         self._unmapped: dict[Path, dict[str, torch.Tensor]] = {}
         for shard in shards:
             with _reading(shard):
@@ -31,19 +45,20 @@ class Checkpoint:
                         shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
                 else:
                     shapes = {name: tensor.shape for name, tensor in self._load_bin(shard).items()}
-            self.shapes |= {name: tuple(shape) for name, shape in shapes.items()}
-            self._shards |= dict.fromkeys(shapes, shard)
+            for key, shape in shapes.items():
+                self.shapes[_unwrapped(key)] = tuple(shape)
+                self._places[_unwrapped(key)] = shard, key
 
     def read_any(self, name: str) -> torch.Tensor:
         if name in self.held:
             return self.held[name].cpu()
-        shard = self._shards[name]
+        shard, key = self._places[name]
         with _reading(shard):
             if shard.suffix == ".safetensors":
                 with safe_open(shard, "pt") as file:
-                    tensor: torch.Tensor = file.get_tensor(name)
+                    tensor: torch.Tensor = file.get_tensor(key)
             else:
-                tensor = self._load_bin(shard)[name].detach()
+                tensor = self._load_bin(shard)[key].detach()
         return tensor
 
     def read(self, name: str) -> torch.Tensor:
@@ -68,6 +83,7 @@ class Checkpoint:
         content = torch.load(shard, map_location="cpu", weights_only=True, mmap=mappable)
         if not isinstance(content, dict):
             raise ValueError("it holds no dictionary of tensors")
+        content = next((content[key] for key in _STATE_KEYS if isinstance(content.get(key), dict)), content)
         tensors = {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
         if not mappable:  # The format from before PyTorch 1.6 can only be read whole: keep one such shard.
             self._unmapped = {shard: tensors}

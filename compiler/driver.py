@@ -6,20 +6,22 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from qcompile.compiler import store
+from qcompile.compiler.adapter import adapter_beside
 from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.imports.schemes import read_scheme
+from qcompile.compiler.imports.settings import read_settings
 from qcompile.compiler.job import Job
 from qcompile.compiler.options import RecipeOptions, compiler_versions, make_recipe
 from qcompile.compiler.source import ModelSource, locate
 from qcompile.compiler.stages import Stages, Stopped
 from qcompile.errors import ArtifactError, InputError
-from qcompile.files import read_json_object
 from qcompile.report import summary
 from qcompile.runtime.integrity import find_damage, seal
 from qcompile.runtime.manifest import IR_FILES, LINALG_BYTECODE, BuildOptions, file_sizes, is_artifact, read_manifest
@@ -59,9 +61,12 @@ def ensure_artifact(
     """`name` gives the artifact's folder. If the stages stop early, the result is the file of the last one's IR."""
 
     def plan(source_folder: Path | None) -> tuple[Job, Path]:
-        scheme = read_scheme(read_json_object(source_folder / "config.json")) if source_folder else None
-        recipe, versions = make_recipe(options, scheme), compiler_versions()
-        job = Job(model, scheme, recipe, builds, options.chat_template, options.calibration, versions, options.lora)
+        scheme = read_scheme(read_settings(source_folder)) if source_folder else None
+        adapter = options.lora
+        if not adapter and source_folder and isinstance(model, ModelSource):
+            adapter = adapter_beside(model, source_folder)
+        recipe, versions = make_recipe(replace(options, lora=adapter), scheme), compiler_versions()
+        job = Job(model, scheme, recipe, builds, options.chat_template, options.calibration, versions, adapter)
         store.check_replaceable(name(job))
         return job, name(job)
 

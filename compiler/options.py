@@ -14,9 +14,9 @@ from qcompile.compiler.build_options import BuildRequest
 from qcompile.compiler.gpu.targets import DEFAULT_ARCHITECTURES
 from qcompile.compiler.imports.schemes import Scheme
 from qcompile.compiler.job import Calibration, Job
+from qcompile.compiler.templates import parse_templates
 from qcompile.errors import InputError, choice
 from qcompile.files import read_text
-from qcompile.runtime.chat import ChatTemplate
 from qcompile.runtime.formats import FLOAT_PRECISIONS, PRECISION_BITS, Precision, ZeroPoint
 from qcompile.runtime.manifest import architectures_by_target
 from qcompile.runtime.paging import CacheFormat
@@ -155,7 +155,7 @@ def read_chat_template(path: Path) -> str:
     source = read_text(path)
     if not source.strip():
         raise InputError(f"the chat template {path} is empty. Give a Jinja template")
-    ChatTemplate(source, {})  # A syntax error is better found now than after the compile.
+    parse_templates(source, str(path))  # An error is better found now than after the compile.
     return source
 
 

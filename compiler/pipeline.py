@@ -25,7 +25,7 @@ from qcompile.compiler.language.config import load_config
 from qcompile.compiler.language.export import export_step, model_to_export
 from qcompile.compiler.language.float_model import FloatModel
 from qcompile.compiler.language.in_memory import ObjectModel
-from qcompile.compiler.language.lora import merged
+from qcompile.compiler.language.lora import config_for, merged
 from qcompile.compiler.language.rope import longest_context
 from qcompile.compiler.language.tensors import find_parameters
 from qcompile.compiler.language.text_assets import save_text_assets
@@ -56,9 +56,12 @@ def run_pipeline(job: Job, source_folder: Path, folder: Path, work: Path, stages
                 origin.checkpoint if isinstance(origin, ObjectModel) else Checkpoint(origin.fetch_shards(source_folder))
             )
             sources = find_parameters(model, checkpoint, job.scheme)
-            sources = merged(sources, job.adapter, model) if job.adapter else sources
+            if job.adapter:
+                sources = merged(sources, job.adapter, model)
+                config = config_for(config, sources, model)
+                model = model_to_export(config)
             source = job.model.describe(source_folder)
-            text = save_text_assets(source_folder, config, job.chat_template, folder)
+            text = save_text_assets(source_folder, config, job.chat_template, folder, job.adapter, source.model)
             for note in job.scheme.notes if job.scheme else []:
                 _log.warning("%s", note)
 

@@ -1,47 +1,110 @@
 """Finds a model's files, in a local folder or on the Hugging Face hub."""
 
+import os
 import re
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
 
+from qcompile.compiler.aliases import ALIASES
 from qcompile.errors import InputError, ModelError
 from qcompile.files import read_json_object
 from qcompile.runtime.manifest import Source
 
-ALIASES = {
-    "llama-7b": "huggyllama/llama-7b",
-    "llama-2-7b-chat": "meta-llama/Llama-2-7b-chat-hf",
-    "llama-3.1-8b": "meta-llama/Llama-3.1-8B-Instruct",
-    "llama-3.2-1b": "meta-llama/Llama-3.2-1B-Instruct",
-    "llama-3.2-3b": "meta-llama/Llama-3.2-3B-Instruct",
-    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    "tinyllama": "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
-}
-
-TOKENIZER_FILES = [
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja"),
+VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt"),
+    *("spiece.model", "sentencepiece.bpe.model"),
+)
+TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja", "chat_template.json", "processor_config.json"),
+)
+"""Names and glob patterns."""
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "quantize_config.json", "quant_config.json", "adapter_config.json"),
+    *TOKENIZER_FILES,
+    *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
 ]
-_INDEXES = ["model.safetensors.index.json", "pytorch_model.bin.index.json"]
-_SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, *_INDEXES]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TRAINING_STATES = {
+    "*.distcp": "FSDP's sharded state. Merge it with `accelerate merge-weights`",
+    "pytorch_model_fsdp_0": "FSDP's sharded state. Merge it with `accelerate merge-weights`",
+    "pytorch_model_fsdp.bin": "FSDP's full state. Rename it to pytorch_model.bin",
+    "global_step*": "DeepSpeed's state. Convert it with the zero_to_fp32.py that DeepSpeed saves",
+    "adapter_model.*": "only an adapter. Name its model, and add --lora",
+}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def _shard_names(folder: Path, weights: str) -> list[str]:
+def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
+
+
+def copy_tokenizer_files(source: Path, target: Path) -> None:
+    for path in files_in(source, TOKENIZER_FILES):
+        copied = target / path.relative_to(source)
+        copied.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copied)
+
+
+def _indexed_shards(folder: Path, weights: str) -> list[str]:
     index = folder / f"{weights}.index.json"
-    if (folder / weights).is_file() or not index.is_file():
-        return [weights]
+    if not index.is_file():
+        return []
     shards = read_json_object(index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ModelError(f"{index} has no usable weight_map. Download or copy it again")
     return sorted(set(shards.values()))
+
+
+def _shard_pattern(weights: str) -> str:
+    return weights.replace(".", "-*-of-*.")
+
+
+def _find_shards(folder: Path, weights: str) -> list[Path]:
+    """Find the whole file, or else the index's shards, or else the one full set of numbered shards.
+
+    An index that names no file of the folder is left over from an earlier save.
+    """
+    if (folder / weights).is_file():
+        return [folder / weights]
+    indexed = [folder / name for name in _indexed_shards(folder, weights)]
+    if any(shard.is_file() for shard in indexed):
+        return indexed
+    numbered = files_in(folder, [_shard_pattern(weights)])
+    totals = {shard.stem.rpartition("-")[2].lstrip("0") for shard in numbered}
+    if numbered and totals != {str(len(numbered))}:
+        raise ModelError(
+            f"{folder} has shards such as {numbered[0].name}, but neither one full set of them nor an index that "
+            "names them. Download or copy it again"
+        )
+    return numbered
+
+
+def _weight_patterns(folder: Path) -> Iterator[list[str]]:
+    """What to ask the hub for, until it has some of it."""
+    for weights in _WEIGHT_FILES:
+        yield [weights]
+        if indexed := _indexed_shards(folder, weights):
+            yield indexed
+        yield [_shard_pattern(weights)]
+    if (folder / "quantize_config.json").is_file():
+        yield ["gptq_model-*"]
+
+
+def _missing_weights(folder: Path) -> ModelError:
+    for weights in _WEIGHT_FILES:
+        if indexed := _indexed_shards(folder, weights):
+            return ModelError(f"{folder} lacks the shard {indexed[0]}. Download or copy it again")
+    for pattern, advice in _TRAINING_STATES.items():
+        if any(folder.glob(pattern)):
+            return ModelError(f"{folder} has no weights that transformers loads: it holds {advice}")
+    return ModelError(f"{folder} has no weights. It needs {' or '.join(_WEIGHT_FILES)}, whole or sharded")
 
 
 @dataclass(frozen=True)
@@ -71,18 +134,19 @@ class LocalModel:
 
     def fetch_shards(self, folder: Path) -> list[Path]:
         for weights in _WEIGHT_FILES:
-            shards = [folder / name for name in _shard_names(folder, weights)]
-            if shards == [folder / weights] and not shards[0].is_file():
-                continue
+            shards = _find_shards(folder, weights)
             if missing := [shard.name for shard in shards if not shard.is_file()]:
                 raise ModelError(f"{folder} lacks the shard {missing[0]}. Download or copy it again")
-            return shards
-        raise ModelError(f"{folder} has no weights. It needs {' or '.join(_WEIGHT_FILES)}, whole or sharded")
+            if shards:
+                return shards
+        if (folder / "quantize_config.json").is_file() and len(named := files_in(folder, ["gptq_model-*"])) == 1:
+            return named  # AutoGPTQ names its file after the settings.
+        raise _missing_weights(folder)
 
     def describe(self, folder: Path) -> Source:
-        files = [*(folder / name for name in _SMALL_FILES), *self.fetch_shards(folder)]
+        files = [*files_in(folder, _SMALL_FILES), *self.fetch_shards(folder)]
         # The change time also catches a file that was replaced and given its old modification time.
-        stats = {file.name: file.stat() for file in files if file.is_file()}
+        stats = {os.path.relpath(file, folder): file.stat() for file in files}
         marks = {name: f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for name, stat in stats.items()}
         return Source(str(folder), None, None, marks)
 
@@ -118,12 +182,11 @@ class HubModel:
         return LocalModel(self.download(_SMALL_FILES)).fetch()
 
     def fetch_shards(self, folder: Path) -> list[Path]:
-        for weights in _WEIGHT_FILES:
-            names = _shard_names(folder, weights)
-            if not all((folder / name).is_file() for name in names):
-                with self._explained():
-                    huggingface_hub.snapshot_download(self.repository, revision=folder.name, allow_patterns=names)
-            if any((folder / name).is_file() for name in names):
+        snapshot = replace(self, revision=folder.name)
+        for patterns in _weight_patterns(folder):
+            if not all((folder / name).is_file() for name in patterns):
+                snapshot.download(patterns)
+            if files_in(folder, patterns):
                 break
         return LocalModel(folder).fetch_shards(folder)
 

@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from llguidance import LLTokenizer
 
 from qcompile.errors import InputError, located
@@ -81,6 +82,8 @@ class JobMaker:
     def continuation(self, prompt: EncodedPrompt, settings: Settings, grammar: str | None) -> Generation:
         self._check_length(len(prompt.tokens), self.context - 1)
         constraint = self.constraint(grammar, settings.cache_salt) if grammar else None
+        if (own_stops := self._manifest.text.stop_strings) and not (grammar or settings.ignore_eos):
+            settings = msgspec.structs.replace(settings, stop=(*settings.stop, *own_stops))
         return Generation(
             prompt, settings, self.context, self._manifest.text.eos_ids, self.encoder.tokenizer, constraint
         )

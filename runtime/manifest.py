@@ -88,6 +88,8 @@ class TextInfo(msgspec.Struct, frozen=True):
     """Variables of the chat template, such as `bos_token`."""
     sampling: dict[str, int | float]
     """The model's own defaults for generation."""
+    stop_strings: list[str] = []
+    """Like an EOS, they end any answer that has no format."""
 
 
 class BuildOptions(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ import qcompile
 from qcompile.compiler.adapter import find_adapter
 from qcompile.compiler.checkpoint import Checkpoint
 from qcompile.compiler.language.float_model import FloatModel
-from qcompile.compiler.language.lora import merged
+from qcompile.compiler.language.lora import config_for, merged
 from qcompile.compiler.language.tensors import find_parameters
 from tiny import edit_json, expected_logits, load_transformers, random_llama, random_tokens, worst_error
 
@@ -66,6 +66,55 @@ def test_each_kind_of_lora(tmp_path, is_tied, settings):
     found = FloatModel(base.config, sources).logits(torch.tensor([TOKENS]), len(TOKENS))
     assert worst_error(found[0].numpy(), expected) < 1e-4
     assert len({each.name for each in sources.values()}) == len(sources)
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "rows", "settings"),
+    [
+        (False, 515, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        (False, 509, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (False, 515, {"trainable_token_indices": {"embed_tokens": [9, 514]}}),
+        (True, 515, {}),
+        (True, 515, {"target_modules": ["embed_tokens"]}),
+        (True, 515, {"modules_to_save": ["lm_head"]}),
+        (True, 515, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, 515, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, 515, {"trainable_token_indices": [9, 514]}),
+    ],
+)
+def test_an_adapter_with_another_number_of_tokens(tmp_path, is_tied, rows, settings):
+    base = random_llama(tie_word_embeddings=is_tied, num_hidden_layers=1)
+    tuned, tokens = with_tokens(base, rows, tmp_path, **settings), [9, 20, rows - 1, 30]
+    sources = merged(find_parameters(base, Checkpoint([], base.state_dict()), None), find_adapter(tmp_path), base)
+    found = FloatModel(config_for(base.config, sources, base), sources).logits(torch.tensor([tokens]), len(tokens))
+    assert worst_error(found[0].numpy(), expected_logits(tuned, tokens)) < 1e-4
+    for each in sources.values():  # Tensors of one name are stored once.
+        assert torch.equal(each.read(), sources[each.name].read())
+
+
+def with_tokens(base, rows, folder, **settings):
+    """Saves an adapter that was trained after a resize, and returns PEFT's model."""
+    resized = copy.deepcopy(base)
+    resized.resize_token_embeddings(rows, mean_resizing=False)
+    tuned = peft.get_peft_model(resized, peft.LoraConfig(**settings)).eval()
+    for tensor in tuned.parameters():
+        tensor.data += 0.1 * torch.randn_like(tensor) * tensor.requires_grad
+    tuned.save_pretrained(folder, save_embedding_layers=True)
+    return tuned
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_with_added_tokens_in_the_models_own_folder(cli, model_copy, text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_copy)
+    tokenizer.add_tokens(["<city>"])
+    tokenizer.save_pretrained(model_copy)
+    tuned = with_tokens(load_transformers(model_copy), len(tokenizer), model_copy)
+    cli(model_copy, "--precision", "fp32", "-o", "out")
+    model, tokens = qcompile.load("out"), tokenizer.encode("The <city>")
+    assert worst_error(model.logits(tokens), expected_logits(tuned, tokens)) < 1e-4
+    assert model.generate("The <city>", 1, raw=True).prompt_tokens == len(tokens)
+    assert json.loads(cli("eval", "out", "--text", text_file, "--windows", 1, "--json").stdout)["kl_divergence"] < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -60,11 +60,15 @@ def _awq(config: _Config) -> Scheme:
     return Scheme("awq", "awq", "int4", _size(config.get("group_size", 128)))
 
 
-def _compressed_tensors(config: _Config) -> Scheme:
+def _compressed_tensors(config: _Config) -> Scheme | None:
     name = "compressed-tensors"
-    for feature in ("sparsity_config", "transform_config"):
-        if config.get(feature):
-            _refuse(f"{name} with a {feature}")
+    sparsity = config.get("sparsity_config")
+    if sparsity and sparsity.get("format") != "dense":  # A dense one stores its zeros like any other weight.
+        _refuse(f"{name} with a sparsity_config of the format {sparsity.get('format')}")
+    if config.get("transform_config"):
+        _refuse(f"{name} with a transform_config")
+    if sparsity and not config.get("config_groups"):
+        return None
     groups = [group for group in config["config_groups"].values() if group.get("weights")]
     if not groups or any(group["weights"] != groups[0]["weights"] for group in groups):
         _refuse(f"{name} with {'several schemes' if groups else 'no scheme'} for its weights")
@@ -111,7 +115,7 @@ def _bitsandbytes(config: _Config) -> Scheme:
     return Scheme("bitsandbytes", "bnb_nf4", "nf4")
 
 
-_METHODS: dict[str, Callable[[_Config], Scheme]] = {
+_METHODS: dict[str, Callable[[_Config], Scheme | None]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
@@ -121,7 +125,7 @@ _METHODS: dict[str, Callable[[_Config], Scheme]] = {
 
 
 def read_scheme(settings: _Config) -> Scheme | None:
-    """From the content of config.json. None for a float model."""
+    """From the result of `read_settings`. None for a float model."""
     if not (config := settings.get("quantization_config")):
         return None
     try:

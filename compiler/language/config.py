@@ -4,10 +4,24 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 
 from qcompile.errors import ModelError, unsupported
 from qcompile.files import read_json_object
+
+_OTHER_MEDIA = {
+    "whisper": "transcribes speech, which its decoder cannot do without the encoder",
+    "moss_transcribe_diarize": "transcribes speech, which its decoder cannot do without the encoder",
+    "trocr": "reads images, which its decoder cannot do without an encoder",
+    "moshi": "takes and makes audio",
+    "musicgen": "makes audio",
+    "musicgen_melody": "makes audio",
+}
+"""Types that transformers lists among its causal language models."""
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM", "RewardModel")
 
 
 def load_config(folder: Path) -> Any:
@@ -25,10 +39,31 @@ def load_config(folder: Path) -> Any:
     except Exception as error:  # transformers' validators raise errors of several kinds.
         cause = " ".join(str(error).split())
         raise ModelError(f"transformers rejects {folder / 'config.json'} ({cause}). Correct it") from error
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ModelError(f"{model_type} is no causal language model. Use qcompile.compile_module, from Python")
+    if purpose := _other_purpose(config):
+        raise ModelError(
+            f"this model is no text generator: it {purpose} ({model_type}). Use qcompile.compile_module or "
+            'torch.compile(backend="qcompile") on it or its parts, from Python: see docs/modules.md'
+        )
     _check_layers(config.get_text_config(decoder=True), transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
     return config
+
+
+def _other_purpose(config: Any) -> str | None:
+    """Say what the model is or does, unless it continues text from text alone."""
+    model_type = config.model_type
+    if model_type in _OTHER_MEDIA:
+        return _OTHER_MEDIA[model_type]
+    if config.is_encoder_decoder:
+        return "has an encoder and a decoder"
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "is no causal language model"
+    is_encoder_type = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or model_type == "bert-generation"
+    if is_encoder_type and not getattr(config, "is_decoder", True):
+        return "is an encoder"
+    classes = [str(name) for name in config.architectures or []]
+    if classes and all(name.endswith(_OTHER_HEADS) for name in classes):
+        return f"was saved as a {classes[0]}"
+    return None
 
 
 def _is_built_in(settings: dict[str, Any]) -> bool:

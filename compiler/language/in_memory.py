@@ -1,7 +1,6 @@
 """A transformers model that the caller holds, as the source of a compile."""
 
 import contextlib
-import shutil
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import transformers
 
 from qcompile.compiler.checkpoint import Checkpoint, digest_of
-from qcompile.compiler.source import TOKENIZER_FILES, locate
+from qcompile.compiler.source import copy_tokenizer_files, locate
 from qcompile.errors import InputError, ModelError
 from qcompile.runtime.manifest import IN_MEMORY, Source
 
@@ -21,6 +20,7 @@ class ObjectModel:
     revision = None
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
+        model = getattr(model, "_orig_mod", model)  # torch.compile wraps it.
         classes, config = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, getattr(model, "config", None)
         if type(config) not in classes or type(model) is not classes[type(config)]:
             remedy = (
@@ -47,9 +47,7 @@ class ObjectModel:
             tokenizer.save_pretrained(self._folder)
         elif model.name_or_path:
             with contextlib.suppress(ModelError):  # The compile warns of a model without a tokenizer.
-                origin = locate(model.name_or_path, None).fetch()
-                for name in filter(lambda name: (origin / name).is_file(), TOKENIZER_FILES):
-                    shutil.copyfile(origin / name, self._folder / name)
+                copy_tokenizer_files(locate(model.name_or_path, None).fetch(), self._folder)
 
     def fetch(self) -> Path:
         return self._folder
@@ -58,7 +56,7 @@ class ObjectModel:
 
     @cached_property
     def _source(self) -> Source:
-        files = [path.read_bytes() for path in sorted(self._folder.iterdir()) if path.is_file()]
+        files = [path.read_bytes() for path in sorted(self._folder.rglob("*")) if path.is_file()]
         tensors = map(self.checkpoint.read_any, self.checkpoint.shapes)
         return Source(self.name + IN_MEMORY, None, None, {"content": digest_of(repr(files), tensors)})
 

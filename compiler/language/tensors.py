@@ -19,6 +19,8 @@ from qcompile.compiler.imports.schemes import Scheme
 from qcompile.compiler.parameters import Parameter
 from qcompile.errors import ModelError, first_line, unsupported
 
+_PEFT_PARTS = {"base_layer", "lora_A", "lora_B", "lora_embedding_A", "modules_to_save", "ia3_l", "prompt_encoder"}
+
 
 def meta_model(config: Any, attention: str | None = None, experts: str = "eager") -> Any:
     """Its parameters have no data. Its buffers have the values that transformers computes when it loads a model."""
@@ -107,6 +109,7 @@ def find_parameters(model: Any, checkpoint: Checkpoint, scheme: Scheme | None) -
     are not tied after all, as in transformers.
     """
     saved = _saved_tensors(model, checkpoint)
+    _refuse_training_state(checkpoint, saved)
     tensors = dict(model.named_parameters(remove_duplicate=False))
     tensors |= {name: each for name, each in model.named_buffers(remove_duplicate=False) if name in saved}
 
@@ -124,7 +127,7 @@ def find_parameters(model: Any, checkpoint: Checkpoint, scheme: Scheme | None) -
             "Use the config that belongs to these weights"
         )
     for names in aliases.values():
-        parameters |= _tied(names, tensors[names[0]], saved)
+        parameters |= _tied(names, tensors[names[0]], saved, checkpoint)
 
     used = {key for name in tensors if name in saved for key in saved[name].keys}
     matrices = (name for name, shape in checkpoint.shapes.items() if len(shape) == 2)
@@ -134,12 +137,38 @@ def find_parameters(model: Any, checkpoint: Checkpoint, scheme: Scheme | None) -
     return {name: parameters[name] for name in tensors}
 
 
-def _tied(names: list[str], tensor: Tensor, saved: Mapping[str, _Saved]) -> dict[str, Parameter]:
+def _refuse_training_state(checkpoint: Checkpoint, saved: Mapping[str, _Saved]) -> None:
+    known = {key for each in saved.values() for key in each.keys}
+    for key in (key for key in checkpoint.shapes if key not in known):
+        parts = set(key.split("."))
+        if parts & _PEFT_PARTS:
+            raise ModelError(
+                f"the checkpoint has unmerged PEFT layers, such as {key}. "
+                "Save it after merge_and_unload, or save the adapter alone and give it to --lora"
+            )
+        if parts & {"_flat_param", "flat_param"}:
+            raise ModelError(f"the checkpoint has FSDP's flat parameters, such as {key}. Save its full state dict")
+
+
+def _tied(
+    names: list[str], tensor: Tensor, saved: Mapping[str, _Saved], checkpoint: Checkpoint
+) -> dict[str, Parameter]:
     shape, found = tuple(tensor.shape), [saved[name] for name in names if name in saved]
     if not found:
+        module = names[0].rpartition(".")[0]
+        if renamed := [key for key in checkpoint.shapes if f"{module}." in key and key not in saved]:
+            raise ModelError(
+                f"the checkpoint has no tensor {names[0]}, but it has {renamed[0]}. "
+                "Use the config that belongs to these weights, or save the model without what wraps or alters it"
+            )
         hint = ', or set "tie_word_embeddings" to true if it is tied' if "head" in names[0] else ""
         raise ModelError(f"the checkpoint has no tensor {names[0]}. Use a complete checkpoint{hint}")
     for each in found:
+        if each.shape != shape and len(each.shape) == 1 and (len(shape) > 1 or each.shape == (0,)):
+            raise ModelError(
+                f"{each.keys[0]} is flat or empty, as DeepSpeed's ZeRO-3 and FSDP keep it during training. "
+                "Gather the full state before saving, or convert it with zero_to_fp32.py"
+            )
         if each.shape != shape:
             raise ModelError(
                 f"{each.keys[0]} has shape {list(each.shape)}, but config.json implies {list(shape)}. "

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 
 from qcompile.compiler.adapter import Adapter
 from qcompile.compiler.imports.schemes import read_scheme
+from qcompile.compiler.imports.settings import read_settings
 from qcompile.compiler.source import ModelSource
 from qcompile.errors import ModelError
 from qcompile.evaluation.scores import scored
-from qcompile.files import read_json_object, write_whole
+from qcompile.files import write_whole
 from qcompile.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Reference:
         self._source, self._adapter = source, adapter
         self._folder = source.at_hand() or source.fetch()
         self.identity = msgspec.structs.replace(source.describe(self._folder), requested_revision=None)
-        self.settings = read_json_object(self._folder / "config.json")
+        self.settings = read_settings(self._folder)
 
     @cached_property
     def _config(self) -> Any:

@@ -53,7 +53,8 @@ def reference_of(manifest: Manifest, other: str | None = None) -> Reference:
             raise ModelError(f"cannot find the source model: {error}. --reference MODEL names it") from error
         if reference.identity.files != source.files:
             logging.getLogger("qcompile").warning("files in %s have changed since the compile", source.model)
-    if reference.settings.get("vocab_size", manifest.model.vocabulary) != manifest.model.vocabulary:
+    vocabulary = reference.settings.get("vocab_size", manifest.model.vocabulary)
+    if vocabulary != manifest.model.vocabulary and (other is not None or not adapter):  # An adapter may add tokens.
         raise InputError(f"{reference.identity.model} has another vocabulary than the artifact. Use its source model")
     return reference
 
