@@ -74,6 +74,14 @@ def test_no_pickle_is_executed(refusal, model_copy):
     assert not Path("executed").exists()
 
 
+@pytest.mark.parametrize(("word", "hint"), [("list", "The commands are"), ("SERVE", "`serve`"), ("caht", "`chat`")])
+def test_a_mistyped_command_is_no_hub_id(cli, refusal, tmp_path, word, hint):
+    message = cli(word, status=2).stderr
+    assert "no command" in message and hint in message
+    (tmp_path / word).mkdir()
+    assert "has no config.json" in refusal(word)
+
+
 def test_paths_that_are_no_model(refusal, tiny_model, tiny_artifact, tmp_path):
     assert "there is no folder" in refusal("./no/such/folder")
     assert "has no config.json" in refusal(tmp_path)

@@ -1,12 +1,14 @@
 """Many sequences in one engine loop."""
 
 import json
+import weakref
 
 import numpy as np
 import pytest
 
 import qcompile
-from qcompile.prompt_file import read_prompts
+from qcompile import answering
+from qcompile.prompt_file import make_entry, read_prompts
 from tiny import logits_in_chunks, random_tokens, save_llama
 
 LONG = random_tokens(1200)
@@ -110,11 +112,69 @@ def test_plain_lines_as_users_save_them(tmp_path):
     ],
     ids=lambda value: value[:20],
 )
-def test_a_bad_line_is_reported_with_its_number(refusal, tiny_artifact, tmp_path, line, cause):
-    (tmp_path / "in.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n')
-    for command in ("run", "bench"):
-        message = refusal(command, tiny_artifact, "--prompts", "in.jsonl")
+def test_a_bad_line_is_reported_with_its_number(cli, refusal, tiny, tiny_artifact, tmp_path, line, cause):
+    (tmp_path / "in.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n{{"text": "last"}}')
+    printed = cli("run", tiny_artifact, "--prompts", "in.jsonl", "-n", 3, status=1)
+    first, bad, last = map(json.loads, printed.stdout.splitlines())
+    assert [first["tokens"], last["tokens"]] == [each.tokens for each in tiny.generate(["fine", "last"], 3)]
+    summary = printed.stderr.splitlines()[-1]
+    for message in (bad["error"], summary, refusal("bench", tiny_artifact, "--prompts", "in.jsonl")):
         assert "in.jsonl, line 3" in message and cause in message
+
+
+def test_finished_prompts_are_let_go(tiny, monkeypatch):
+    instance, alive = tiny._instance, weakref.WeakSet()
+    add = instance.engine.add
+    monkeypatch.setattr(instance.engine, "add", lambda job: (alive.add(job), add(job)))
+    monkeypatch.setattr(answering, "WINDOW", 4)
+    entries = [make_entry("", f"Number {number}") for number in range(30)]
+    counts = [len(alive) for _ in answering.answer_in_order(instance, entries, {"max_new_tokens": 2})]
+    assert len(counts) == 30 and 3 <= max(counts) <= 8
+
+
+TEXTS = ["Red, or green?", 'Say "no";\nor not.']
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("in.csv", 'id,text\n1,"Red, or green?"\n\n2,"Say ""no"";\nor not."\n,\n'),
+        ("IN.CSV", '\n"Text";ID\nRed, or green?;1\n"Say ""no"";\nor not.";2'),
+        ("in.tsv", 'text\nRed, or green?\n"Say ""no"";\nor not."'),
+        ("in.txt", 'id, text\n1, "Red, or green?"\n2, "Say ""no"";\nor not."'),
+        ("in.json", json.dumps([{"Text": text} for text in TEXTS], indent=2)),
+        ("in.jsonl", json.dumps(TEXTS)),
+        ("in.txt", json.dumps(TEXTS, indent=2)),
+    ],
+)
+def test_tables_and_arrays_as_users_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(("\ufeff" + content).replace("\n", "\r\n").encode())
+    assert [entry.prompt for entry in read_prompts(tmp_path / name)] == TEXTS
+
+
+def test_a_tables_other_columns_are_settings(tmp_path):
+    (tmp_path / "in.csv").write_text("text,temperature,raw,stop,system\n1,0.5,TRUE,2,3\nb,,,,")
+    first, second = read_prompts(tmp_path / "in.csv")
+    assert (first.prompt, first.settings) == ("1", {"temperature": 0.5, "raw": True, "stop": "2", "system": "3"})
+    assert second.settings == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("in.csv", "id,question\n1,Why?", "is CSV, but .* no column `text`"),
+        ("in.txt", "id,prompt\n1,Why?", "is CSV, but .* no column `text`"),
+        ("in.csv", "id,text\n1,Red, or green?", "line 2: this CSV row has 3 cells"),
+        ("in.csv", 'id,text\n1,"Why?\n2,How?', "not valid CSV"),
+        ("in.json", '[\n"a",\n"b"\n"c"\n]', "not valid JSON .*line 4"),
+        ("in.json", "[]", "0 prompts"),
+        ("in.txt", '{"question": "a"}\n{"question": "b"}', 'line 1: it needs either "text"'),
+    ],
+)
+def test_a_file_that_cannot_be_read_as_meant(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(qcompile.InputError, match=cause):
+        read_prompts(tmp_path / name)
 
 
 def test_a_mistyped_setting_is_pointed_out(cli, tiny_artifact, tmp_path):

@@ -45,6 +45,34 @@ def test_the_newest_turns_and_the_system_prompt_stay(tiny_artifact):
     assert 0 < dropped < 28
 
 
+def test_pasted_lines_are_one_turn():
+    terminal, other_end = pty.openpty()
+    script = "from qcompile.cli.chat import _turns\nfor turn in _turns(): print('turn', ascii(turn), flush=True)"
+    process = subprocess.Popen([sys.executable, "-c", script], stdin=other_end, stdout=other_end)
+
+    def read_past(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([terminal], [], [], 30)[0], seen
+            seen += os.read(terminal, 1)
+
+    try:
+        for keys, turn in [(b"def f():\r\r    pass\r", "def f():\n\n    pass"), (b"typed\r", "typed")]:
+            read_past(b"> ")
+            os.write(terminal, keys)
+            read_past(f"turn {turn!a}".encode())
+        read_past(b"> ")
+        os.write(terminal, b"no final\rline break")
+        read_past(b"line break")
+        os.write(terminal, b", typed\r")
+        read_past(b"turn 'no final\\nline break, typed'")
+    finally:
+        process.kill()
+        process.wait()
+        os.close(terminal)
+        os.close(other_end)
+
+
 def test_on_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(tiny_artifact):
     terminal, other_end = pty.openpty()
     flags = ["--no-speculate", "--threads=1", "--temperature=1", "--top-k=0", "--seed=5"]

@@ -1,6 +1,9 @@
 """The `qcompile` command. These modules only parse and print, and import the rest when a command runs."""
 
+import difflib
 import logging
+import re
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +17,7 @@ from qcompile.cli.evaluate import eval_command
 from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
 from qcompile.cli.serve import serve_command
+from qcompile.compiler.aliases import ALIASES
 from qcompile.errors import QcompileError
 
 
@@ -25,8 +29,19 @@ class _Stderr(logging.Handler):
 class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
+            self._refuse_unknown_command(ctx, args[0])
             args = ["compile", *args]
         return super().parse_args(ctx, args)
+
+    def _refuse_unknown_command(self, ctx: click.Context, word: str) -> None:
+        """A hub id has an owner, or else, like gpt2, nearly always a digit. A plain word is meant as a command."""
+        if word.lower() in ALIASES or not re.fullmatch(r"\w[\w-]*", word) or Path(word).exists():
+            return
+        similar = difflib.get_close_matches(word.lower(), [*self.commands], n=1)
+        if re.search(r"\d", word) and word.lower().rstrip("0123456789") not in self.commands:
+            return
+        hint = f"Did you mean `{similar[0]}`?" if similar else f"The commands are {', '.join(sorted(self.commands))}."
+        ctx.fail(f"there is no command or folder {word!r}. {hint} For a hub model, run `qcompile compile {word}`")
 
     def invoke(self, ctx: click.Context) -> Any:
         log = logging.getLogger("qcompile")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import select
 import signal
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from qcompile.runtime.jobs import Result
 
 _HELP = "/reset forgets the chat, /stats shows the last answer's speed, /exit or Ctrl-D ends. Ctrl-C stops an answer."
+_COMMANDS = ("/exit", "/quit", "/reset", "/stats")
+_PASTE_GAP_S = 0.05
+"""A pasted line follows the one before it sooner than this, and a typed one does not."""
 _log = logging.getLogger("qcompile")
 
 
@@ -38,7 +42,7 @@ def chat_command(**options: Any) -> None:
     instance.jobs.encoder.render([{"role": "user", "content": "?"}])  # A model without a template is refused now.
     conversation = Conversation(instance.jobs, settings)
     _log.info(_HELP)
-    for line in _lines():
+    for line in _turns():
         match line.strip().lower():
             case "/exit" | "/quit":
                 break
@@ -59,20 +63,30 @@ def chat_command(**options: Any) -> None:
                     _log.warning("%s", error)
 
 
-def _lines() -> Iterator[str]:
-    """Those that are not blank. Ctrl-C clears the one being typed."""
+def _turns() -> Iterator[str]:
+    """Read the user's turns, but for blank ones. Ctrl-C clears the one being typed."""
     with contextlib.suppress(ImportError):  # With it, `input` edits lines. Not every Python has it.
         import readline  # noqa: F401
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     while True:
         try:
-            if (line := input("> " if sys.stdin.isatty() else "")).strip():
-                yield line
+            if (turn := _typed_or_pasted() if sys.stdin.isatty() else input()).strip():
+                yield turn
         except KeyboardInterrupt:
             click.echo()
         except EOFError:
             return
+
+
+def _typed_or_pasted() -> str:
+    """Read a line from the terminal, and all the lines that were pasted with it."""
+    lines = [input("> ")]
+    if lines[0].strip().lower() in _COMMANDS:
+        return lines[0]
+    while select.select([sys.stdin], [], [], _PASTE_GAP_S)[0]:
+        lines.append(input())
+    return "\n".join(lines).strip("\n")
 
 
 def _answer(engine: Engine, conversation: Conversation, question: str) -> Result:

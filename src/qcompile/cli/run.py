@@ -15,11 +15,11 @@ import click
 
 from qcompile.cli.compile import FILE
 from qcompile.cli.loading import loading_options, sampling_options, split_options
-from qcompile.errors import InputError, located
+from qcompile.errors import InputError
 from qcompile.files import parse_json_object, read_json_object
 
 if TYPE_CHECKING:
-    from qcompile.prompt_file import Entry
+    from qcompile.prompt_file import BadLine, Entry
     from qcompile.runtime.instance import Instance
     from qcompile.runtime.jobs import Result
     from qcompile.runtime.model import Stream
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @click.command("run")
 @click.option("-p", "--prompt", metavar="TEXT", help="[default: standard input]")
-@click.option("--prompts", type=FILE, metavar="FILE", help="JSONL with `text`, or one prompt a line. Prints JSONL.")
+@click.option("--prompts", type=FILE, metavar="FILE", help="JSONL, JSON or CSV with `text`, or one prompt a line.")
 @click.option("-n", "--max-new-tokens", type=int, help="[default: 256]")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @sampling_options
@@ -39,15 +39,15 @@ def run_command(
     prompt: str | None, prompts: Path | None, json_schema: str | None, as_json: bool, **options: Any
 ) -> None:
     """Generate text from an artifact. Given a model, compile it first."""
-    from qcompile.prompt_file import read_prompts
+    from qcompile.prompt_file import read_prompt_lines
     from qcompile.runtime.model import Model
 
     load, settings = split_options(options | {"json_schema": None if json_schema is None else _schema(json_schema)})
     if prompts and prompt is not None:
         raise click.UsageError("give either -p or --prompts")
     if prompts:
-        entries = read_prompts(prompts)
-        _answer_all(load(), entries, settings)
+        lines = read_prompt_lines(prompts)
+        _answer_all(load(), lines, settings)
     else:
         prompt = _standard_input() if prompt is None else prompt
         _answer(Model(load()).stream(prompt, **settings), as_json)
@@ -83,21 +83,29 @@ def summary(result: Result) -> str:
     )
 
 
-def _answer_all(instance: Instance, entries: list[Entry], settings: dict[str, Any]) -> None:
+def _answer_all(instance: Instance, lines: list[Entry | BadLine], settings: dict[str, Any]) -> None:
     from tqdm import tqdm
 
-    jobs = []
-    for entry in entries:
-        with located(entry.place):
-            jobs.append(instance.jobs.generation(entry.prompt, settings, entry.settings))
-    start, tokens = time.perf_counter(), 0
-    finished = tqdm(instance.engine.finish(jobs), total=len(jobs), unit=" prompts", mininterval=1)
-    for job, entry in zip(finished, entries, strict=True):
-        result = job.result()
-        tokens += len(result.tokens)
+    from qcompile.answering import answer_in_order
+
+    instance.jobs.settings(settings)  # A bad flag is no line's fault.
+    start = time.perf_counter()
+    tokens = failures = 0
+    first_error = None
+    outcomes = tqdm(answer_in_order(instance, lines, settings), total=len(lines), unit=" prompts", mininterval=1)
+    for outcome, line in zip(outcomes, lines, strict=True):
+        if isinstance(outcome, str):
+            failures += 1
+            first_error = first_error or outcome
+            fields = {"error": outcome}
+        else:
+            tokens += len(outcome.tokens)
+            fields = dataclasses.asdict(outcome)
         with tqdm.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext():
-            click.echo(json.dumps({"input": entry.record} | dataclasses.asdict(result)))
+            click.echo(json.dumps({"input": line.record} | fields))
     click.echo(f"{tokens} new tokens at {tokens / (time.perf_counter() - start):.1f} tokens/s", err=True)
+    if failures:
+        raise InputError(f"{failures} of {len(lines)} prompts got no answer. The first is {first_error}")
 
 
 def _standard_input() -> str:
