@@ -6,24 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
-from torch.nn import functional
 
 from qcompile.compiler import ops
-from qcompile.compiler.fusion.activations import ACTIVATIONS
 from qcompile.compiler.language.float_model import Unread, linear
+from qcompile.compiler.ops_in_torch import ROW_OPS
 from qcompile.compiler.skeleton import Skeleton
 
 
 def _matmul(rows: Tensor, weight: Unread, *_: Any) -> Tensor:
     order = weight.parameter.imported.order if weight.parameter.imported else None
     return linear(rows, weight.parameter.read() if order is None else weight.parameter.read()[:, order])
-
-
-def _rotary(rows: Tensor, cos: Tensor, sin: Tensor, size: int) -> Tensor:
-    heads, width = torch.unflatten(rows, -1, (-1, size)), cos.shape[-1]
-    first, second = heads[..., :width].chunk(2, -1)
-    turned = heads[..., :width] * cos[..., None, :] + torch.cat([-second, first], -1) * sin[..., None, :]
-    return torch.cat([turned, heads[..., width:]], -1).flatten(-2)
 
 
 def _attention(query: Tensor, cache: list[Tensor], positions: Tensor, sequences: Tensor, *settings: Any) -> Tensor:
@@ -50,13 +42,7 @@ def _expert_matmul(rows: Tensor, weights: Unread, experts: Tensor) -> Tensor:
 
 _OPS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(ops.MATMULS, _matmul),
-    **dict.fromkeys(ops.EMBEDDINGS, lambda tokens, table, *_: functional.embedding(tokens, table)),
-    **dict.fromkeys((ops.bias_add, ops.residual_add), torch.add),
-    ops.rms_norm: lambda rows, weight, epsilon: functional.rms_norm(rows, weight.shape, weight, epsilon),
-    ops.layer_norm: lambda rows, weight, *rest: functional.layer_norm(rows, weight.shape, weight, *rest),
-    ops.activation: lambda rows, function: ACTIVATIONS[function](rows),
-    ops.gated_activation: lambda gate, up, function: ACTIVATIONS[function](gate) * up,
-    ops.rotary: _rotary,
+    **ROW_OPS,
     ops.permute_columns: lambda rows, order: rows[..., order.long()],
     ops.round_to_fp8: lambda rows, scale: rows,
     ops.select_rows: lambda rows, chosen: rows[:, chosen],
