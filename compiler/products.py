@@ -16,6 +16,7 @@ from qcompile.compiler.skeleton import Skeleton
 from qcompile.errors import ModelError
 
 _TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default, aten.numpy_T.default, aten.mT.default)
+_VIEWS = (aten.slice.Tensor, aten.flatten.using_ints, *_TRANSPOSES)
 
 
 @dataclass(frozen=True)
@@ -57,37 +58,48 @@ def find_products(skeleton: Skeleton) -> Iterator[Product]:
 
 
 def _weights(skeleton: Skeleton, node: Any, is_transposed: bool) -> tuple[Parameter, Node] | None:
-    """Looks through the views of a stored tensor."""
+    """Looks through the views of a stored tensor. Two different matrices never get the same name."""
     if _swaps_last_two(node):
         return _weights(skeleton, node.args[0], not is_transposed)
-    if parameter := skeleton.parameter(node):
-        found = parameter, node
-    elif node.target in (aten.slice.Tensor, aten.flatten.using_ints) and node.all_input_nodes == [node.args[0]]:
-        if not (whole := _weights(skeleton, node.args[0], False)):
-            return None
-        suffix = f"[{node.args[2]}:{node.args[3]}]" if node.target == aten.slice.Tensor else ""
-        found = whole[0].derived(suffix, partial(_apply, node.target, node.args[1:])), whole[1]
-    else:
+    views: list[Node] = []
+    while node.target in _VIEWS and node.all_input_nodes == [node.args[0]]:
+        views.insert(0, node)
+        node = node.args[0]
+    if not (parameter := skeleton.parameter(node)):
         return None
-    parameter, argument = found
-    if parameter.imported and (is_transposed or argument is not node):
+    if parameter.imported and (is_transposed or views):
         raise ModelError(f"{parameter.name} is quantized, and not used as a plain linear layer. Use the original model")
     if not parameter.dtype.is_floating_point or parameter.is_constant:
         return None
+    for view in views:
+        # A convolution's weight keeps its name as a matrix.
+        keeps_name = len(views) == 1 and view.target == aten.flatten.using_ints and view.args[1:] == (1,)
+        change = partial(_apply, view.target, view.args[1:], view.kwargs)
+        parameter = parameter.derived("" if keeps_name else _spelling(view), change)
     if is_transposed:
         parameter = replace(parameter.derived("", lambda tensor: tensor.mT), is_transposed=not parameter.is_transposed)
-    return parameter, argument
+    return parameter, node
 
 
-def _apply(op: Any, arguments: tuple[Any, ...], tensor: Tensor) -> Tensor:
-    result: Tensor = op(tensor, *arguments)
+def _spelling(view: Any) -> str:
+    """A view as Python would write it, such as `[:,0:32:2]` or `.flatten(0,1)`."""
+    if view.target != aten.slice.Tensor:
+        arguments = [nodes.argument(view, each.name) for each in view.target._schema.arguments[1:]]
+        return f".{view.target.overloadpacket.__name__}({','.join(map(str, arguments))})".replace(" ", "")
+    axis, start, end, step = (nodes.argument(view, name) for name in ("dim", "start", "end", "step"))
+    skipped = ":," * (axis % view.meta["val"].ndim)
+    return f"[{skipped}{start}:{end}]" if step == 1 else f"[{skipped}{start}:{end}:{step}]"
+
+
+def _apply(op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], tensor: Tensor) -> Tensor:
+    result: Tensor = op(tensor, *arguments, **keywords)
     return result
 
 
 def _swaps_last_two(node: Any) -> bool:
     if node.target not in _TRANSPOSES:
         return False
-    probe = torch.empty([2, 3, 5][-len(sizes(node) or ()) :], device="meta")
+    probe = torch.empty(list(range(2, 2 + node.meta["val"].ndim)), device="meta")
     return bool(node.target(probe, *node.args[1:]).shape == probe.mT.shape)
 
 
