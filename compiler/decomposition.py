@@ -74,6 +74,20 @@ def _split(tensor: Tensor, lengths: list[int], dim: int = 0) -> list[Tensor]:
     return [aten.slice.Tensor(tensor, dim, sum(lengths[:at]), sum(lengths[: at + 1])) for at in range(len(lengths))]
 
 
+def _batch_norm(
+    batch: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _: float, epsilon: float
+) -> tuple[Tensor]:
+    """In eval mode. The op's other two results are only for training."""
+    channels = [-1, *[1] * (batch.ndim - 2)]
+    scale = (variance.float() + epsilon).rsqrt()
+    if weight is not None:
+        scale = scale * weight.float()
+    result = (batch.float() - mean.float().reshape(channels)) * scale.reshape(channels)
+    if bias is not None:
+        result = result + bias.float().reshape(channels)
+    return (result.to(batch.dtype),)
+
+
 @cache
 def _core() -> dict[Any, Callable[..., Any]]:
     return dict(core_aten_decompositions())
@@ -82,6 +96,8 @@ def _core() -> dict[Any, Callable[..., Any]]:
 def _own_spelling(node: Any) -> Callable[..., Any] | None:
     if node.target == aten.scaled_dot_product_attention.default:
         return _attention
+    if node.target == aten._native_batch_norm_legit_no_training.default:
+        return _batch_norm
     if node.target in _SYNONYMS:
         return _SYNONYMS[node.target]
     if node.target in (aten.index_put.default, aten.index.Tensor):

@@ -12,6 +12,8 @@ from qcompile.compiler.nodes import argument, aten, expand, shape, sizes
 from qcompile.runtime.paging import PAGE_SIZE, CacheShape
 
 MASKED = -1e30
+_LOWEST_BIAS = MASKED / 4
+"""The kernels take a score below half of `MASKED` as hidden, some after they multiply it by log2(e)."""
 
 
 def fuse_dense_attention(graph: Graph) -> None:
@@ -29,7 +31,14 @@ def fuse_dense_attention(graph: Graph) -> None:
 
 
 def additive(mask: Tensor) -> Tensor:
-    return (mask.float() - 1) * -MASKED if mask.dtype == torch.bool else mask.float().clamp_min(MASKED)
+    """A mask as a bias for the scores, in which `MASKED` hides a position.
+
+    As in torch, only False and -inf hide one. A row whose scores all get the lowest float sees every position alike.
+    """
+    if mask.dtype == torch.bool:
+        return (mask.float() - 1) * -MASKED
+    bias = mask.float()
+    return bias.clamp_min(_LOWEST_BIAS).masked_fill(bias < torch.finfo(torch.float32).min, MASKED)
 
 
 def _paged(
