@@ -10,6 +10,11 @@ from qcompile.compiler.mlir.numbers import cache_element
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.runtime.paging import CacheShape
 
+_MOST_BINDINGS = 16
+"""The tensors that IREE's CUDA driver lets one dispatch take. Its CPU driver allows 32."""
+_SHARED_BINDINGS = 3
+"""The most that a matmul kernel's chains share: the rows, their scales or a norm's weight, and the experts."""
+
 
 @dataclass(frozen=True)
 class Projection:
@@ -56,6 +61,24 @@ def find_chains(graph: CallGraph, matmuls: Sequence[Call]) -> list[Chain]:
     if len(chains) == 1:  # With several results, the residual could depend on one of the others.
         _add_residual(graph, chains[0])
     return chains
+
+
+def split_into_dispatches(chains: Sequence[Chain]) -> Iterator[list[Chain]]:
+    """Group the chains that read the same activations into as few dispatches as can be."""
+    group: list[Chain] = []
+    for chain in chains:
+        if group and not _can_share_dispatch([*group, chain]):
+            yield group
+            group = []
+        group.append(chain)
+    yield group
+
+
+def _can_share_dispatch(chains: Sequence[Chain]) -> bool:
+    """IREE must be able to bind all their tensors, and no bias may be computed later than a result is due."""
+    bindings = _SHARED_BINDINGS + sum(len(chain.operands) + 1 for chain in chains)
+    operands = [operand for chain in chains for operand in chain.operands]
+    return bindings <= _MOST_BINDINGS and all(chain.last.comes_after(each) for chain in chains for each in operands)
 
 
 def _biased(graph: CallGraph, matmul: Call) -> Chain:

@@ -15,7 +15,7 @@ from qcompile.compiler.cpu.isa import InstructionSet
 from qcompile.compiler.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.cpu.matmul import is_tuned, matmul_kernel
 from qcompile.compiler.cpu.panels import activation_group_size, takes_integers
-from qcompile.compiler.fused import find_attention, find_chains, matmul_label
+from qcompile.compiler.fused import find_attention, find_chains, matmul_label, split_into_dispatches
 from qcompile.compiler.mlir.call_graph import Call, CallGraph
 from qcompile.compiler.mlir.calls import append_text
 
@@ -116,9 +116,10 @@ class _Scheduler:
         elif group_size:
             arguments = (rows.shape[:-1], rows.size(-1), group_size)
             (source,) = self.graph.launch("quantize", quantize_kernel, arguments, [source])
-        outputs = tuple(chain.output for chain in chains)
-        operands = [source, *first.operands[2:], *(operand for chain in chains for operand in chain.operands)]
-        label = matmul_label("matmul", outputs)
-        results = self.graph.launch(label, matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands)
-        for chain, result in zip(chains, results, strict=True):
-            self._provide(chain.last, result, chain.output.group_size)
+        for group in split_into_dispatches(chains):
+            outputs = tuple(chain.output for chain in group)
+            operands = [source, *first.operands[2:], *(operand for chain in group for operand in chain.operands)]
+            label = matmul_label("matmul", outputs)
+            results = self.graph.launch(label, matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands)
+            for chain, result in zip(group, results, strict=True):
+                self._provide(chain.last, result, chain.output.group_size)

@@ -12,7 +12,15 @@ The launches of a Llama block, with subgroups for one row; otherwise for few row
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.fused import Attention, Heads, Output, find_attention, find_chains, matmul_label
+from qcompile.compiler.fused import (
+    Attention,
+    Heads,
+    Output,
+    find_attention,
+    find_chains,
+    matmul_label,
+    split_into_dispatches,
+)
 from qcompile.compiler.gpu.attention import attend_kernel, combine_kernel, fills_words, store_kernel
 from qcompile.compiler.gpu.experts import expert_tiles_kernel, sort_slots_kernel
 from qcompile.compiler.gpu.matmul import matmul_kernel, matvec_kernel, merging_matvec_kernel
@@ -113,17 +121,17 @@ class Scheduler:
         """One launch for all the matmuls that read the same activations."""
         siblings = [user for user in self.graph.users(first.operands[0]) if user and user.op.kind == "matmul"]
         self.scheduled.update(siblings)
-        chains = find_chains(self.graph, siblings)
-        outputs = tuple(chain.output for chain in chains)
-        operands = [each for chain in chains for each in chain.operands]
-        if self.variant.matrix_tiles and suits_matrices(self.platform, outputs):
-            results = self._launch_on_matrices(first, outputs, operands, self.variant.matrix_tiles)
-        elif self.variant.height or first.op.matrix.experts:
-            results = self._launch_matvec(first, outputs, operands)
-        else:
-            results = self._launch_tiles(first, outputs, operands)
-        for chain, result in zip(chains, results, strict=True):
-            chain.last.result.replace_all_uses_with(result)
+        for chains in split_into_dispatches(find_chains(self.graph, siblings)):
+            outputs = tuple(chain.output for chain in chains)
+            operands = [each for chain in chains for each in chain.operands]
+            if self.variant.matrix_tiles and suits_matrices(self.platform, outputs):
+                results = self._launch_on_matrices(first, outputs, operands, self.variant.matrix_tiles)
+            elif self.variant.height or first.op.matrix.experts:
+                results = self._launch_matvec(first, outputs, operands)
+            else:
+                results = self._launch_tiles(first, outputs, operands)
+            for chain, result in zip(chains, results, strict=True):
+                chain.last.result.replace_all_uses_with(result)
 
     def _rows_before_norm(self, matmul: Call) -> tuple[list[IrValue], float | None]:
         """The operands and the epsilon of a norm that is still to be done. Without one, the matmul's rows alone."""

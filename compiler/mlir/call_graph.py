@@ -33,6 +33,10 @@ class Call:
     def result(self) -> Any:
         return self.operation.result
 
+    def comes_after(self, value: Any) -> bool:
+        """Whether the value exists by the time of this call."""
+        return isinstance(value.owner, ir.Block) or bool(value.owner.operation.is_before_in_block(self.operation))
+
 
 @cmp_to_key
 def _program_order(first: Any, second: Any) -> int:

@@ -10,7 +10,7 @@ A Llama block is five launches for one row, and nine for more::
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.fused import Attention, Output, find_attention, find_chains, matmul_label
+from qcompile.compiler.fused import Attention, Output, find_attention, find_chains, matmul_label, split_into_dispatches
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.schedule import Scheduler, Variant
 from qcompile.compiler.gpu.tensor_cores.activations import CHUNK, pack_kernel
@@ -85,12 +85,12 @@ class TensorCoreScheduler(Scheduler):
             if operand_element(matmul.op.matrix) == element and matmul.operands[2:] == first.operands[2:]
         ]
         self.scheduled.update(siblings)
-        chains = find_chains(self.graph, siblings)
-        outputs = tuple(chain.output for chain in chains)
         launch = self._matvec if self._height == 1 and first.op.matrix.inputs <= MOST_INPUTS else self._matmul
-        results = launch(first, outputs, [operand for chain in chains for operand in chain.operands])
-        for chain, result in zip(chains, results, strict=True):
-            chain.last.result.replace_all_uses_with(result)
+        for chains in split_into_dispatches(find_chains(self.graph, siblings)):
+            outputs = tuple(chain.output for chain in chains)
+            results = launch(first, outputs, [operand for chain in chains for operand in chain.operands])
+            for chain, result in zip(chains, results, strict=True):
+                chain.last.result.replace_all_uses_with(result)
 
     def _before_norm(self, rows: IrValue) -> tuple[list[IrValue], float | None]:
         """The rows and the weight of the norm that makes these, and its epsilon. Without a norm, the rows alone."""
