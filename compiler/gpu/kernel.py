@@ -12,6 +12,8 @@ from qcompile.compiler.mlir.tensors import Shape, TensorType
 
 THREADS = 128
 """With 16 KiB of workgroup memory, this is what every Vulkan device offers."""
+_LONGEST_AXIS = 65535
+"""The workgroups that every device launches along each axis of a grid. Only CUDA's first axis is always longer."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,42 @@ def widest_item(width: int) -> Type:
     return F32 if width % 4 else F32 * 4
 
 
+class _FoldedGrid:
+    """Runs a grid of any shape as a rectangle of workgroups whose sides fit every device.
+
+    The workgroups keep their order. The few that the rectangle has to spare repeat the last one's work, so a kernel
+    must not read what it writes.
+    """
+
+    def __init__(self, kernel: Dispatch) -> None:
+        self._kernel = kernel
+        self._sizes = [Value(kernel.code, f"%grid{at}", INDEX) for at in range(4)]
+        width, height, last, launched_width = self._sizes
+        number = (Dispatch.workgroup(kernel, 1) * launched_width + Dispatch.workgroup(kernel, 0)).min(last)
+        self.place = [number % width, number // width % height, number // width // height]
+        """This workgroup's place in the kernel's own grid."""
+
+    def launch(self, width: Index, height: Index = 1, depth: Index = 1) -> list[Value]:
+        """Tell the kernel the sizes of its grid, and return those of the rectangle."""
+        host = self._kernel.host
+        count = host.index(width) * height * depth
+        launched_height = count.ceil_div(_LONGEST_AXIS).max(1)
+        launched_width = count.ceil_div(launched_height)
+        sizes = [host.index(width), host.index(height), count - 1, launched_width]
+        for size, seen_as in zip(sizes, self._sizes, strict=True):
+            self._kernel.pass_size(size, seen_as)
+        return [launched_width, launched_height]
+
+
 class Kernel(Dispatch):
     def __init__(self, name: str, platform: Platform, leading: Shape, threads: int = THREADS) -> None:
         super().__init__(name, leading)
         self.platform, self.threads = platform, threads
         self.thread = self.code.value("gpu.thread_id x", INDEX)
+        self._folded = _FoldedGrid(self) if platform.folds_grids else None
+
+    def workgroup(self, axis: int) -> Value:
+        return self._folded.place[axis] if self._folded else super().workgroup(axis)
 
     def input_rows(self, *shape: int, item: Type = F32) -> Array:
         tensor = self.add_operand(TensorType((*self.leading, *shape), item * 0))
@@ -100,4 +133,5 @@ class Kernel(Dispatch):
     def finish(self, *grid: Index, subgroup_size: int = 0) -> str:
         """Without a `subgroup_size`, the driver chooses it."""
         required = f" subgroup_size = {subgroup_size}" if subgroup_size else ""
-        return self.text(grid, f"workgroup_size = [{self.threads}, 1, 1]{required}")
+        launched = self._folded.launch(*grid) if self._folded else grid
+        return self.text(launched, f"workgroup_size = [{self.threads}, 1, 1]{required}")

@@ -19,6 +19,8 @@ class Platform:
     """The side of a cooperative matrix, if there are any."""
     subgroup_size: ClassVar[int] = 0
     """What the kernels with cooperative matrices ask the driver for."""
+    folds_grids: bool = False
+    """Whether a kernel may need more workgroups along an axis than a device launches. `Kernel` then renumbers them."""
 
     def lane(self, code: Code) -> Value:
         """This thread's number in its subgroup."""

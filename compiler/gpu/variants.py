@@ -1,5 +1,7 @@
 """Gives a step one variant for each range of rows, on the family of kernels that suits the platform."""
 
+from dataclasses import replace
+
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.schedule import Scheduler, Variant
 from qcompile.compiler.gpu.subgroups.tiles import FEW_ROWS, MANY_ROWS
@@ -54,5 +56,5 @@ def use_gpu_kernels(graph: CallGraph, platform: Platform) -> dict[str, CallGraph
 
 
 def use_tiled_kernels(graph: CallGraph, platform: Platform) -> None:
-    """For a module that is no language model. It has one entry point, for many rows."""
-    _scheduler(graph, platform, PREFILL_ENTRY_POINT).run()
+    """For a module that is no language model. It has one entry point, for any number of rows."""
+    _scheduler(graph, replace(platform, folds_grids=True), PREFILL_ENTRY_POINT).run()

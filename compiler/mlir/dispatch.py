@@ -73,9 +73,9 @@ class Dispatch:
         self._results.append(TensorType(tuple(size if isinstance(size, int) else None for size in sizes), element))
         return f"%out{len(self._results) - 1}"
 
-    def pass_size(self, size: Value) -> Value:
-        """A number that the launcher knows, as the kernel sees it."""
-        self._sizes.append((size, Value(self.code, f"%size{len(self._sizes)}", INDEX)))
+    def pass_size(self, size: Value, seen_as: Value | None = None) -> Value:
+        """A number that the launcher knows, as the kernel sees it: as `seen_as`, if its code already uses that."""
+        self._sizes.append((size, seen_as or Value(self.code, f"%size{len(self._sizes)}", INDEX)))
         return self._sizes[-1][1]
 
     def subspan(self, binding: str, type: str, sizes: Sequence[Index], start: Index = 0) -> str:
