@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -69,6 +69,12 @@ class Skeleton:
             paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
             node.meta[MODULE_PATH] = f"{paths[-1]}.".removeprefix(prefix).rstrip(".") if paths else ""
         return skeleton
+
+    def copy(self) -> "Skeleton":
+        """With a graph of its own, which later rewrites of this one leave alone."""
+        graph = Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        return replace(self, graph=graph)
 
     @property
     def placeholders(self) -> list[Node]:

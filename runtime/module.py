@@ -33,7 +33,9 @@ class Outputs(dict[str, Any]):
         return self[name]
 
 
-class _Loaded:
+class LoadedBuild:
+    """The build that suits the device best, as a function of flat lists of arrays."""
+
     def __init__(self, path: Path, manifest: Manifest, threads: int, device: str | None) -> None:
         placement = place(path, manifest, device)
         self.device, self._lock, build = placement.device, threading.Lock(), placement.build
@@ -41,8 +43,7 @@ class _Loaded:
         with explained_loading(path, manifest, placement, 0):
             self._memory = GpuMemory(placement.gpu.open()) if placement.gpu else CpuMemory(threads)
             self._program = Program(self._memory.device, (path / build.vmfb).read_bytes(), path / build.weights)
-        for note in placement.notes(path):
-            logging.getLogger("qcompile").warning("%s", note)
+        self.notes = placement.notes(path)
 
     def __call__(self, arrays: list[NDArray[Any]], dtypes: list[str]) -> list[NDArray[Any]]:
         with self._lock:
@@ -54,6 +55,13 @@ class _Loaded:
                 shapes = ", ".join(str(list(each.shape)) for each in arrays[:8])
                 raise InputError(f"the module cannot take the shapes {shapes} ({cause_of(error)})") from error
             return [self._memory.read(view, np.dtype(name)) for view, name in zip(views, dtypes, strict=True)]
+
+
+def _load(path: Path, manifest: Manifest, threads: int, device: str | None) -> LoadedBuild:
+    loaded = LoadedBuild(path, manifest, threads, device)
+    for note in loaded.notes:
+        logging.getLogger("qcompile").warning("%s", note)
+    return loaded
 
 
 class Module:
@@ -70,7 +78,7 @@ class Module:
         assert manifest.signature
         self._signature, self._loaded = (
             manifest.signature,
-            cache(partial(_Loaded, self.path.resolve(), manifest, self.threads, device)),
+            cache(partial(_load, self.path.resolve(), manifest, self.threads, device)),
         )
         with contextlib.suppress(*(ArtifactError, DeviceError) if may_wait else ()):
             self._loaded()
@@ -82,16 +90,16 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = Call(self._signature, args, kwargs)
         given = [call.given[at] for at in range(len(call.given))]
-        results: list[Any] = self._loaded()([_as_array(each) for each in given], self._signature.result_dtypes)
+        results: list[Any] = self._loaded()([as_array(each) for each in given], self._signature.result_dtypes)
         for at, result in self._signature.updates.items():
             target = given[at].detach() if is_tensor(given[at]) else given[at]
-            target[...] = _as_tensor(results[result]) if is_tensor(target) else results[result]
+            target[...] = as_tensor(results[result]) if is_tensor(target) else results[result]
         if tensors := [each for each in given if is_tensor(each)]:
-            results = [_as_tensor(each).to(tensors[0].device) for each in results]
+            results = [as_tensor(each).to(tensors[0].device) for each in results]
         return _filled(self._signature.result, results)
 
 
-def _as_array(value: Any) -> NDArray[Any]:
+def as_array(value: Any) -> NDArray[Any]:
     if is_tensor(value):
         torch, value = sys.modules["torch"], value.detach().cpu()
         value = (
@@ -100,7 +108,7 @@ def _as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value, order="C")
 
 
-def _as_tensor(array: NDArray[Any]) -> Any:
+def as_tensor(array: NDArray[Any]) -> Any:
     torch = sys.modules["torch"]
     return (
         torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

@@ -17,7 +17,7 @@ from torch.export import Dim
 import qcompile
 from qcompile.evaluation.layers import StoredMatrices
 from qcompile.runtime.manifest import read_manifest
-from tiny import worst_error
+from tiny import further, worst_error
 
 
 @pytest.fixture(autouse=True)
@@ -196,3 +196,80 @@ def test_an_argument_that_is_changed_in_place():
     compiled = qcompile.compile_module(InPlace(), rows)
     assert rows.tolist() == [0, 1, 2, 3]
     assert (compiled(rows).tolist(), rows.tolist()) == ([1, 4, 7, 1], [0, 3, 6, 0])
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(3, 3, 1)
+        self.norms = nn.Sequential(nn.BatchNorm2d(3), nn.BatchNorm2d(3, affine=False))
+        for statistic in (*self.norms.parameters(), *self.norms.buffers()):
+            statistic.copy_(torch.rand(statistic.shape) + 0.5)
+
+    def forward(self, image):
+        features = self.norms(self.convolution(image))
+        features += image
+        return features.relu_()
+
+
+def test_batch_norms_beside_ops_in_place():
+    module = Residual().eval()
+    image = torch.randn(2, 3, 4, 4)
+    torch.testing.assert_close(qcompile.compile_module(module, image, "fp32")(image), module(image))
+
+
+class ManyReaders(nn.ModuleList):
+    """As the decoder layers of T5 all read the encoder's result."""
+
+    def forward(self, rows):
+        return [layer(rows) for layer in self]
+
+
+@pytest.mark.parametrize(("target", "architecture"), [("llvm-cpu", None), further("cuda", "sm_60")])
+def test_more_layers_on_one_input_than_a_dispatch_can_bind(target, architecture, request):
+    if architecture:
+        request.getfixturevalue("gpu_of")(target)
+    module = ManyReaders(nn.Linear(8, 8) for _ in range(12))
+    rows = torch.randn(2, 8)
+    compiled = qcompile.compile_module(module, rows, "fp32", target, target_arch=architecture)
+    torch.testing.assert_close(compiled(rows), module(rows))
+
+
+class TinyBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 8)
+        self.project = nn.Sequential(nn.RMSNorm(8), nn.Linear(8, 8), nn.LayerNorm(8))
+
+    def forward(self, tokens):
+        heads = self.project(self.table(tokens))[:, None]
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads).tanh().softmax(-1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("target", "architecture"), [("cuda", "sm_60"), ("vulkan", "generic")])
+def test_more_rows_than_an_axis_of_a_grid_can_have(target, architecture, gpu_of):
+    gpu_of(target)
+    module = TinyBlock()
+    options = {"dynamic_shapes": ({0: Dim("batch")},), "target_arch": architecture}
+    compiled = qcompile.compile_module(module, torch.randint(10, (2, 7)), "fp32", target, **options)
+    tokens = torch.randint(10, (9363, 7))
+    torch.testing.assert_close(compiled(tokens), module(tokens), atol=1e-4, rtol=0)
+
+
+class Attention(nn.Module):
+    def forward(self, heads, mask):
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("target", "architecture"), [("llvm-cpu", None), ("cuda", "sm_60"), ("vulkan", "generic")])
+def test_only_minus_infinity_hides_a_whole_row(target, architecture, gpu_of):
+    if architecture:
+        gpu_of(target)
+    mask = torch.randn(5, 5)
+    mask[:, 0] = mask[1] = torch.finfo(torch.float32).min
+    mask[2] = -torch.inf
+    example = (torch.randn(1, 2, 5, 8), mask)
+    compiled = qcompile.compile_module(Attention(), example, "fp32", target, target_arch=architecture)
+    torch.testing.assert_close(compiled(*example), Attention()(*example), atol=1e-5, rtol=0)

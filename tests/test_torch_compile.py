@@ -1,7 +1,11 @@
 """`torch.compile(backend="qcompile")`, through its entry point."""
 
+from functools import partial
+
+import peft
 import pytest
 import torch
+from peft.utils.hotswap import hotswap_adapter
 from torch import nn
 
 from qcompile.compiler.modules import dynamo
@@ -44,6 +48,46 @@ def test_numbers_that_vary_and_weights_that_change(compiles):
                 module.weight *= factor
             (found, number), (expected, same) = (each(torch.ones(batch, 64), count) for each in (compiled, module))
             assert 0 < worst_error(found.numpy(), expected.numpy()) < 0.02 and (number, len(compiles)) == (same, total)
+
+
+def test_weights_made_in_inference_mode_and_written_through_data(compiles):
+    with torch.inference_mode():
+        module = nn.Sequential(nn.Linear(8, 8))
+        rows = torch.randn(2, 8)
+        compiled = torch.compile(module, backend="qcompile", options={"precision": "fp32"})
+        for change, total in ((0, 1), (0, 1), (1, 2)):
+            module[0].weight.data[5, 3] += change
+            torch.testing.assert_close(compiled(rows), module(rows))
+            assert len(compiles) == total
+
+
+@torch.no_grad()
+def test_frozen_weights_are_not_read_again(compiles):
+    module = nn.Sequential(nn.Linear(8, 8))
+    rows = torch.randn(2, 8)
+    before = module(rows)
+    compiled = torch.compile(module, backend="qcompile", options={"precision": "fp32", "frozen_weights": True})
+    compiled(rows)
+    module[0].weight.data.zero_()
+    torch.testing.assert_close(compiled(rows), before)
+
+
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_an_adapter_that_is_swapped_chosen_or_merged(tmp_path):
+    def adapted():
+        config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        return peft.get_peft_model(nn.Sequential(nn.Linear(16, 16)), config).eval()
+
+    adapted().save_pretrained(tmp_path / "other")
+    model = adapted()
+    model.add_adapter("second", model.peft_config["default"])
+    compiled = torch.compile(model, backend="qcompile", options={"precision": "fp32"})
+    rows = torch.randn(2, 16)
+    swap = partial(hotswap_adapter, model, tmp_path / "other", "default", torch_device="cpu")
+    for change in (model.eval, swap, partial(model.set_adapter, "second"), model.merge_adapter):
+        change()
+        torch.testing.assert_close(compiled(rows), model(rows))
 
 
 def test_an_unknown_option_is_named():

@@ -16,6 +16,7 @@ from torch.export import Dim
 from torch.fx import GraphModule, Interpreter, Node
 
 from qcompile.compiler.build_options import BuildRequest
+from qcompile.compiler.modules.fingerprint import content_fingerprint, identity_fingerprint
 from qcompile.compiler.modules.pipeline import PRECISIONS, ensure_module
 from qcompile.compiler.stages import Stages
 from qcompile.errors import InputError, choice
@@ -28,6 +29,8 @@ _DEFAULTS: dict[str, Any] = {
     "iree_flags": (),
     "threads": None,
     "device": None,
+    "check": True,
+    "frozen_weights": False,
 }
 _MOST_VARIANTS = 64
 
@@ -104,15 +107,13 @@ class _Compiled:
             options["target"], target_arch=options["target_arch"], iree_flags=options["iree_flags"]
         ).options()
         self._variants: dict[tuple[object, ...], tuple[list[Tensor], list[Module]]] = {}
-        """The weights are kept, so that no other tensor can take their place in memory."""
+        """The weights are kept, so that no other tensor can take their identity."""
+        self._fingerprint = identity_fingerprint if options["frozen_weights"] else content_fingerprint
 
     def __call__(self, *given: Any) -> Any:
         arguments = self._arguments
         weights, inputs = [given[at] for at in arguments.weights], arguments.inputs(given)
-        key = (
-            *((id(each), each.data_ptr(), each._version) for each in weights),
-            *(float(given[at]) for at in arguments.floats),
-        )
+        key = (*map(self._fingerprint, weights), *(float(given[at]) for at in arguments.floats))
         if key not in self._variants and len(self._variants) == _MOST_VARIANTS:
             del self._variants[next(iter(self._variants))]
         _, modules = self._variants.setdefault(key, (weights, []))
@@ -130,7 +131,8 @@ class _Compiled:
             for shape in self._arguments.shapes
         ]
         module, cache = Graph(self._graph, self._arguments, given), platformdirs.user_cache_path("qcompile") / "graphs"
+        check = self._options["check"]
         folder = ensure_module(
-            module, (inputs,), (dynamic,), self._precision, self._builds, cache.joinpath, False, Stages()
+            module, (inputs,), (dynamic,), self._precision, self._builds, cache.joinpath, False, Stages(), check
         )
         return Module(folder, self._options["threads"], self._options["device"])

@@ -5,7 +5,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -26,7 +26,20 @@ from qcompile.runtime.signature import Signature
 _DEEPEST = 32
 
 
-def export_module(module: nn.Module, example: Any, dynamic_shapes: Any) -> tuple[Skeleton, Signature]:
+@dataclass(frozen=True)
+class Example:
+    """The call that was exported, on a copy of the module in eval mode."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def cloned(self) -> "Example":
+        """With arguments of its own, which the module may change in place."""
+        return Example(self.module, _as_tensors(self.args), _as_tensors(self.kwargs))
+
+
+def export_module(module: nn.Module, example: Any, dynamic_shapes: Any) -> tuple[Skeleton, Signature, Example]:
     if not isinstance(module, nn.Module):
         raise InputError(f"the module must be a torch.nn.Module, not {type(module).__name__}")
     tensors = list(chain(module.parameters(), module.buffers()))
@@ -34,7 +47,7 @@ def export_module(module: nn.Module, example: Any, dynamic_shapes: Any) -> tuple
         raise InputError("the module's tensors must be on the CPU while it is compiled. Call its cpu() first")
     args, kwargs = _arguments(module, _as_tensors(example))
     positional = _positional_names(module, len(args))
-    shared = {id(each): each for each in module.parameters()}
+    shared = {id(each): _exportable(each) for each in module.parameters()}
     try:
         own = copy.deepcopy(module, shared).eval()
         codes = freeze_brevitas_layers(own, lambda: own(*args, **kwargs))
@@ -50,7 +63,12 @@ def export_module(module: nn.Module, example: Any, dynamic_shapes: Any) -> tuple
         for name, each in own.named_parameters(remove_duplicate=False)
     }
     skeleton = Skeleton.of(program, parameters.get)
-    return skeleton, describe(skeleton, program, positional)
+    return skeleton, describe(skeleton, program, positional), Example(own, args, kwargs)
+
+
+def _exportable(weight: nn.Parameter) -> nn.Parameter:
+    """The same memory. torch cannot export a weight that was made in inference mode and asks for gradients."""
+    return nn.Parameter(weight.detach(), requires_grad=False) if weight.is_inference() else weight
 
 
 def _export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from torch import nn
 
 from qcompile.compiler import driver
@@ -12,6 +13,7 @@ from qcompile.compiler.checkpoint import digest_of
 from qcompile.compiler.emit import emit, layers_of
 from qcompile.compiler.fusion import fuse
 from qcompile.compiler.job import difference
+from qcompile.compiler.modules.check import check_module
 from qcompile.compiler.modules.export import export_module
 from qcompile.compiler.options import RecipeOptions, compiler_versions, make_recipe
 from qcompile.compiler.packing import pack_weights
@@ -34,6 +36,7 @@ from qcompile.runtime.manifest import (
 PRECISIONS = ("int4", "int8", "fp16", "bf16", "fp32")
 
 
+@torch.inference_mode(False)
 def ensure_module(
     module: nn.Module,
     example: Any,
@@ -43,26 +46,32 @@ def ensure_module(
     output: Callable[[str], Path],
     force: bool,
     stages: Stages,
+    check: bool,
 ) -> Path:
     """`output` gives the artifact's folder from its default name."""
     recipe = make_recipe(RecipeOptions(choice("precision", precision, PRECISIONS)), None)
     recipe, versions, name = msgspec.structs.replace(recipe, lm_head=None), compiler_versions(), type(module).__name__
     with stages("export"):
-        skeleton, signature = export_module(module, example, dynamic_shapes)
+        skeleton, signature, call = export_module(module, example, dynamic_shapes)
         stages.dump("export.txt", skeleton.text)
         pack_weights(skeleton, recipe, {})
         fuse(skeleton, stages)
         content = digest_of(f"{skeleton.text()}{signature}", (each.read() for each in skeleton.stored.values()))
-    source = Source(name + IN_MEMORY, None, None, {"content": content})
+    fingerprint = {"content": content} if check else {"unchecked content": content}
+    source = Source(name + IN_MEMORY, None, None, fingerprint)
 
     def build(folder: Path, _: Path) -> None:
+        fused = skeleton.copy()
         built = emit(skeleton, Plan(Rescaling()), builds, folder, stages)
         about = ModelInfo(name, skeleton.parameter_count, 0, 0, 0, [], layers_of(skeleton)), TextInfo([], {}, {})
         facts = versions, source, recipe, None, *about, built, file_sizes(folder)
         Manifest(FORMAT, FORMAT_VERSION, *facts, signature=signature).write(folder)
+        if check:
+            with stages("check"):
+                check_module(call, fused, folder)
 
     def change_since(old: Source) -> str | None:
-        return None if old == source else "the module, its weights or its inputs changed"
+        return None if old == source else "the module, its weights, its inputs or `check` changed"
 
     words = name, recipe.precision, *(each.target for each in builds), digest_of(repr((content, builds)), [])[:8]
     folder = output("-".join(words))

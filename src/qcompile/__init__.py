@@ -149,10 +149,12 @@ def compile_module(
     dump_executables: bool = False,
     dump_passes: str | os.PathLike[str] | None = None,
     force: bool = False,
+    check: bool = True,
 ) -> Module:
     """Quantize any module's linear layers and compile it, unless that is already done, and return it as a callable.
 
     `example_inputs` is a tuple of its arguments, or a dict of them by name. `dynamic_shapes` is as for `torch.export`.
+    With `check`, what was built must give the module's own results on the example.
     """
     with compiler_needed():
         from qcompile.compiler.build_options import BuildRequest
@@ -170,6 +172,7 @@ def compile_module(
             lambda name: Path(output).expanduser() if output else Path("artifacts", name),
             force or dump_passes is not None,
             Stages.asked(dump_passes, None),
+            check,
         )
     return Module(folder, None, None, may_wait=True)
 
