@@ -56,6 +56,8 @@ TINY = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 2, 
 TINY_PROMPT_LENGTHS = (3, 61, 2100)
 QUESTION = "Why is the sky blue?"
 PART_BYTES = 50_000_000
+TOLERANCE = 0.01
+"""Of the relative L2 error in a row of logits. Kernels that sum in f16 come near half of it."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ def pack_tiny_model(folder: Path, source: Path, artifact: Path, prompt_lengths: 
 
     answers = [greedy_answer(random_tokens(length, seed=length)) for length in prompt_lengths]
     tokens = random_tokens(rows)
-    expected = Expected(tokens, expected_logits(reference, tokens), tolerance=0.005, answers=answers)
+    expected = Expected(tokens, expected_logits(reference, tokens), tolerance=TOLERANCE, answers=answers)
     (folder / EXPECTED).write_bytes(pickle.dumps(expected))
 
 
@@ -138,7 +140,7 @@ def pack_real_model(parts: Path, artifact: Path, reference: Path, new_tokens: in
     answer = model.generate(prompt, new_tokens, temperature=0, repetition_penalty=1, ignore_eos=True).tokens
     logits = model.logits(prompt + answer).astype(np.float16)
     answers = [Answer(prompt, answer, logits[len(prompt) - 1 : -1])]
-    expected = Expected(prompt + answer, logits, tolerance=0.01, answers=answers, question=QUESTION)
+    expected = Expected(prompt + answer, logits, tolerance=TOLERANCE, answers=answers, question=QUESTION)
 
     content = io.BytesIO()
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(fileobj=content, mode="w") as archive:

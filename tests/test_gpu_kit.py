@@ -70,7 +70,7 @@ def test_check_goes_on_after_wrong_values(kit, gpu_of, tmp_path):
     expected = pickle.loads((kit / "tiny" / EXPECTED).read_bytes())
     answer = expected.answers[0]
     swapped = dataclasses.replace(answer, prompt=answer.prompt[::-1])
-    wrong = dataclasses.replace(expected, logits=expected.logits * 1.01, answers=[swapped])
+    wrong = dataclasses.replace(expected, logits=expected.logits * 1.02, answers=[swapped])
     (kit / "tiny" / EXPECTED).write_bytes(pickle.dumps(wrong))
     done = run(kit, "check", "--device=cuda", "--only=steps of 11", "--only=greedy", "--only=subnormal", status=1)
     assert done.stdout.count("FAILED") == 2 * done.stdout.count("... ok") > 0
