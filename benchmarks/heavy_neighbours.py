@@ -19,32 +19,35 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MOST_HEALTH_SECONDS = 0.5
 MOST_SLOWDOWN = 4
 HELLO = [{"role": "user", "content": "Hello"}]
-Heavy = Callable[[random.Random, int], tuple[str, dict]]
-"""Makes a route and a body, given the context. Each is new, so that no cache makes it light."""
+Heavy = Callable[[Served, random.Random], tuple[str, dict]]
+"""Makes a route and a body. Each is new, so that no cache makes it light."""
 
 
-def large_enum(dice: random.Random, context: int) -> tuple[str, dict]:
+def large_enum(server: Served, dice: random.Random) -> tuple[str, dict]:
     schema = {"enum": [dice.randbytes(8).hex() for _ in range(20_000)]}
     answer_format = {"type": "json_schema", "json_schema": {"name": "word", "schema": schema}}
     return CHAT, {"messages": HELLO, "n": 128, "max_tokens": 4, "temperature": 1, "response_format": answer_format}
 
 
-def many_logprobs(dice: random.Random, context: int) -> tuple[str, dict]:
-    return CHAT, many_choices(dice, context)[1] | {"max_tokens": 16, "logprobs": True, "top_logprobs": 20}
+def many_logprobs(server: Served, dice: random.Random) -> tuple[str, dict]:
+    return CHAT, many_choices(server, dice)[1] | {"max_tokens": 16, "logprobs": True, "top_logprobs": 20}
 
 
-def many_choices(dice: random.Random, context: int) -> tuple[str, dict]:
+def many_choices(server: Served, dice: random.Random) -> tuple[str, dict]:
     return CHAT, {"messages": HELLO, "n": 128, "max_tokens": 1000, "temperature": 1, "ignore_eos": True}
 
 
-def long_prefill(dice: random.Random, context: int) -> tuple[str, dict]:
+def long_prefill(server: Served, dice: random.Random) -> tuple[str, dict]:
+    context = server.client.models.list().data[0].max_model_len
     return COMPLETIONS, {"prompt": dice.choices(range(100, 250), k=context - 8), "max_tokens": 4}
 
 
-def long_stop_strings(dice: random.Random, context: int) -> tuple[str, dict]:
-    """The answer keeps looking like the start of each."""
-    stops = ["a" * 1000 + str(number) for number in range(64)]
-    return CHAT, {"messages": HELLO, "n": 16, "max_tokens": 1000, "regex": "a{9000}", "stop": stops, "temperature": 0}
+def long_stop_strings(server: Served, dice: random.Random) -> tuple[str, dict]:
+    """The answer repeats one token, so it always looks like the start of each."""
+    body = {"messages": HELLO, "logit_bias": {"500": 100}, "temperature": 0}
+    answer = server.client.chat.completions.create(model="any", max_tokens=2, **body)
+    start = (answer.choices[0].message.content * 1000)[:1000]
+    return CHAT, body | {"n": 16, "max_tokens": 1000, "stop": [f"{start}{number}" for number in range(64)]}
 
 
 HEAVY: dict[str, Heavy] = {
@@ -107,10 +110,9 @@ def _longest_health_check(server: Served, ended: threading.Event) -> float:
 def _send_one_after_another(server: Served, heavy: Heavy, ended: threading.Event) -> None:
     """Hangs up on the last when the time is over."""
     dice = random.Random(1)
-    context = server.client.models.list().data[0].max_model_len
     with ThreadPoolExecutor(1) as reader:
         while not ended.is_set():
-            path, body = heavy(dice, context)
+            path, body = heavy(server, dice)
             with server.send(path, json.dumps(body).encode()) as connection:
                 answer = reader.submit(_read_answer, connection)
                 while not answer.done():

@@ -1,7 +1,7 @@
 """Divides a step's rows among requests, so that a heavy one slows a light one down only a little.
 
 A request is all the jobs of one call: a batch, or the choices of one HTTP request. It is light while it decodes a few
-sequences or feeds a short prompt. Otherwise it is heavy.
+sequences or feeds a short prompt, and its grammar is not slow. Otherwise it is heavy.
 """
 
 import math
@@ -21,6 +21,8 @@ class Demand(NamedTuple):
     sequences: int
     position: int
     """Of its furthest sequence."""
+    mask_cost: float
+    """The largest of its jobs'."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,13 @@ class Fairness:
         return shares
 
     def is_heavy(self, demand: Demand) -> bool:
+        if demand.rows * demand.mask_cost > self.shared_rows:
+            return True
         is_long = demand.rows * self._row_cost(demand) > SHORT_PROMPT
         return demand.rows > self.shared_rows and (is_long or demand.sequences > self.shared_rows)
 
     def _row_cost(self, demand: Demand) -> float:
-        return 1 + demand.position / self.attention_span
+        return 1 + demand.position / self.attention_span + demand.mask_cost
 
 
 def attention_span(parameters: int, layers: int) -> float:

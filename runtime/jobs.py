@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qcompile.runtime.constraints import ConstrainedText, Constraint
 from qcompile.runtime.detokenizer import Detokenizer, TokenStopFilter
@@ -17,6 +18,9 @@ from qcompile.runtime.scheduler import Job
 from qcompile.runtime.settings import Settings
 
 FinishReason = Literal["stop", "length"]
+_ROW_SECONDS = 0.001
+"""Of a small model on a CPU."""
+_SLOW_MASK_SECONDS = 0.003
 
 
 @dataclass(frozen=True)
@@ -91,10 +95,19 @@ class Generation(Job):
     def receive(self, logits: Logits) -> None:
         (row,) = logits
         scores = None if self._top_count is None else log_probabilities(row)
-        token = self._sampler.pick(row, self.constraint.forbidden(len(row)) if self.constraint else None)
+        token = self._sampler.pick(row, self._forbidden(len(row)))
         if scores is not None:
             self.logprobs.append(Logprob(token, scores.item(token), _likeliest(scores, self._top_count or 0)))
         self.receive_token(token)
+
+    def _forbidden(self, size: int) -> NDArray[np.bool_] | None:
+        if not self.constraint:
+            return None
+        start = time.thread_time()
+        forbidden = self.constraint.forbidden(size)
+        seconds = time.thread_time() - start
+        self.mask_cost = seconds / _ROW_SECONDS if seconds > _SLOW_MASK_SECONDS else 0.0
+        return forbidden
 
     def choices(self, position: int, guesses: Sequence[int]) -> list[Choice]:
         masks = self.constraint.masks(guesses) if self.constraint else [None] * (1 + len(guesses))

@@ -36,6 +36,8 @@ class Job:
     """Only a job that has one is given guesses."""
     request: Hashable = None
     """Jobs that have the same one share its part of the rows and pages."""
+    mask_cost = 0.0
+    """If its constraint's last mask was slow to compute: about how many rows take as long."""
     cache_salt = ""
     """Only jobs that have the same one share the prefix cache."""
 
@@ -160,7 +162,10 @@ class Scheduler:
                 by_request.setdefault(job.request, []).append(job)
         return {
             request: Demand(
-                rows=sum(job.unfed for job in jobs), sequences=len(jobs), position=max(job.cached for job in jobs)
+                rows=sum(job.unfed for job in jobs),
+                sequences=len(jobs),
+                position=max(job.cached for job in jobs),
+                mask_cost=max(job.mask_cost for job in jobs),
             )
             for request, jobs in by_request.items()
         }

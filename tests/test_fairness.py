@@ -1,7 +1,9 @@
 """A short request beside heavy ones, counted in rows and steps, and what one failure leaves for the others."""
 
 import contextlib
+import itertools
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from qcompile.runtime.prompts import EncodedPrompt
 from qcompile.runtime.queueing import QueueingEngine
 from qcompile.runtime.settings import Settings
 from test_engine import TEXTS, VOCABULARY, PagedModel, continued
-from test_queueing import LazyDevice
+from test_queueing import LazyDevice, NoSteps
 
 LONG = continued([2], 1000)
 
@@ -89,6 +91,17 @@ def test_late_rows_count_for_more():
     assert model.steps == [256, 128, 128, 96]
     run_until_done(engine, add(engine, [3], 4))
     assert model.steps[4:] == [1 + 2] * 4
+
+
+def test_a_slow_grammar_counts_for_more(monkeypatch):
+    clock = itertools.count(step=0.01)
+    monkeypatch.setattr(time, "thread_time", lambda: next(clock))
+    engine, model = engine_and_model(Engine, 64)
+    for job in add(engine, [0], 50, choices=4):
+        job.constraint = NoSteps(0)
+    engine.step()
+    run_until_done(engine, add(engine, [3], 4))
+    assert model.steps == [4] + [1 + 1] * 4
 
 
 def test_two_clients_prefill_a_shared_start_once():
