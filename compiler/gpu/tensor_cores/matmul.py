@@ -4,7 +4,7 @@ Weights go from memory straight to registers, some stages ahead of their use, an
 of a tile. Packed activations are copied to shared memory some stages ahead too. A stage has one barrier.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qcompile.compiler.fused import Output
@@ -20,6 +20,8 @@ from qcompile.compiler.layout import PANEL
 from qcompile.compiler.mlir.builder import F32, I32, I64, Value, vector_of
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 
+_TILE_BYTES = ptx.WARP * RUN_BYTES
+_TILES_READ_AHEAD = 6
 _TILES_WRITTEN_TOGETHER = 4
 """Their residuals are in flight at once. More would not fit in the registers."""
 
@@ -118,7 +120,8 @@ class _Matmul:
         kernel.barrier()
         self._copy_inputs(stage + (tiling.input_stages - 1))
         chunk_runs = tiling.height * 4
-        inputs = self._buffer_of(stage) + self._along * (2 * chunk_runs) + kernel.lane
+        first_run = self._buffer_of(stage) + self._along * (2 * chunk_runs) + kernel.lane
+        inputs = self._read_inputs(ptx.address_of(self._shared) + first_run * RUN_BYTES)
         # With several stages in registers, the next loads can wait until this one's registers are free.
         replacements = self._load(Loader(kernel), panels, stage + 1) if tiling.weight_stages == 1 else []
         if replacements:
@@ -133,12 +136,26 @@ class _Matmul:
                 loader = Loader(kernel, iter(loaded), later < tiling.stages(self._steps))
                 replacements = self._load(loader, panels, later)
             for tile in range(tiling.row_tiles):
-                words = self._shared[inputs + (chunk * chunk_runs + tile * ptx.WARP)].scalars()
+                words = next(inputs)
                 for half in range(2):
                     for number, both in enumerate(operands):
                         own = self._sums_of(number, tile)
                         sums[own] = ptx.mma(both[half], words[2 * half : 2 * half + 2], sums[own], self._element)
         return replacements
+
+    def _read_inputs(self, address: Value) -> Iterator[Registers]:
+        """Yield the right operand for each tile of the first chunk, and then of the second.
+
+        They pass through a few sets of registers. Left to itself, ptxas reads so far ahead that it spills.
+        """
+        offsets = range(0, 2 * self._tiling.row_tiles * _TILE_BYTES, _TILE_BYTES)
+        always = self._kernel.row_count > 0  # As far as ptxas can tell, it may not hold.
+        ahead = [ptx.load(address, RUN_BYTES, offset) for offset in offsets[:_TILES_READ_AHEAD]]
+        for offset in offsets[_TILES_READ_AHEAD:]:
+            words = ahead.pop(0)
+            yield words
+            ahead.append(ptx.reload(address, RUN_BYTES, offset, words, always))
+        yield from ahead
 
     def _sums_of(self, panel: int, tile: int) -> slice:
         start = (panel * self._tiling.row_tiles + tile) * 4

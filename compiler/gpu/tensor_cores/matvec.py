@@ -123,7 +123,7 @@ class _Matvec:
         first_column = result.block * (shape.panels * PANEL)
         is_writing = kernel.thread_number < shape.panels * PANEL
         inputs = self._read_inputs()
-        residual = result.read_residual(self._row, first_column + kernel.thread_number, 1) if result.residual else []
+        residual = result.read_residual(self._row, first_column + kernel.thread_number.min(shape.panels * PANEL - 1), 1)
         first_turn = kernel.integer(0)
         loads = [
             word for at in range(shape.steps_in_flight) for word in self._load(Loader(kernel), result, first_turn, at)

@@ -90,16 +90,20 @@ def advance(address: Value, count: Value, item_bytes: int = 1) -> Value:
     return address + count.to(I64) * item_bytes
 
 
-def _load_text(size: int, offset: int, how: Loading) -> str:
+def _space(address: Value) -> str:
+    return "shared" if address.type == I32 else "global"
+
+
+def _load_text(address: Value, size: int, offset: int, how: Loading) -> str:
     count = max(1, size // 4)
     vector, registers = _registers(0, count)
     element = "b32" if size >= 4 else f"u{8 * size}"
-    return f"ld.global{_CACHE_OPERATORS[how]}{vector}.{element} {registers}, [${count}+{offset}];"
+    return f"ld.{_space(address)}{_CACHE_OPERATORS[how]}{vector}.{element} {registers}, [${count}+{offset}];"
 
 
 def load(address: Value, size: int, offset: int = 0, type: Type = I32, how: Loading = "in place") -> list[Value]:
-    """Read 1 to 16 bytes of device memory with one instruction. Less than a word is filled up with zeros."""
-    return _asm(address.code, _load_text(size, offset, how), [type] * max(1, size // 4), [address])
+    """Read 1 to 16 bytes of device or shared memory with one instruction. Less than a word is filled up with zeros."""
+    return _asm(address.code, _load_text(address, size, offset, how), [type] * max(1, size // 4), [address])
 
 
 def reload(address: Value, size: int, offset: int, old: Sequence[Value], condition: Value) -> list[Value]:
@@ -107,7 +111,7 @@ def reload(address: Value, size: int, offset: int, old: Sequence[Value], conditi
 
     The new words thus take the old ones' registers, where ptxas would load them early, into registers that it lacks.
     """
-    text = f"@${len(old) + 1} {_load_text(size, offset, 'in place')}"
+    text = f"@${len(old) + 1} {_load_text(address, size, offset, 'in place')}"
     return _asm(address.code, text, [I32] * len(old), [address, condition], initial=old)
 
 
@@ -118,7 +122,7 @@ def store(address: Value, values: Sequence[Value], condition: Value | None = Non
     """
     vector, registers = _registers(1, len(values))
     guard = f"@${len(values) + 1} " if condition else ""
-    text = f"{guard}st.{'shared' if address.type == I32 else 'global'}{vector}.b32 [$0+{offset}], {registers};"
+    text = f"{guard}st.{_space(address)}{vector}.b32 [$0+{offset}], {registers};"
     _asm(address.code, text, operands=[address, *values, *filter(None, [condition])])
 
 
