@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from qcompile.compiler.gpu.platforms import Platform
+from qcompile.compiler.gpu.platforms import Cuda, Platform
 from qcompile.compiler.mlir.builder import F32, INDEX, Code, Index, Type, Value, vector_of
 from qcompile.compiler.mlir.dispatch import Dispatch
 from qcompile.compiler.mlir.tensors import Shape, TensorType
@@ -79,6 +79,14 @@ class Kernel(Dispatch):
 
     def workgroup(self, axis: int) -> Value:
         return self._folded.place[axis] if self._folded else super().workgroup(axis)
+
+    def keep_resident(self, blocks: int) -> None:
+        """On CUDA, let a thread have the registers that leave room for so many workgroups on a multiprocessor.
+
+        Even 1 is worth saying. Otherwise ptxas aims at an occupancy of its own choice, and spills to reach it.
+        """
+        if isinstance(self.platform, Cuda):
+            self.attributes.append(f"nvvm.minctasm = {blocks} : i32")
 
     def input_rows(self, *shape: int, item: Type = F32) -> Array:
         tensor = self.add_operand(TensorType((*self.leading, *shape), item * 0))

@@ -45,5 +45,6 @@ def merging_matvec_kernel(
 def matmul_kernel(name: str, platform: Platform, leading: Shape, outputs: Sequence[Output]) -> str:
     """The same as `matvec_kernel` for many rows, without a norm."""
     kernel = Kernel(name, platform, leading)
+    kernel.keep_resident(3)
     inputs = first_matrix(outputs).inputs
     return finish_matmul(kernel, FloatTiles(kernel, kernel.input_rows(inputs, item=widest_item(inputs))), outputs)

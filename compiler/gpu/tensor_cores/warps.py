@@ -20,8 +20,7 @@ class WarpKernel(Kernel):
     def __init__(self, name: str, platform: Platform, leading: Shape, warps: int, resident_blocks: int = 1) -> None:
         """`resident_blocks` must fit on a multiprocessor together, which limits a thread's registers."""
         super().__init__(name, platform, leading, warps * WARP)
-        # Even 1 must be said. Otherwise ptxas may settle on 32 registers, and spill thousands of bytes.
-        self.attributes.append(f"nvvm.minctasm = {resident_blocks} : i32")
+        self.keep_resident(resident_blocks)
         self.warps = warps
         self.thread_number = self.thread.to(I32)
         self.warp = self.thread_number // WARP
