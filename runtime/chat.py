@@ -49,6 +49,7 @@ def _normalized(message: Message) -> dict[str, Any]:
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
         """`tool_source` is the template named `tool_use`, which takes over when there are tools."""
+        self.has_tool_template = tool_source is not None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from qcompile.errors import InputError, first_line
-from qcompile.runtime.schemas import bare_schema
+from qcompile.runtime.schemas import bare_schema, check_constants
 from qcompile.runtime.settings import Settings
 
 # With free whitespace, a small model can write it forever.
@@ -26,9 +26,11 @@ def _brief(message: str) -> str:
 def json_rule(schema: Mapping[str, Any], is_lenient: bool = False) -> str:
     """In llguidance's Lark. A lenient one skips the keywords that cannot be enforced, where others refuse them."""
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": JSON_STYLE | {"lenient": is_lenient}}, allow_nan=False)
+        text = json.dumps({**schema, "x-guidance": JSON_STYLE | {"lenient": is_lenient}}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the schema is not JSON ({first_line(error)}). Repair it") from error
+    check_constants(schema)
+    return f"%json {text}"
 
 
 def grammar_of(settings: Settings) -> str | None:

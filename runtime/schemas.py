@@ -1,4 +1,4 @@
-"""Finds the JSON schema in what a caller gives as one."""
+"""Finds the JSON schema in what a caller gives as one, and refuses what would go wrong without a word."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +16,7 @@ _ASSERTIONS = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
 _ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
+_LARGEST_EXACT_INTEGER = 2**53
 
 
 def bare_schema(given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -36,3 +37,18 @@ def bare_schema(given: Mapping[str, Any]) -> Mapping[str, Any]:
         else:
             break
     return given
+
+
+def check_constants(schema: Mapping[str, Any]) -> None:
+    """Refuse an integer in a `const` or an `enum` that llguidance would round, since it keeps numbers as doubles."""
+    unvisited: list[tuple[object, bool]] = [(schema, False)]
+    while unvisited:
+        value, is_constant = unvisited.pop()
+        if isinstance(value, Mapping):
+            unvisited += [(item, is_constant or key in ("const", "enum")) for key, item in value.items()]
+        elif isinstance(value, list | tuple):
+            unvisited += [(item, is_constant) for item in value if not isinstance(item, str)]
+        elif is_constant and isinstance(value, int) and abs(value) > _LARGEST_EXACT_INTEGER:
+            raise InputError(
+                f"the schema's constant {value} cannot be enforced, as it is beyond 2^53. Make it a string"
+            )

@@ -5,11 +5,12 @@ import json
 import shutil
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from qcompile.runtime.chat import ChatTemplate
+from qcompile.runtime.chat import TOOL_TEMPLATE, ChatTemplate
 from qcompile.runtime.engine import Engine
 from qcompile.runtime.job_maker import JobMaker
 from qcompile.runtime.manifest import read_manifest
@@ -84,6 +85,18 @@ def test_what_the_template_would_write_is_read_as_calls(tiny_artifact, tmp_path,
     found = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in pieces[-2].calls]
     assert found == [tuple(call["function"].values()) for call in calls]
     assert ("".join(piece.text for piece in pieces), pieces[-1].finish_reason) == (preamble, "tool_calls")
+
+
+def test_a_template_named_tool_use_is_taken_even_if_it_writes_no_calls(artifact_copy):
+    (artifact_copy / TOOL_TEMPLATE).parent.mkdir()
+    (artifact_copy / TOOL_TEMPLATE).write_text("Use {{ tools[0].function.name }}: {{ messages[0].content }}")
+    manifest = read_manifest(artifact_copy)
+    manifest = msgspec.structs.replace(manifest, files=manifest.files | {TOOL_TEMPLATE: 0})
+    tool = {"type": "function", "function": {"name": "time"}}
+    body = json.dumps({"messages": [{"role": "user", "content": "Late?"}], "tools": [tool]})
+    planner = Planner(JobMaker(artifact_copy, manifest, 2048), {})
+    (choice,) = planner.chat(protocol.parse(body.encode(), protocol.ChatRequest))
+    assert choice.calling.conversation == "Use time: Late?"
 
 
 def test_results_become_text_for_a_template_without_tools():

@@ -123,6 +123,12 @@ def test_a_schema_in_a_wrapper(wrapped):
     assert answer(byte_level(), json_schema=wrapped) == '"red"'
 
 
+def test_an_integer_is_exact_or_refused():
+    assert answer(byte_level(), json_schema={"const": 2**53 - 1}) == str(2**53 - 1)
+    with pytest.raises(InputError, match="beyond 2"):
+        grammar_of(Settings(json_schema={"items": {"enum": [1, 2**53 + 1]}}))
+
+
 def test_an_example_is_no_schema():
     with pytest.raises(InputError, match="'city' but no keyword"):
         grammar_of(Settings(json_schema={"city": "Oslo"}))

@@ -111,6 +111,8 @@ class Planner:
             self._format, note = None, f"only /v1/completions will work: {error}"
         else:
             note = "the chat template has no tool calls in JSON, so any tools are described in the system prompt"
+            if maker.encoder.template.has_tool_template:
+                note = 'the template tool_use has no calls in JSON, so they may come as text unless they are "required"'
         if not self._format:
             logging.getLogger("qcompile").info("note: %s", note)
 
@@ -130,7 +132,7 @@ class Planner:
         messages = [message.for_template() for message in request.messages]
         listed = [_described(tool.function) for tool in request.tools if request.tool_choice != "none"]
         template = self._maker.encoder.template
-        if self._format:
+        if self._format or (listed and template.has_tool_template):
             conversation = template.render(messages, listed or None)
         else:
             conversation = template.render(tools.in_plain_words(messages, listed))
