@@ -10,7 +10,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from qcompile.compiler.aliases import ALIASES
+from qcompile.aliases import ALIASES
 from qcompile.errors import InputError, ModelError
 from qcompile.files import read_json_object
 from qcompile.runtime.manifest import Source

@@ -105,7 +105,7 @@ def test_a_template_cannot_reach_into_python():
 
 
 def test_a_template_file_as_windows_saves_it(cli, tiny_model, tmp_path):
-    (tmp_path / "own.jinja").write_bytes("\ufeffQ: {{ messages[0].content }}\r\nA:".encode())
+    (tmp_path / "own.jinja").write_bytes("\ufeff{{ bos_token }}Q: {{ messages[0].content }}\r\nA:".encode())
     cli(tiny_model, "--chat-template", "own.jinja", "-o", "out")
-    answers = (cli("run", "out", "-n", 8, *flags).stdout for flags in (["-p", "the"], ["--raw", "-p", "Q: the\nA:"]))
+    answers = (cli("run", "out", "-n", 8, *flags).stdout for flags in (["-p", "the"], ["--raw", "-p", "<s>Q: the\nA:"]))
     assert len({answer.strip() for answer in answers}) == 1

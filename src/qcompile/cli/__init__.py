@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from qcompile import __version__
+from qcompile.aliases import ALIASES
 from qcompile.cli.bench import bench_command, profile_command
 from qcompile.cli.chat import chat_command
 from qcompile.cli.compile import compile_command, rebuild_command
@@ -17,7 +18,6 @@ from qcompile.cli.evaluate import eval_command
 from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
 from qcompile.cli.serve import serve_command
-from qcompile.compiler.aliases import ALIASES
 from qcompile.errors import QcompileError
 
 
