@@ -109,6 +109,9 @@ class Scheduler:
         self._admit(rows)
         self.is_consistent = True
 
+        if len(self.running) == 1 and self.running[0].unfed == 1:  # The commonest step has nothing to share.
+            self.held_back = set()
+            return [(self.running[0], 1)]
         demands = self._demands()
         shares = self.fairness.shares(demands, rows)
         self.held_back = {request for request, share in shares.items() if share < demands[request].rows}
