@@ -85,7 +85,7 @@ class Generation(Job):
         self._sampler = Sampler(settings, prompt.tokens)
         self.stops = TokenStopFilter(settings.stop, tokenizer)
         self._detokenizer: Detokenizer | ConstrainedText | None = None
-        if constraint:
+        if constraint and tokenizer:
             self._detokenizer = ConstrainedText(constraint.table)
         elif tokenizer:
             self._detokenizer = Detokenizer(tokenizer, () if prompt.is_chat else prompt.tokens, self.stops.marks)
