@@ -28,6 +28,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
         yield
 
 
+@pytest.fixture(autouse=True)
+def every_module_is_checked(caplog):
+    yield
+    assert not [
+        record for record in caplog.get_records("call") if "not checked against PyTorch:" in record.getMessage()
+    ]
+
+
 def mlp():
     return nn.Sequential(nn.Linear(72, 128), nn.GELU(), nn.Dropout(0.5), nn.Linear(128, 10))
 
@@ -213,7 +221,8 @@ class Residual(nn.Module):
 
 
 def test_batch_norms_beside_ops_in_place():
-    module = Residual().eval()
+    with torch.inference_mode():  # Its weights and statistics are then of a kind that torch restricts.
+        module = Residual().eval()
     image = torch.randn(2, 3, 4, 4)
     torch.testing.assert_close(qcompile.compile_module(module, image, "fp32")(image), module(image))
 
@@ -273,3 +282,28 @@ def test_only_minus_infinity_hides_a_whole_row(target, architecture, gpu_of):
     example = (torch.randn(1, 2, 5, 8), mask)
     compiled = qcompile.compile_module(Attention(), example, "fp32", target, target_arch=architecture)
     torch.testing.assert_close(compiled(*example), Attention()(*example), atol=1e-5, rtol=0)
+
+
+class QuantizedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.RMSNorm(64)
+        self.readers = ManyReaders(nn.Linear(64, 64) for _ in range(6))
+
+    def forward(self, rows):
+        query, key, value, *others = (
+            each.unflatten(2, (2, 32)).transpose(1, 2) for each in self.readers(self.norm(rows))
+        )
+        return nn.functional.scaled_dot_product_attention(query, key, value) + sum(others)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("target", "architecture"), [("cuda", "sm_80"), ("vulkan", "subgroups")])
+def test_a_quantized_module_on_the_faster_gpu_kernels(target, architecture, gpu_of, caplog):
+    gpu_of(target)
+    module = QuantizedBlock()
+    rows = torch.randn(2, 70, 64)
+    compiled = qcompile.compile_module(module, rows, "int8", target, target_arch=architecture)
+    if "cannot run it" in caplog.text:
+        pytest.skip(f"this device cannot run {architecture}")
+    assert worst_error(compiled(rows).numpy(), module(rows).numpy()) < 0.03

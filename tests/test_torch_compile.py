@@ -23,7 +23,7 @@ def compiles(tmp_path, monkeypatch):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("cache", [None, "static"])
-def test_generate_stops_compiling_after_a_few_tokens(compiles, cache):
+def test_generate_stops_compiling_after_a_few_tokens(compiles, cache, caplog):
     model = random_llama(num_hidden_layers=1)
     settings = {"min_new_tokens": 20, "max_new_tokens": 20, "cache_implementation": cache}
     prompt = torch.tensor([random_tokens(6)])
@@ -31,6 +31,7 @@ def test_generate_stops_compiling_after_a_few_tokens(compiles, cache):
     model.forward = torch.compile(model.forward, backend="qcompile", options={"precision": "fp32"})
     assert torch.equal(model.generate(prompt, **settings), expected)
     assert 2 <= len(compiles) <= 3
+    assert "not checked" not in caplog.text
 
 
 class Scaled(nn.Linear):
