@@ -82,6 +82,12 @@ def test_a_mistyped_command_is_no_hub_id(cli, refusal, tmp_path, word, hint):
     assert "has no config.json" in refusal(word)
 
 
+@pytest.mark.parametrize("model", ["gpt2", "ctrl", "tinyllama", "owner/name"])
+def test_the_short_form_takes_hub_ids_and_aliases(cli, monkeypatch, model):
+    monkeypatch.setattr("qcompile.compile", lambda given, **_: f"compiled {given}")
+    assert cli(model).stdout == f"compiled {model}\n"
+
+
 def test_paths_that_are_no_model(refusal, tiny_model, tiny_artifact, tmp_path):
     assert "there is no folder" in refusal("./no/such/folder")
     assert "has no config.json" in refusal(tmp_path)

@@ -20,6 +20,9 @@ from qcompile.cli.run import run_command
 from qcompile.cli.serve import serve_command
 from qcompile.errors import QcompileError
 
+_PLAIN_HUB_ID = "ctrl"
+"""The one model that compiles and has neither an owner nor a digit in its id."""
+
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -35,7 +38,7 @@ class _Commands(click.Group):
 
     def _refuse_unknown_command(self, ctx: click.Context, word: str) -> None:
         """A hub id has an owner, or else, like gpt2, nearly always a digit. A plain word is meant as a command."""
-        if word.lower() in ALIASES or not re.fullmatch(r"\w[\w-]*", word) or Path(word).exists():
+        if word.lower() in (*ALIASES, _PLAIN_HUB_ID) or not re.fullmatch(r"\w[\w-]*", word) or Path(word).exists():
             return
         similar = difflib.get_close_matches(word.lower(), [*self.commands], n=1)
         if re.search(r"\d", word) and word.lower().rstrip("0123456789") not in self.commands:
