@@ -223,7 +223,9 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    return {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
+    """Of all but the manifest."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST)
+    return {str(path.relative_to(folder)): path.stat().st_size for path in files}
 
 
 def _sizes_checksum(manifest: bytes) -> str:
