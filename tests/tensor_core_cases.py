@@ -7,10 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from gpu_runner import Script
-from kernel_harness import kernel_module
+import gpu_cases
+from gpu_cases import FP16, INT4, INT8, ROWS, normal, plain
 from numpy_kernels import activate, as_stored, attention, random_weight, rms_norm, rotary_size, rotate
-from qcompile.compiler.backend import compile_vmfb
 from qcompile.compiler.fused import Heads, Output, Projection
 from qcompile.compiler.gpu.experts import expert_tiles_kernel, sort_slots_kernel
 from qcompile.compiler.gpu.tensor_cores.activations import pack_kernel
@@ -32,18 +31,8 @@ from qcompile.compiler.mlir.builder import BF16, F16
 from qcompile.runtime.formats import WeightFormat
 from qcompile.runtime.paging import CacheShape, pages_for
 
-ROWS = (None,)
 TOLERANCES = {F16: 1.5e-3, BF16: 8e-3}
-INT4, INT8, FP16 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int"), WeightFormat("fp16")
 SMALL_TILING = Tiling(height=8, panels=2, across=2, along=2, weight_stages=1, input_stages=3)
-
-
-def normal(random, *shape):
-    return random.normal(size=shape).astype(np.float32)
-
-
-def plain(matrix):
-    return Output((Projection(matrix),))
 
 
 def format_case(format, inputs, script, platform, random, scale=1.0):
@@ -245,6 +234,4 @@ CASES = {
 
 def compile_case(name, target, dump_to=None):
     """Its vmfb and its script. The target must have tensor cores."""
-    script = Script()
-    kernels = CASES[name](script, target.platform, np.random.default_rng(0))
-    return compile_vmfb(kernel_module(kernels), target.iree_flags, dump_to)[0], script
+    return gpu_cases.compile_case(name, target, dump_to, CASES)

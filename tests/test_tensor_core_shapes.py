@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpu_cases import FP16, INT4, INT8, ROWS, plain
 from kernel_harness import kernel_module, spilled_bytes
 from qcompile.compiler.backend import IREE_FLAGS, compile_vmfb
 from qcompile.compiler.fused import Heads, Output, Projection
@@ -18,7 +19,6 @@ from qcompile.compiler.gpu.tensor_cores.warps import MOST_SHARED_BYTES
 from qcompile.compiler.layout import PackedMatrix, ceil_div
 from qcompile.runtime.formats import WeightFormat
 from qcompile.runtime.paging import CacheShape
-from tensor_core_cases import FP16, INT4, INT8, ROWS, plain
 from tiny import further
 
 TARGET = GpuTarget("cuda", "sm_80")

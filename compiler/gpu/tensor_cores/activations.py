@@ -9,6 +9,8 @@ Packed rows lie as `[chunks, rows, 4]` runs, padded with zeros to whole steps. S
 from collections.abc import Sequence
 
 from qcompile.compiler.gpu.kernel import Array, widest_item
+from qcompile.compiler.gpu.matvec import dot
+from qcompile.compiler.gpu.operands import PAIRS, RUN
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.tensor_cores import ptx
 from qcompile.compiler.gpu.tensor_cores.warps import WarpKernel
@@ -16,11 +18,8 @@ from qcompile.compiler.layout import ceil_div
 from qcompile.compiler.mlir.builder import F32, I32, INDEX, Type, Value
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 
-RUN = 8
 CHUNK = 32
 STEP = 64
-RUN_PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
-"""The inputs in each word of a run."""
 RUN_ITEM = I32 * 4
 
 _EXPONENT = 0x7F800000
@@ -47,7 +46,7 @@ def read_run(rows: Array, width: int, row: Value, run: Value) -> list[Value]:
 
 
 def pack_run(numbers: Sequence[Value], element: Type) -> list[Value]:
-    return [ptx.pack_pair(numbers[first], numbers[second], element) for first, second in RUN_PAIRS]
+    return [ptx.pack_pair(numbers[first], numbers[second], element) for first, second in PAIRS]
 
 
 def write_run(kernel: WarpKernel, packed: Array, row: Value, run: Value, words: Sequence[Value]) -> None:
@@ -65,12 +64,6 @@ def scale_for(largest: Value) -> tuple[Value, Value]:
     exponent = largest.max(1e-30).bitcast(I32) & _EXPONENT
     inverse = (exponent.like(_EXPONENT - (1 << 23)) - exponent).bitcast(F32)
     return exponent.bitcast(F32) * (1 / _LARGEST_SCALED), inverse * _LARGEST_SCALED
-
-
-def add_squares(numbers: Sequence[Value], total: Value) -> Value:
-    for number in numbers:
-        total = number.fma(number, total)
-    return total
 
 
 def norm_factor(squares: Value, width: int, epsilon: float) -> Value:
@@ -95,7 +88,7 @@ def pack_kernel(name: str, platform: Platform, leading: Shape, width: int, eleme
     largest, squares = kernel.zeros(2)
     for numbers, run in zip(inputs, own_runs, strict=True):
         if norm_weight:
-            squares = add_squares(numbers, squares)
+            squares = dot(numbers, numbers, squares)
             numbers[:] = map(Value.__mul__, numbers, read_run(norm_weight, width, kernel.integer(0), run))
         largest = largest_magnitude(numbers, largest)
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from qcompile.compiler.fused import Heads
 from qcompile.compiler.gpu.kernel import Array, Kernel
+from qcompile.compiler.gpu.operands import RUN
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.tensor_cores import activations, ptx
-from qcompile.compiler.gpu.tensor_cores.activations import RUN, RUN_ITEM
+from qcompile.compiler.gpu.tensor_cores.activations import RUN_ITEM
 from qcompile.compiler.gpu.tensor_cores.cache import Cache, Projections
 from qcompile.compiler.gpu.tensor_cores.softmax import (
     LARGEST_NARROW_HEAD,

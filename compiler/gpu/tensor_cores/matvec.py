@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 from qcompile.compiler.fused import Output
 from qcompile.compiler.gpu.kernel import widest_item
+from qcompile.compiler.gpu.matvec import dot
+from qcompile.compiler.gpu.operands import RUN
 from qcompile.compiler.gpu.platforms import Platform
 from qcompile.compiler.gpu.tensor_cores import activations, ptx
-from qcompile.compiler.gpu.tensor_cores.activations import RUN, RUN_ITEM, STEP
+from qcompile.compiler.gpu.tensor_cores.activations import RUN_ITEM, STEP
 from qcompile.compiler.gpu.tensor_cores.results import Result, block_results, count_blocks
 from qcompile.compiler.gpu.tensor_cores.warps import MULTIPROCESSORS, REGISTERS, WarpKernel
 from qcompile.compiler.gpu.tensor_cores.weights import Loader, PanelReader, Registers, operand_element
@@ -169,7 +171,7 @@ class _Matvec:
         largest, squares = kernel.zeros(2)
         for numbers, factors in inputs:
             if factors:
-                squares = activations.add_squares(numbers, squares)
+                squares = dot(numbers, numbers, squares)
                 numbers[:] = map(Value.__mul__, numbers, factors)
             largest = activations.largest_magnitude(numbers, largest)
         # Magnitudes have the order of their bits.

@@ -69,10 +69,6 @@ class TensorCoreScheduler(Scheduler):
     def _go_only_to_tensor_cores(self, rows: IrValue) -> bool:
         return len(self._readers(rows)) == len(self.graph.users(rows)) and self._suit_tensor_cores(rows)
 
-    def _norm(self, call: Call) -> None:
-        if not self._go_only_to_tensor_cores(call.result):  # Otherwise it is done as the rows are packed.
-            super()._norm(call)
-
     def _matmuls(self, first: Call) -> None:
         """One launch for all the matmuls that read the same activations in the same type."""
         source, element = first.operands[0], operand_element(first.op.matrix)
@@ -92,13 +88,8 @@ class TensorCoreScheduler(Scheduler):
             for chain, result in zip(chains, results, strict=True):
                 chain.last.result.replace_all_uses_with(result)
 
-    def _before_norm(self, rows: IrValue) -> tuple[list[IrValue], float | None]:
-        """The rows and the weight of the norm that makes these, and its epsilon. Without a norm, the rows alone."""
-        norm = self.graph.producer(rows, "rms_norm")
-        return (norm.operands, norm.op.number("epsilon")) if norm else ([rows], None)
-
     def _matvec(self, first: Call, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
-        inputs, epsilon = self._before_norm(first.operands[0])
+        inputs, epsilon = self._rows_before_norm(first)
         label = matmul_label("mma1" if epsilon is None else "norm_mma1", outputs)
         arguments = (self.platform, first.op.operands[0].shape[:-1], outputs, epsilon, matvec_shape(outputs))
         return self.graph.launch(label, matvec_kernel, arguments, [*inputs, *first.operands[2:], *operands])
@@ -117,7 +108,7 @@ class TensorCoreScheduler(Scheduler):
         source, type = matmul.operands[0], matmul.op.operands[0]
         element = operand_element(matmul.op.matrix)
         if (source, element) not in self._packed:
-            inputs, epsilon = self._before_norm(source)
+            inputs, epsilon = self._rows_before_norm(matmul)
             arguments = (self.platform, type.shape[:-1], type.size(-1), element, epsilon)
             label = "pack" if epsilon is None else "norm_pack"
             self._packed[source, element] = _Packed(*self.graph.launch(label, pack_kernel, arguments, inputs))

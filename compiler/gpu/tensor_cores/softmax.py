@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from qcompile.compiler.fused import Heads
 from qcompile.compiler.gpu.kernel import Array
+from qcompile.compiler.gpu.operands import RUN
 from qcompile.compiler.gpu.tensor_cores import ptx
-from qcompile.compiler.gpu.tensor_cores.activations import RUN, largest_magnitude, scale_for
+from qcompile.compiler.gpu.tensor_cores.activations import largest_magnitude, scale_for
 from qcompile.compiler.gpu.tensor_cores.cache import KEYS, VALUES, Cache, Share
 from qcompile.compiler.gpu.tensor_cores.warps import WarpKernel
 from qcompile.compiler.gpu.tensor_cores.weights import pair_halves

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qcompile.compiler.fused import Output
-from qcompile.compiler.gpu.tensor_cores.activations import RUN, STEP
+from qcompile.compiler.gpu.operands import RUN
+from qcompile.compiler.gpu.tensor_cores.activations import STEP
 from qcompile.compiler.gpu.tensor_cores.ptx import WARP
 from qcompile.compiler.gpu.tensor_cores.results import count_blocks
 from qcompile.compiler.gpu.tensor_cores.warps import MOST_SHARED_BYTES, MULTIPROCESSORS

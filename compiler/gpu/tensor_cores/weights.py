@@ -10,8 +10,9 @@ from itertools import islice
 
 import numpy as np
 
+from qcompile.compiler.gpu.operands import PAIRS, RUN
 from qcompile.compiler.gpu.tensor_cores import ptx
-from qcompile.compiler.gpu.tensor_cores.activations import CHUNK, RUN, RUN_PAIRS, STEP
+from qcompile.compiler.gpu.tensor_cores.activations import CHUNK, STEP
 from qcompile.compiler.gpu.tensor_cores.warps import WarpKernel
 from qcompile.compiler.layout import E5M3_SHIFT, NF4_VALUES, PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.mlir.builder import BF16, F16, F32, Type, Value
@@ -230,10 +231,10 @@ class PanelReader:
         codes = loaded.codes
         match self._format.precision:
             case "fp16" | "bf16":
-                return [pair_halves(codes[first], codes[second], row) for first, second in RUN_PAIRS]
+                return [pair_halves(codes[first], codes[second], row) for first, second in PAIRS]
             case "fp8":
                 selector = (0x4400, 0x5511)[row]
-                return [fp8_pair(ptx.pick_bytes(codes[first], codes[second], selector)) for first, second in RUN_PAIRS]
+                return [fp8_pair(ptx.pick_bytes(codes[first], codes[second], selector)) for first, second in PAIRS]
             case "nf4":
                 return _nf4_run(codes[row])
             case "int4":
