@@ -18,6 +18,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # torch comes first and alone, so that pip takes a CPU build where its index offers one.
 .venv/installed: pyproject.toml

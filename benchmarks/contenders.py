@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from qcompile.compiler.source import locate
+from qcompile.compiler.sources.model_source import locate
 from qcompile.evaluation.scores import score
 from qcompile.evaluation.session import DEFAULT_WINDOWS, evaluate, reference_of, text_windows
 from qcompile.prompt_file import read_documents
-from qcompile.runtime.manifest import read_manifest
+from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.windows import WINDOW_TOKENS
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 64

@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import save_file
 
 import qcompile
-from qcompile.runtime.jobs import Generation
+from qcompile.runtime.engine.jobs import Generation
 
 LLAMA_7B = {
     "architectures": ["LlamaForCausalLM"],

@@ -25,13 +25,13 @@ import transformers
 
 import qcompile
 from costs import LLAMA_7B
-from qcompile.compiler.build_options import BuildRequest
-from qcompile.compiler.driver import rebuild_artifact
-from qcompile.compiler.gpu.targets import GpuTarget
-from qcompile.runtime.manifest import MANIFEST, RESCALING, BuildOptions, read_manifest
+from qcompile.compiler.backends.gpu.targets import GpuTarget
+from qcompile.compiler.options.build_options import BuildRequest
+from qcompile.compiler.pipelines.driver import rebuild_artifact
+from qcompile.runtime.artifact.manifest import MANIFEST, RESCALING, BuildOptions, read_manifest
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests/support"))
 
 from on_card.checks import CASE_INDEX, EXPECTED, Answer, Expected, build_name  # noqa: E402
 from on_card.weights import VECTORS  # noqa: E402
@@ -74,8 +74,8 @@ def _suits(module: ModuleType, target: GpuTarget) -> bool:
 
 
 def find_cases() -> Iterator[Case]:
-    """Those of every `tests/*_cases.py`."""
-    for path in sorted((ROOT / "tests").glob("*_cases.py")):
+    """Those of every `tests/support/*_cases.py`."""
+    for path in sorted((ROOT / "tests/support").glob("*_cases.py")):
         module = importlib.import_module(path.stem)
         for name in module.CASES:
             label = f"{path.stem.removesuffix('_cases')}: {name}"
@@ -87,7 +87,7 @@ def pack_runner(kit: Path) -> None:
     shutil.copytree(ROOT / "src/qcompile", kit / "qcompile", ignore=no_caches)
     shutil.copytree(ROOT / "benchmarks/on_card", kit / "on_card", ignore=no_caches)
     shutil.copy(ROOT / "benchmarks/gpu_kit_run.py", kit / "run.py")
-    shutil.copy(ROOT / "tests/gpu_runner.py", kit)
+    shutil.copy(ROOT / "tests/support/gpu_runner.py", kit)
     (kit / "requirements.txt").write_text((ROOT / "requirements-runtime.txt").read_text() + "gguf\n")
 
 

@@ -17,11 +17,11 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import qcompile
-from qcompile.compiler.language.config import load_config
+from qcompile.compiler.frontends.language.config import load_config
 from qcompile.errors import first_line
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests/support"))
 
 from families import random_model, tiny_config  # noqa: E402
 from tiny import expected_logits, logits_in_chunks, random_tokens, worst_error  # noqa: E402

@@ -6,22 +6,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qcompile.errors import ArtifactError, InputError
-from qcompile.runtime import host
-from qcompile.runtime.blocking_gpu_step import BlockingGpuStep
-from qcompile.runtime.cpu_step import CpuStep
-from qcompile.runtime.draft import Draft
-from qcompile.runtime.engine import Engine, StepLimits
-from qcompile.runtime.fairness import Fairness
-from qcompile.runtime.gpu_calls import RECORDS, RUNS_AND_CHOOSES
-from qcompile.runtime.gpu_step import MOST_ROWS, GpuStep
-from qcompile.runtime.gpus import cause_of
-from qcompile.runtime.integrity import load_one_version
-from qcompile.runtime.job_maker import JobMaker
-from qcompile.runtime.manifest import Manifest, read_language_model
-from qcompile.runtime.paging import pages_for
-from qcompile.runtime.placement import Placement, device_failure, place
-from qcompile.runtime.prompts import PromptEncoder
-from qcompile.runtime.queueing import QueueingEngine
+from qcompile.runtime.artifact.gpu_calls import RECORDS, RUNS_AND_CHOOSES
+from qcompile.runtime.artifact.integrity import load_one_version
+from qcompile.runtime.artifact.manifest import Manifest, read_language_model
+from qcompile.runtime.artifact.paging import pages_for
+from qcompile.runtime.devices import host
+from qcompile.runtime.devices.gpus import cause_of
+from qcompile.runtime.devices.placement import Placement, device_failure, place
+from qcompile.runtime.engine.draft import Draft
+from qcompile.runtime.engine.fairness import Fairness
+from qcompile.runtime.engine.job_maker import JobMaker
+from qcompile.runtime.engine.loop import Engine, StepLimits
+from qcompile.runtime.engine.queueing import QueueingEngine
+from qcompile.runtime.runners.blocking_gpu import BlockingGpuStep
+from qcompile.runtime.runners.cpu import CpuStep
+from qcompile.runtime.runners.gpu import MOST_ROWS, GpuStep
+from qcompile.runtime.text.prompts import PromptEncoder
 
 DEFAULT_CONTEXT = 4096
 MOST_THREADS = 256  # IREE's limit for one queue.

@@ -7,11 +7,11 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from qcompile.errors import InputError, QcompileError, located
-from qcompile.runtime.engine import Engine
+from qcompile.runtime.engine.jobs import Generation, Result
+from qcompile.runtime.engine.loop import Engine
 from qcompile.runtime.instance import Instance
-from qcompile.runtime.jobs import Generation, Result
-from qcompile.runtime.prompts import Prompt
-from qcompile.runtime.sampling import Logits
+from qcompile.runtime.sampling.sampler import Logits
+from qcompile.runtime.text.prompts import Prompt
 
 Request = Prompt | Mapping[str, Any]
 """One item of a batch: a prompt, or `{"prompt": prompt, **its_own_settings}`."""

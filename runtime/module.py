@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompile.errors import ArtifactError, DeviceError, InputError
-from qcompile.runtime.cpu_step import CpuMemory
-from qcompile.runtime.gpu_memory import GpuMemory
-from qcompile.runtime.gpus import cause_of
+from qcompile.runtime.artifact.integrity import load_one_version
+from qcompile.runtime.artifact.manifest import ENTRY_POINT, Manifest, read_manifest
+from qcompile.runtime.artifact.signature import Array, Call, Constant, Fields, Tree, is_tensor
+from qcompile.runtime.devices.gpu_memory import GpuMemory
+from qcompile.runtime.devices.gpus import cause_of
+from qcompile.runtime.devices.placement import place
+from qcompile.runtime.devices.program import Program
 from qcompile.runtime.instance import choose_threads, explained_loading
-from qcompile.runtime.integrity import load_one_version
-from qcompile.runtime.manifest import ENTRY_POINT, Manifest, read_manifest
-from qcompile.runtime.placement import place
-from qcompile.runtime.program import Program
-from qcompile.runtime.signature import Array, Call, Constant, Fields, Tree, is_tensor
+from qcompile.runtime.runners.cpu import CpuMemory
 
 
 class Outputs(dict[str, Any]):

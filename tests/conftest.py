@@ -13,10 +13,10 @@ from filelock import FileLock
 import cuda_emulator
 import qcompile
 from qcompile.cli import main
-from qcompile.compiler import backend
+from qcompile.compiler.backends import build as backend
 from qcompile.files import write_whole
-from qcompile.runtime.gpus import find_gpus
-from qcompile.runtime.manifest import compute_capability
+from qcompile.runtime.artifact.manifest import compute_capability
+from qcompile.runtime.devices.gpus import find_gpus
 from tiny import PROSE, save_llama, save_sentencepiece
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -15,9 +15,9 @@ import numpy as np
 
 import qcompile
 from gpu_runner import run_script
-from qcompile.runtime.gpus import Gpu
-from qcompile.runtime.manifest import Build, BuildOptions, read_manifest
-from qcompile.runtime.placement import parse_device, place
+from qcompile.runtime.artifact.manifest import Build, BuildOptions, read_manifest
+from qcompile.runtime.devices.gpus import Gpu
+from qcompile.runtime.devices.placement import parse_device, place
 
 EXPECTED = "expected.pickle"
 CASE_INDEX = "index.json"

@@ -11,9 +11,16 @@ import iree.runtime as rt
 import msgspec
 import numpy as np
 
-from qcompile.compiler.layout import ROW_PADDING, PackedMatrix, QuantizedWeight, ceil_div, pack_float, pack_quantized
-from qcompile.runtime.integrity import seal
-from qcompile.runtime.manifest import MANIFEST, ModelInfo, file_sizes, read_manifest
+from qcompile.compiler.weights.layout import (
+    ROW_PADDING,
+    PackedMatrix,
+    QuantizedWeight,
+    ceil_div,
+    pack_float,
+    pack_quantized,
+)
+from qcompile.runtime.artifact.integrity import seal
+from qcompile.runtime.artifact.manifest import MANIFEST, ModelInfo, file_sizes, read_manifest
 
 VECTORS = "vectors.npz"
 """In a shape's folder: the tensors that are no matrices."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qcompile.runtime.manifest import FORWARD
+from qcompile.runtime.artifact.manifest import FORWARD
 
 
 def located_text(module: Any) -> str:

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcompile.compiler.language.float_model import FloatModel
-from qcompile.compiler.layout import LARGEST_FP8, QuantizedWeight
-from qcompile.compiler.packing import input_scale_name
+from qcompile.compiler.frontends.language.float_model import FloatModel
+from qcompile.compiler.graph.skeleton import Skeleton
+from qcompile.compiler.passes.assign_formats import input_scale_name
 from qcompile.compiler.quantization.gptq import gptq
 from qcompile.compiler.quantization.links import Link
 from qcompile.compiler.quantization.rescaling import Rescaling, awq_factors, equalizing_factors, smoothquant_factors
-from qcompile.compiler.quantization.rounding import quantize, row_chunks
 from qcompile.compiler.quantization.saved_work import SavedWork
-from qcompile.compiler.skeleton import Skeleton
-from qcompile.compiler.weights import packed_codes
+from qcompile.compiler.quantization.weights_file import packed_codes
+from qcompile.compiler.weights.layout import LARGEST_FP8, QuantizedWeight
+from qcompile.compiler.weights.rounding import quantize, row_chunks
 from qcompile.errors import ModelError
 from qcompile.progress import progress_bar
-from qcompile.runtime.formats import WeightFormat
-from qcompile.runtime.recipe import Recipe
+from qcompile.runtime.artifact.formats import WeightFormat
+from qcompile.runtime.artifact.recipe import Recipe
 
 
 def calibrate(

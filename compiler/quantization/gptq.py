@@ -7,11 +7,11 @@ import torch
 from brevitas.graph.gptq import GPTQ
 from torch import Tensor, nn
 
-from qcompile.compiler.language.float_model import linear
-from qcompile.compiler.layout import QuantizedWeight
-from qcompile.compiler.quantization.rounding import Grid, fit_grid, in_groups, row_chunks
+from qcompile.compiler.frontends.language.float_model import linear
+from qcompile.compiler.weights.layout import QuantizedWeight
+from qcompile.compiler.weights.rounding import Grid, fit_grid, in_groups, row_chunks
 from qcompile.errors import CompileError
-from qcompile.runtime.formats import WeightFormat
+from qcompile.runtime.artifact.formats import WeightFormat
 
 _DAMPING = 0.1
 _COLUMNS_PER_BAND = 128

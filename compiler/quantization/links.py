@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qcompile.compiler import ops
-from qcompile.compiler.nodes import STORED_NAME, stored_name
+from qcompile.compiler.graph.nodes import STORED_NAME, stored_name
+from qcompile.compiler.ops import definitions as ops
 
 _NORMS = (ops.rms_norm, ops.layer_norm)
 _KEEPS_CHANNELS = (ops.select_rows, ops.round_to_fp8)

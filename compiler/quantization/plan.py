@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from qcompile.compiler.language.float_model import FloatModel
-from qcompile.compiler.packing import some_of
+from qcompile.compiler.frontends.language.float_model import FloatModel
+from qcompile.compiler.graph.skeleton import Skeleton
+from qcompile.compiler.passes.assign_formats import some_of
 from qcompile.compiler.quantization import widths
 from qcompile.compiler.quantization.links import Link, find_links
 from qcompile.compiler.quantization.rescaling import COLUMNS, ROWS, Rescaling, equalizing_factors
-from qcompile.compiler.quantization.rounding import rounding_error
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.sensitivity import added_divergence
-from qcompile.compiler.skeleton import Skeleton
-from qcompile.compiler.weights import Plan
-from qcompile.runtime.recipe import Recipe
+from qcompile.compiler.quantization.weights_file import Plan
+from qcompile.compiler.weights.rounding import rounding_error
+from qcompile.runtime.artifact.recipe import Recipe
 
 
 def plan_without_text(skeleton: Skeleton, recipe: Recipe) -> Plan:

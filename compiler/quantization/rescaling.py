@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from qcompile.compiler.quantization.links import Link
-from qcompile.compiler.quantization.rounding import rounding_error, row_chunks
-from qcompile.runtime.formats import WeightFormat
+from qcompile.compiler.weights.rounding import rounding_error, row_chunks
+from qcompile.runtime.artifact.formats import WeightFormat
 
 ROWS, COLUMNS = ":rows", ":columns"
 

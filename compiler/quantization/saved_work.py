@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from qcompile.compiler.checkpoint import Checkpoint
+from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.files import write_whole
 
 

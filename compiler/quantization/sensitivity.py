@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from qcompile.compiler.language.float_model import FloatModel, linear
+from qcompile.compiler.frontends.language.float_model import FloatModel, linear
 from qcompile.progress import progress_bar
 
 MOST_WINDOWS = 4

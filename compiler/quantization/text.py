@@ -11,7 +11,7 @@ from qcompile.errors import InputError, located
 from qcompile.progress import progress_bar
 from qcompile.prompt_file import Entry
 from qcompile.runtime.instance import Instance
-from qcompile.runtime.prompts import PromptEncoder
+from qcompile.runtime.text.prompts import PromptEncoder
 from qcompile.windows import cut_windows, joined_text
 
 WINDOWS = 16

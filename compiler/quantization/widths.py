@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import msgspec
 
-from qcompile.compiler import ops
-from qcompile.compiler.layout import PackedMatrix, ceil_div
-from qcompile.compiler.nodes import stored_name
+from qcompile.compiler.graph.nodes import stored_name
+from qcompile.compiler.graph.skeleton import Skeleton
+from qcompile.compiler.ops import definitions as ops
 from qcompile.compiler.quantization.links import Link
-from qcompile.compiler.skeleton import Skeleton
+from qcompile.compiler.weights.layout import PackedMatrix, ceil_div
 from qcompile.errors import InputError
 
 _BIT_WIDTH_OPERAND = 4

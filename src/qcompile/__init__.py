@@ -21,15 +21,15 @@ from qcompile.errors import (
     QcompileError,
     compiler_needed,
 )
+from qcompile.version import __version__ as __version__
 
 if TYPE_CHECKING:
     import torch
 
-    from qcompile.runtime.jobs import Logprob, Result, Timings
+    from qcompile.runtime.engine.jobs import Logprob, Result, Timings
     from qcompile.runtime.model import Model, Stream
     from qcompile.runtime.module import Module
 
-__version__ = "0.1.0"
 __all__ = [
     "ArtifactError",
     "CompileError",
@@ -54,9 +54,9 @@ _LAZY = {
     "Model": "model",
     "Stream": "model",
     "Module": "module",
-    "Result": "jobs",
-    "Timings": "jobs",
-    "Logprob": "jobs",
+    "Result": "engine.jobs",
+    "Timings": "engine.jobs",
+    "Logprob": "engine.jobs",
 }
 
 
@@ -101,10 +101,11 @@ def compile(
     The precision is int4 by default, or that of a checkpoint which is already quantized.
     """
     with compiler_needed():
-        from qcompile.compiler import driver, options
-        from qcompile.compiler.adapter import find_adapter
-        from qcompile.compiler.build_options import BuildRequest
-        from qcompile.compiler.stages import Stages
+        from qcompile.compiler.options import recipe_options as options
+        from qcompile.compiler.options.build_options import BuildRequest
+        from qcompile.compiler.pipelines import driver
+        from qcompile.compiler.sources.adapter import find_adapter
+        from qcompile.compiler.workspace.stages import Stages
 
         template = None if chat_template is None else options.read_chat_template(Path(chat_template))
         recipe = options.RecipeOptions(
@@ -157,9 +158,9 @@ def compile_module(
     With `check`, what was built must give the module's own results on the example.
     """
     with compiler_needed():
-        from qcompile.compiler.build_options import BuildRequest
-        from qcompile.compiler.modules.pipeline import ensure_module
-        from qcompile.compiler.stages import Stages
+        from qcompile.compiler.options.build_options import BuildRequest
+        from qcompile.compiler.pipelines.module import ensure_module
+        from qcompile.compiler.workspace.stages import Stages
         from qcompile.runtime.module import Module
 
         builds = BuildRequest(target, target_cpu, target_arch, kernels, iree_flags, dump_executables).options()
@@ -193,8 +194,8 @@ def load(
     `device` is a name from `qcompile devices`. By default it is the best one that the artifact has a build for.
     `draft` is the artifact of a smaller model with the same tokenizer. Its guesses speed decoding up.
     """
+    from qcompile.runtime.artifact.manifest import read_manifest
     from qcompile.runtime.instance import Instance
-    from qcompile.runtime.manifest import read_manifest
     from qcompile.runtime.model import Model
     from qcompile.runtime.module import Module
 

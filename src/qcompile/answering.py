@@ -6,9 +6,9 @@ from typing import Any
 
 from qcompile.errors import InputError
 from qcompile.prompt_file import BadLine, Entry
-from qcompile.runtime.engine import Engine
+from qcompile.runtime.engine.jobs import Generation, Result
+from qcompile.runtime.engine.loop import Engine
 from qcompile.runtime.instance import Instance
-from qcompile.runtime.jobs import Generation, Result
 
 WINDOW = 512
 """More prompts than a step decodes together, so that it stays full behind a long answer."""

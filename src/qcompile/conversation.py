@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qcompile.runtime.job_maker import JobMaker
-from qcompile.runtime.jobs import Generation
+from qcompile.runtime.engine.job_maker import JobMaker
+from qcompile.runtime.engine.jobs import Generation
 
 
 class Conversation:

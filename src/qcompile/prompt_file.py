@@ -12,8 +12,8 @@ from typing import Any
 from qcompile.errors import InputError, located
 from qcompile.files import read_text
 from qcompile.records import PROMPT_KEYS, Record, find_records, numbered_lines
-from qcompile.runtime.prompts import Prompt
-from qcompile.runtime.settings import Settings
+from qcompile.runtime.sampling.settings import Settings
+from qcompile.runtime.text.prompts import Prompt
 
 MOST_PROMPTS = 1_000_000
 _TEXT_SETTINGS = {"system", "regex", "cache_salt"}

@@ -8,7 +8,13 @@ from typing import Any
 
 import msgspec
 
-from qcompile.runtime.manifest import TENSOR_CORES_FROM, Build, Manifest, architectures_by_target, compute_capability
+from qcompile.runtime.artifact.manifest import (
+    TENSOR_CORES_FROM,
+    Build,
+    Manifest,
+    architectures_by_target,
+    compute_capability,
+)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from qcompile.errors import InputError, located
 from qcompile.prompt_file import Entry
-from qcompile.runtime.prompts import PromptEncoder
+from qcompile.runtime.text.prompts import PromptEncoder
 
 WINDOW_TOKENS = 512
 FEWEST_TOKENS = 32

@@ -8,7 +8,7 @@ import msgspec
 
 import qcompile
 from qcompile.cli import main
-from qcompile.runtime.settings import Settings
+from qcompile.runtime.sampling.settings import Settings
 from qcompile.serve.app import make_app
 from qcompile.serve.protocol import ChatRequest, CompletionRequest
 

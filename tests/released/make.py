@@ -15,8 +15,8 @@ from interface import describe
 
 import cuda_emulator
 import qcompile
-from qcompile.runtime.gpus import find_gpus
-from qcompile.runtime.manifest import FORMAT_VERSION
+from qcompile.runtime.artifact.manifest import FORMAT_VERSION
+from qcompile.runtime.devices.gpus import find_gpus
 from tiny import (
     expected_logits,
     load_transformers,

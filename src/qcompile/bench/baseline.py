@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from qcompile.bench.workload import Plan
-from qcompile.compiler.source import locate
+from qcompile.compiler.sources.model_source import locate
 from qcompile.errors import InputError, ModelError
-from qcompile.runtime.job_maker import JobMaker
-from qcompile.runtime.jobs import Generation
-from qcompile.runtime.manifest import read_manifest
+from qcompile.runtime.artifact.manifest import read_manifest
+from qcompile.runtime.engine.job_maker import JobMaker
+from qcompile.runtime.engine.jobs import Generation
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

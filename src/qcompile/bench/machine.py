@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from qcompile import __version__
-from qcompile.runtime import host
-from qcompile.runtime.gpu_memory import GpuMemory
+from qcompile.runtime.devices import host
+from qcompile.runtime.devices.gpu_memory import GpuMemory
+from qcompile.version import __version__
 
 _BANDWIDTH_BYTES = 2**30  # More than any CPU's caches.
 

@@ -13,13 +13,13 @@ from qcompile.bench.energy import EnergyMeter
 from qcompile.bench.samples import Run, Samples
 from qcompile.bench.workload import Plan
 from qcompile.errors import GenerationError
-from qcompile.runtime.gpu_memory import GpuMemory
-from qcompile.runtime.gpus import find_gpus
+from qcompile.runtime.artifact.paging import PAGE_SIZE, cache_bytes
+from qcompile.runtime.devices.gpu_memory import GpuMemory
+from qcompile.runtime.devices.gpus import find_gpus
+from qcompile.runtime.devices.placement import parse_device
+from qcompile.runtime.engine.job_maker import JobMaker
+from qcompile.runtime.engine.jobs import Generation
 from qcompile.runtime.instance import Instance
-from qcompile.runtime.job_maker import JobMaker
-from qcompile.runtime.jobs import Generation
-from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
-from qcompile.runtime.placement import parse_device
 
 _METER_INTERVAL_S = 10
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from qcompile.errors import GenerationError, InputError
 from qcompile.report import table
+from qcompile.runtime.artifact.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_language_model
+from qcompile.runtime.artifact.paging import pages_for
+from qcompile.runtime.devices.placement import place
 from qcompile.runtime.instance import choose_threads
-from qcompile.runtime.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_language_model
-from qcompile.runtime.paging import pages_for
-from qcompile.runtime.placement import place
 
 _BETWEEN = "(between kernels)"
 

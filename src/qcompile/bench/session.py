@@ -13,9 +13,9 @@ from qcompile.bench.suite import FinishedResults
 from qcompile.bench.workload import Plan, Workload
 from qcompile.errors import InputError, require
 from qcompile.report import artifact_names
-from qcompile.runtime.manifest import MANIFEST, Manifest, read_language_model
-from qcompile.runtime.paging import pages_for
-from qcompile.runtime.placement import Placement, place
+from qcompile.runtime.artifact.manifest import MANIFEST, Manifest, read_language_model
+from qcompile.runtime.artifact.paging import pages_for
+from qcompile.runtime.devices.placement import Placement, place
 
 Report = dict[str, Any]
 

@@ -14,7 +14,7 @@ from qcompile.bench.workload import Workload
 from qcompile.errors import InputError, located
 from qcompile.files import read_json_object, write_whole
 from qcompile.prompt_file import make_entry, read_prompts, warn_of_other_keys
-from qcompile.runtime.settings import make_settings
+from qcompile.runtime.sampling.settings import make_settings
 
 MOST_RUNS = 10_000
 

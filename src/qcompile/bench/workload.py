@@ -9,11 +9,11 @@ import numpy as np
 
 from qcompile.errors import InputError, located
 from qcompile.prompt_file import Entry
+from qcompile.runtime.artifact.manifest import Manifest, read_language_model
+from qcompile.runtime.artifact.paging import PAGE_SIZE, pages_for
+from qcompile.runtime.engine.job_maker import JobMaker
+from qcompile.runtime.engine.jobs import Generation
 from qcompile.runtime.instance import shared_vocabulary
-from qcompile.runtime.job_maker import JobMaker
-from qcompile.runtime.jobs import Generation
-from qcompile.runtime.manifest import Manifest, read_language_model
-from qcompile.runtime.paging import PAGE_SIZE, pages_for
 
 Request = tuple[list[int], dict[str, Any]]
 """Token ids, and their settings."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from qcompile import __version__
 from qcompile.aliases import ALIASES
 from qcompile.cli.bench import bench_command, profile_command
 from qcompile.cli.chat import chat_command
@@ -19,6 +18,7 @@ from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
 from qcompile.cli.serve import serve_command
 from qcompile.errors import QcompileError
+from qcompile.version import __version__
 
 _PLAIN_HUB_ID = "ctrl"
 """The one model that compiles and has neither an owner nor a digit in its id."""

@@ -59,8 +59,8 @@ def bench_command(
     from qcompile.bench.workload import Workload
     from qcompile.prompt_file import read_prompts
     from qcompile.report import results_json
+    from qcompile.runtime.artifact.manifest import MANIFEST
     from qcompile.runtime.instance import choose_threads
-    from qcompile.runtime.manifest import MANIFEST
 
     if sum(map(bool, (prompts, suite, _given("prompt_tokens") or _given("depth")))) > 1:
         raise click.UsageError("the prompts come from --prompts, --suite, or --prompt-tokens and --depth. Give one")

@@ -19,8 +19,8 @@ from qcompile.errors import InputError
 
 if TYPE_CHECKING:
     from qcompile.conversation import Conversation
-    from qcompile.runtime.engine import Engine
-    from qcompile.runtime.jobs import Result
+    from qcompile.runtime.engine.jobs import Result
+    from qcompile.runtime.engine.loop import Engine
 
 _HELP = "/reset forgets the chat, /stats shows the last answer's speed, /exit or Ctrl-D ends. Ctrl-C stops an answer."
 _COMMANDS = ("/exit", "/quit", "/reset", "/stats")

@@ -100,8 +100,8 @@ def compile_command(model: str, **given: Any) -> None:
 def rebuild_command(artifact: Path, from_ir: Path | None, **given: Any) -> None:
     """Make a new vmfb from ARTIFACT alone, for another CPU, GPU or IREE release."""
     with compiler_needed():
-        from qcompile.compiler.build_options import BuildRequest
-        from qcompile.compiler.driver import rebuild_artifact
+        from qcompile.compiler.options.build_options import BuildRequest
+        from qcompile.compiler.pipelines.driver import rebuild_artifact
 
         rebuild_artifact(artifact, BuildRequest(**given), from_ir)
     click.echo(artifact)

@@ -24,12 +24,12 @@ def devices_command(as_json: bool) -> None:
 
 
 def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
-    from qcompile.compiler.cpu.targets import CPU_LEVELS, cpu_level  # It needs none of the compiler's packages.
+    from qcompile.compiler.backends.cpu.targets import CPU_LEVELS, cpu_level
     from qcompile.errors import DeviceError
-    from qcompile.runtime import host
-    from qcompile.runtime.gpus import find_gpus
-    from qcompile.runtime.manifest import CPU_TARGET, GPU_TARGETS, TENSOR_CORES_FROM, compute_capability
-    from qcompile.runtime.vulkan_levels import best_level
+    from qcompile.runtime.artifact.manifest import CPU_TARGET, GPU_TARGETS, TENSOR_CORES_FROM, compute_capability
+    from qcompile.runtime.artifact.vulkan_levels import best_level
+    from qcompile.runtime.devices import host
+    from qcompile.runtime.devices.gpus import find_gpus
 
     level, used = cpu_level("host"), {feature for level in CPU_LEVELS.values() for feature in level.features}
     kernels = f"tuned for {level.name}" if level.features else "reference only: tuned ones need AVX2 or Arm dot-product"

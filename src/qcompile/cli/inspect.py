@@ -30,8 +30,8 @@ def inspect_command(
 ) -> None:
     """Show ARTIFACT's recipe, sizes, layers and kernels."""
     from qcompile import report
-    from qcompile.runtime.integrity import find_damage
-    from qcompile.runtime.manifest import IR_FILES, read_manifest
+    from qcompile.runtime.artifact.integrity import find_damage
+    from qcompile.runtime.artifact.manifest import IR_FILES, read_manifest
 
     if stage and as_json:
         raise click.UsageError("--ir prints MLIR, not JSON. Drop --ir or --json")
@@ -58,7 +58,7 @@ def inspect_command(
             click.echo((artifact / name).read_bytes(), nl=False)
             return
         with compiler_needed("--layer"):
-            from qcompile.compiler.excerpt import block_ir
+            from qcompile.compiler.lowering.excerpt import block_ir
 
             click.echo(block_ir((artifact / name).read_text(encoding="utf-8"), stage, layer))
     else:

@@ -59,9 +59,9 @@ loading_options = _together(
 
 def split_options(options: dict[str, Any]) -> tuple[Callable[[], Instance], dict[str, Any]]:
     """What loads the model, and the generation settings. Those are checked now, and not after a compile."""
-    from qcompile.runtime.constraints import grammar_of
     from qcompile.runtime.instance import Instance
-    from qcompile.runtime.settings import make_settings
+    from qcompile.runtime.sampling.constraints import grammar_of
+    from qcompile.runtime.sampling.settings import make_settings
 
     settings = {name: value for name, value in options.items() if name not in _LOADING}
     name, precision, draft, context, cache_tokens, threads, device = (options[each] for each in _LOADING)
@@ -77,8 +77,8 @@ def split_options(options: dict[str, Any]) -> tuple[Callable[[], Instance], dict
 
 
 def _artifact(name: str, precision: str | None, device: str | None) -> Path:
-    from qcompile.runtime.manifest import CPU_TARGET, MANIFEST
-    from qcompile.runtime.placement import parse_device
+    from qcompile.runtime.artifact.manifest import CPU_TARGET, MANIFEST
+    from qcompile.runtime.devices.placement import parse_device
 
     path = Path(name).expanduser()
     # A path under artifacts/ that does not exist is a mistyped artifact, although it looks like a hub id.

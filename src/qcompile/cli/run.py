@@ -20,8 +20,8 @@ from qcompile.files import parse_json_object, read_json_object
 
 if TYPE_CHECKING:
     from qcompile.prompt_file import BadLine, Entry
+    from qcompile.runtime.engine.jobs import Result
     from qcompile.runtime.instance import Instance
-    from qcompile.runtime.jobs import Result
     from qcompile.runtime.model import Stream
 
 
@@ -109,7 +109,7 @@ def _answer_all(instance: Instance, lines: list[Entry | BadLine], settings: dict
 
 
 def _standard_input() -> str:
-    from qcompile.runtime.prompts import LONGEST_PROMPT
+    from qcompile.runtime.text.prompts import LONGEST_PROMPT
 
     if sys.stdin.isatty():
         raise click.UsageError("no prompt. Give one with -p TEXT, or on standard input")

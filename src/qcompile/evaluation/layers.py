@@ -10,14 +10,14 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
-from qcompile.compiler.layout import PackedMatrix, unpack_float, unpack_quantized
 from qcompile.compiler.quantization.rescaling import Rescaling
-from qcompile.compiler.quantization.rounding import dequantize
 from qcompile.compiler.quantization.sensitivity import added_divergence
+from qcompile.compiler.weights.layout import PackedMatrix, unpack_float, unpack_quantized
+from qcompile.compiler.weights.rounding import dequantize
 from qcompile.errors import ArtifactError, InputError
 from qcompile.evaluation.reference import Reference
-from qcompile.runtime.integrity import find_damage
-from qcompile.runtime.manifest import RESCALING, Manifest
+from qcompile.runtime.artifact.integrity import find_damage
+from qcompile.runtime.artifact.manifest import RESCALING, Manifest
 
 
 class StoredMatrices:

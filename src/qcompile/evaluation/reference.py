@@ -15,18 +15,18 @@ import numpy as np
 import platformdirs
 from numpy.typing import NDArray
 
-from qcompile.compiler.adapter import Adapter
-from qcompile.compiler.imports.schemes import read_scheme
-from qcompile.compiler.imports.settings import read_settings
-from qcompile.compiler.source import ModelSource
+from qcompile.compiler.sources.adapter import Adapter
+from qcompile.compiler.sources.model_source import ModelSource
+from qcompile.compiler.sources.prequantized.config_files import read_settings
+from qcompile.compiler.sources.prequantized.schemes import read_scheme
 from qcompile.errors import ModelError
 from qcompile.evaluation.scores import scored
 from qcompile.files import write_whole
 from qcompile.progress import progress_bar
 
 if TYPE_CHECKING:
-    from qcompile.compiler.language.float_model import FloatModel
-    from qcompile.compiler.parameters import Parameter
+    from qcompile.compiler.frontends.language.float_model import FloatModel
+    from qcompile.compiler.sources.parameters import Parameter
 
 _WINDOWS_AT_ONCE = 4
 
@@ -40,15 +40,15 @@ class Reference:
 
     @cached_property
     def _config(self) -> Any:
-        from qcompile.compiler.language.config import load_config
+        from qcompile.compiler.frontends.language.config import load_config
 
         return load_config(self._folder)
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        from qcompile.compiler.checkpoint import Checkpoint
-        from qcompile.compiler.language.lora import merged
-        from qcompile.compiler.language.tensors import find_parameters, meta_model
+        from qcompile.compiler.frontends.language.tensors import find_parameters, meta_model
+        from qcompile.compiler.sources.checkpoint import Checkpoint
+        from qcompile.compiler.sources.lora import merged
 
         checkpoint = Checkpoint(self._source.fetch_shards(self._source.fetch()))
         found = find_parameters(model := meta_model(self._config), checkpoint, read_scheme(self.settings))
@@ -56,7 +56,7 @@ class Reference:
 
     @cached_property
     def model(self) -> FloatModel:
-        from qcompile.compiler.language.float_model import FloatModel
+        from qcompile.compiler.frontends.language.float_model import FloatModel
 
         return FloatModel(self._config, self.parameters)
 

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qcompile.compiler.adapter import find_adapter
-from qcompile.compiler.driver import find_model
+from qcompile.compiler.pipelines.driver import find_model
+from qcompile.compiler.sources.adapter import find_adapter
 from qcompile.errors import InputError, ModelError, located
 from qcompile.evaluation.reference import Reference
 from qcompile.evaluation.scores import score
 from qcompile.progress import progress_bar
 from qcompile.prompt_file import Entry, read_documents
 from qcompile.report import artifact_names, sizes_of
+from qcompile.runtime.artifact.manifest import Manifest, read_language_model
+from qcompile.runtime.artifact.paging import PAGE_SIZE, cache_bytes
+from qcompile.runtime.devices.placement import place
 from qcompile.runtime.instance import Instance, choose_threads
-from qcompile.runtime.manifest import Manifest, read_language_model
 from qcompile.runtime.model import Model
-from qcompile.runtime.paging import PAGE_SIZE, cache_bytes
-from qcompile.runtime.placement import place
-from qcompile.runtime.prompts import PromptEncoder
+from qcompile.runtime.text.prompts import PromptEncoder
 from qcompile.windows import WINDOW_TOKENS, cut_windows, joined_text
 
 DEFAULT_WINDOWS = 8

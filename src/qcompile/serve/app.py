@@ -18,7 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from qcompile.errors import InputError, QcompileError
-from qcompile.runtime.fairness import attention_span
+from qcompile.runtime.engine.fairness import attention_span
 from qcompile.runtime.instance import Instance
 from qcompile.serve import protocol
 from qcompile.serve.choices import Choice, Planner

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from qcompile.errors import InputError, located
-from qcompile.runtime.job_maker import JobMaker, PromptLengthError
-from qcompile.runtime.jobs import Generation, Logprob, Result
-from qcompile.runtime.prompts import EncodedPrompt
-from qcompile.runtime.settings import Settings
+from qcompile.runtime.engine.job_maker import JobMaker, PromptLengthError
+from qcompile.runtime.engine.jobs import Generation, Logprob, Result
+from qcompile.runtime.sampling.settings import Settings
+from qcompile.runtime.text.prompts import EncodedPrompt
 from qcompile.serve import tools
 from qcompile.serve.protocol import ChatRequest, CompletionRequest, Function, RequestError, Tool
 from qcompile.serve.pump import Pump

@@ -4,9 +4,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from qcompile.runtime.engine import Engine
-from qcompile.runtime.jobs import Result
-from qcompile.runtime.scheduler import Scheduler
+from qcompile.runtime.engine.jobs import Result
+from qcompile.runtime.engine.loop import Engine
+from qcompile.runtime.engine.scheduler import Scheduler
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from qcompile.errors import GenerationError, first_line
-from qcompile.runtime.engine import Engine
-from qcompile.runtime.jobs import Generation
+from qcompile.runtime.engine.jobs import Generation
+from qcompile.runtime.engine.loop import Engine
 
 
 class Pump:

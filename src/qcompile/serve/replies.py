@@ -11,8 +11,8 @@ import msgspec
 from llguidance import LLTokenizer
 
 from qcompile.errors import InputError
-from qcompile.runtime.job_maker import PromptLengthError
-from qcompile.runtime.jobs import Logprob
+from qcompile.runtime.engine.job_maker import PromptLengthError
+from qcompile.runtime.engine.jobs import Logprob
 from qcompile.serve.choices import Choice, Piece
 from qcompile.serve.protocol import RequestError
 

@@ -16,8 +16,8 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from qcompile.errors import InputError
-from qcompile.runtime.chat import ChatTemplate
-from qcompile.runtime.constraints import json_rule
+from qcompile.runtime.sampling.constraints import json_rule
+from qcompile.runtime.text.chat_template import ChatTemplate
 from qcompile.serve.protocol import Function
 
 MOST_CALLS = 8

@@ -1,0 +1,1 @@
+"""What the backends share: the calls of a step, and which of them can share a dispatch."""

@@ -1,0 +1,1 @@
+"""Kernels that run on any GPU. They use no subgroup operations and no tensor cores."""

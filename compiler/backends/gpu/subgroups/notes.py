@@ -1,0 +1,28 @@
+"""Tells the user which layers miss the kernels on subgroups, or on cooperative matrices."""
+
+from qcompile.compiler.backends.common.call_graph import CallGraph
+from qcompile.compiler.backends.common.dispatch_groups import Output, Projection, find_attention
+from qcompile.compiler.backends.gpu.common.platforms import Platform
+from qcompile.compiler.backends.gpu.portable.attention import fills_words
+from qcompile.compiler.backends.gpu.subgroups.attention import attends_on_subgroups
+from qcompile.compiler.backends.gpu.subgroups.matvec import suits_subgroups
+from qcompile.compiler.backends.gpu.subgroups.tiles import suits_matrices
+
+
+def missed_subgroups(graph: CallGraph, platform: Platform) -> list[str]:
+    """From the graph as it is before scheduling."""
+    if not platform.has_subgroups:
+        return []
+    matmuls = [[Output((Projection(call.op.matrix),))] for call in graph.calls() if call.op.kind == "matmul"]
+    attention = [find_attention(graph, call) for call in graph.calls() if call.op.kind == "paged_attention"]
+    heads = [each.heads for each in attention if each and fills_words(each.heads.stored)]
+    notes = []
+    if missed := sum(not suits_subgroups(platform, each) for each in matmuls):
+        need = "a group size that is a multiple of 32"
+        notes.append(f"{missed} layers decode on the slower generic GPU kernel: those on subgroups need {need}")
+    if missed := sum(not attends_on_subgroups(platform, each) for each in heads):
+        need = "a head of up to 256 channels whose cached keys are a multiple of 32 bytes"
+        notes.append(f"{missed} attention layers use the slower generic GPU kernel: those on subgroups need {need}")
+    if platform.matrix_size and (missed := sum(not suits_matrices(platform, each) for each in matmuls)):
+        notes.append(f"{missed} layers in fp32 or bf16 do not use cooperative matrices, which multiply in f16")
+    return notes

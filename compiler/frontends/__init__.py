@@ -1,0 +1,1 @@
+"""Exports a model as a graph, and checks the rewritten graph against the model."""

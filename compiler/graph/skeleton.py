@@ -1,0 +1,131 @@
+"""An exported graph whose tensors are all arguments, with what the weights file will hold for them."""
+
+import io
+import logging
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from qcompile.compiler.graph.nodes import MODULE_PATH, STORED_NAME, aten, sizes
+from qcompile.compiler.sources.parameters import Parameter
+from qcompile.compiler.weights.layout import PackedMatrix
+
+
+def export(module: torch.nn.Module, *example: Any, **options: Any) -> ExportedProgram:
+    """Where torch fails it prints graphs and tracebacks, besides raising. Only `--verbose` shows those."""
+    with ExitStack() as stack, torch.no_grad():
+        if not logging.getLogger("qcompile").isEnabledFor(logging.DEBUG):
+            stack.enter_context(redirect_stderr(io.StringIO()))
+            log = logging.getLogger("torch._subclasses.fake_tensor")
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
+        return _functional(torch.export.export(module, *example, strict=False, **options))
+
+
+def _functional(program: ExportedProgram) -> ExportedProgram:
+    """Without ops that work in place. Most models have none, and are spared a second trace."""
+    for node in program.graph.find_nodes(op="call_function", target=aten.detach_.default):
+        node.target = aten.detach.default
+    schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
+    has_regions = any(node.op == "get_attr" for node in program.graph.nodes)
+    if has_regions or any(schema and schema.is_mutable for schema in schemas):
+        program.graph_module.recompile()
+        program = program.run_decompositions({})
+    return program
+
+
+@dataclass
+class Skeleton:
+    graph: Graph
+    stored: dict[str, Parameter] = field(default_factory=dict)
+    """The entries of the weights file."""
+    ends: set[str] = field(default_factory=set)
+    """The embedding and the head."""
+    pinned: set[str] = field(default_factory=set)
+    """The matrices whose precision is not for the compiler to choose."""
+
+    @classmethod
+    def of(cls, program: ExportedProgram, known: Callable[[str], Parameter | None], prefix: str = "") -> "Skeleton":
+        """`known` gives a tensor by its name in the model. If it gives None, the program's own is taken.
+
+        `prefix` is the model's place in the module that was exported.
+        """
+        skeleton, first = cls(program.graph), dict[str, Node]()
+        tensors: dict[str, Any] = {**program.state_dict, **program.constants}
+        for node, spec in zip(skeleton.placeholders, program.graph_signature.input_specs, strict=True):
+            if spec.target:
+                name = spec.target.removeprefix(prefix)
+                parameter = known(name) or Parameter.of(name, tensors[spec.target], is_constant=True)
+                skeleton.stored[parameter.name], node.meta[STORED_NAME] = parameter, parameter.name
+                node.replace_all_uses_with(first.setdefault(parameter.name, node))
+        for node in skeleton.graph.nodes:
+            node.meta.pop("tensor_meta", None)  # A second record of the shape, which the rewrites do not keep up.
+            paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+            node.meta[MODULE_PATH] = f"{paths[-1]}.".removeprefix(prefix).rstrip(".") if paths else ""
+        return skeleton
+
+    def copy(self) -> "Skeleton":
+        """With a graph of its own, which later rewrites of this one leave alone."""
+        graph = Graph()
+        graph.output(graph.graph_copy(self.graph, {}))
+        return replace(self, graph=graph)
+
+    @property
+    def placeholders(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op == "placeholder"]
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The arguments that a caller gives."""
+        return [node for node in self.placeholders if STORED_NAME not in node.meta]
+
+    @property
+    def matrices(self) -> dict[str, PackedMatrix]:
+        return {name: each.matrix for name, each in self.stored.items() if each.matrix}
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(each.shape) for each in self.stored.values() if not each.is_constant)
+
+    def parameter(self, node: object) -> Parameter | None:
+        is_stored = isinstance(node, Node) and node.op == "placeholder"
+        return self.stored.get(node.meta.get(STORED_NAME, "")) if isinstance(node, Node) and is_stored else None
+
+    def declare(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, beside: Node) -> Node:
+        with self.graph.inserting_before(beside):
+            node = self.graph.placeholder(f"stored_{len(self.graph.nodes)}")
+        node.meta = {STORED_NAME: name, "val": beside.meta["val"].new_empty(shape, dtype=dtype)}
+        return node
+
+    def store(self, parameter: Parameter, beside: Node) -> Node:
+        self.stored[parameter.name] = parameter
+        return self.declare(parameter.name, parameter.shape, parameter.dtype, beside)
+
+    def text(self) -> str:
+        """A line for each op: its result's shape, and the module or the weight that it comes from."""
+
+        def line(node: Node) -> str:
+            notes = sizes(node) and list(sizes(node) or ()), node.meta.get(STORED_NAME) or node.meta.get(MODULE_PATH)
+            arguments = [*map(str, node.args), *(f"{name}={each}" for name, each in node.kwargs.items())]
+            call = (
+                "argument"
+                if node.op == "placeholder"
+                else f"{getattr(node.target, '__name__', node.target)}({', '.join(arguments)})"
+            )
+            return f"{node.name} = {call}  # {' '.join(str(note) for note in notes if note)}\n"
+
+        return "".join(map(line, self.graph.nodes))
+
+    def prune(self) -> None:
+        self.graph.eliminate_dead_code()
+        for node in self.placeholders:
+            if STORED_NAME in node.meta and not node.users:
+                self.graph.erase_node(node)
+        used = {node.meta.get(STORED_NAME) for node in self.placeholders}
+        self.stored = {name: each for name, each in self.stored.items() if name in used}

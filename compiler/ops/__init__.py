@@ -1,0 +1,1 @@
+"""The custom ops: the structures of a model that have tuned kernels."""

@@ -1,0 +1,43 @@
+"""Rewrites of the exported graph that name the structures which the tuned kernels implement.
+
+They match structure, never a model's or a module's name. What they miss stays as ATen ops, for which IREE
+generates the code. A target's scheduler then decides which of the named ops share a dispatch.
+"""
+
+from qcompile.compiler.graph.skeleton import Skeleton
+from qcompile.compiler.passes.fusion.activations import fuse_activation, fuse_gated_activation
+from qcompile.compiler.passes.fusion.attention import fuse_dense_attention
+from qcompile.compiler.passes.fusion.cleanup import (
+    cancel_reshapes,
+    drop_identities,
+    hoist_row_selection,
+    share_prepared_inputs,
+    sink_layouts,
+)
+from qcompile.compiler.passes.fusion.patterns import fuse_layer_norm, fuse_residual_add, fuse_rms_norm, fuse_rotary
+from qcompile.compiler.workspace.stages import Stages
+
+_REWRITES = (
+    fuse_dense_attention,
+    drop_identities,
+    fuse_rms_norm,
+    fuse_layer_norm,
+    fuse_activation,
+    fuse_gated_activation,
+    sink_layouts,
+    fuse_rotary,
+    cancel_reshapes,
+    fuse_residual_add,
+    share_prepared_inputs,
+    hoist_row_selection,
+)
+
+
+def fuse(skeleton: Skeleton, stages: Stages) -> None:
+    stages.dump("pack_weights.txt", skeleton.text)
+    for rewrite in _REWRITES:
+        rewrite(skeleton.graph)
+        skeleton.graph.eliminate_dead_code()
+        stages.dump(f"{rewrite.__name__}.txt", skeleton.text)
+    skeleton.prune()
+    stages.dump("fuse.txt", skeleton.text)

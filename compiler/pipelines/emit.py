@@ -1,0 +1,47 @@
+"""The last stages of any compile: from a fused graph to the weights file, the IR and the vmfbs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors.torch
+
+from qcompile.compiler.backends.build import WEIGHTS, build_vmfbs
+from qcompile.compiler.graph.skeleton import Skeleton
+from qcompile.compiler.lowering.linking import link_reference
+from qcompile.compiler.lowering.to_linalg import import_graph, lower_to_linalg, lower_to_torch_backend
+from qcompile.compiler.mlir.text import located_text
+from qcompile.compiler.quantization.weights_file import Plan, write_weights
+from qcompile.compiler.workspace.stages import Stages
+from qcompile.runtime.artifact.manifest import IR_FILES, LINALG_BYTECODE, RESCALING, Build, BuildOptions, Layer
+
+
+def emit(skeleton: Skeleton, plan: Plan, builds: Sequence[BuildOptions], folder: Path, stages: Stages) -> list[Build]:
+    with stages("lower"):
+        imported = import_graph(skeleton.graph)
+        stages.dump("imported.mlir", lambda: located_text(imported))
+        torch_ir = lower_to_torch_backend(imported)
+        stages.dump("torch.mlir", lambda: torch_ir)
+        linalg, bytecode = link_reference(lower_to_linalg(torch_ir, skeleton.matrices))
+        stages.dump("linalg.mlir", lambda: linalg)
+        (folder / "ir").mkdir()
+        (folder / IR_FILES["torch"]).write_text(torch_ir, encoding="utf-8")
+        (folder / IR_FILES["linalg"]).write_text(linalg, encoding="utf-8")
+        (folder / LINALG_BYTECODE).write_bytes(bytecode)
+
+    if not stages.stop_after:
+        with stages("quantize"):
+            write_weights(folder / WEIGHTS, skeleton.stored.values(), plan)
+            if plan.rescaling.factors:
+                (folder / RESCALING).write_bytes(safetensors.torch.save(plan.rescaling.factors))
+
+    with stages("build"):
+        return build_vmfbs(linalg, builds, folder, stages)
+
+
+def layers_of(skeleton: Skeleton) -> list[Layer]:
+    return [
+        Layer(
+            name, each.outputs, each.inputs, each.format, each.bytes, each.experts, skeleton.stored[name].is_transposed
+        )
+        for name, each in skeleton.matrices.items()
+    ]

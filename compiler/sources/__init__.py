@@ -1,0 +1,1 @@
+"""Finds and reads what is compiled: checkpoints, adapters and models in memory."""

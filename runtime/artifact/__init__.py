@@ -1,0 +1,1 @@
+"""What an artifact holds, as the compiler writes it and the runtime reads it."""

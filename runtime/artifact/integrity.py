@@ -1,0 +1,84 @@
+"""Finds damage in an artifact's files, and keeps a load from mixing two versions of them."""
+
+import hashlib
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from qcompile.errors import ArtifactError, QcompileError
+from qcompile.runtime.artifact.manifest import RESCALING, Manifest, read_manifest
+
+Loaded = TypeVar("Loaded")
+
+_MOST_ATTEMPTS = 5
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def seal(folder: Path) -> None:
+    """Give the folder's manifest the checksums that it lacks, and the weights' present time of change."""
+    manifest = read_manifest(folder)
+    checksums = {name: manifest.checksums.get(name) or _checksum(folder / name) for name in manifest.files}
+    modified = (folder / manifest.weights).stat().st_mtime_ns
+    msgspec.structs.replace(manifest, checksums=checksums, weights_modified_ns=modified).write(folder)
+
+
+def find_damage(
+    manifest: Manifest, folder: Path, names: Collection[str] | None = None, *, reads_weights: bool | None = None
+) -> str | None:
+    """Say what is wrong with the named files, or with any file, if something is.
+
+    The weights take seconds to read. Unless `reads_weights` decides, they are read only if their time has changed.
+    """
+    for name, size in manifest.files.items():
+        if names is not None and name not in names:
+            continue
+        path = folder / name
+        if not path.is_file():
+            return f"{name} is missing"
+        if (found := path.stat().st_size) != size:
+            return f"{name} has {found} bytes instead of {size}"
+        if not os.access(path, os.R_OK):
+            raise ArtifactError(f"this user may not read {path}. Have its owner run `chmod a+r` on it")
+        if name == manifest.weights:
+            is_touched = path.stat().st_mtime_ns != manifest.weights_modified_ns
+            if not (is_touched if reads_weights is None else reads_weights):
+                continue
+        if name in manifest.checksums and _checksum(path) != manifest.checksums[name]:
+            return f"{name} does not match its checksum"
+    return None
+
+
+def shared_files(manifest: Manifest) -> list[str]:
+    """The files that every build needs to run: the weights, the tokenizer and the like."""
+    not_needed = {RESCALING, *(build.vmfb for build in manifest.builds)}
+    return [name for name in manifest.files if name not in not_needed and not name.startswith("ir/")]
+
+
+def load_one_version(folder: Path, load: Callable[[], Loaded]) -> Loaded:
+    """Call `load` again if a compile replaces the folder meanwhile, since it may then have read files of both."""
+    for _ in range(_MOST_ATTEMPTS):
+        try:
+            held = os.open(folder, os.O_PATH)  # While it is open, no other folder gets its inode.
+        except OSError:
+            return load()  # That says what is wrong with the path.
+        try:
+            loaded = load()
+            if not _is_replaced(folder, held):
+                return loaded
+        except (QcompileError, OSError):
+            if not _is_replaced(folder, held):
+                raise
+        finally:
+            os.close(held)
+    raise ArtifactError(f"{folder} was replaced each time that it was loaded. Wait for the compiles to end")
+
+
+def _is_replaced(folder: Path, held: int) -> bool:
+    return not folder.exists() or not os.path.samestat(folder.stat(), os.fstat(held))

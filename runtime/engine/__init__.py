@@ -1,0 +1,1 @@
+"""Runs many sequences in one loop, over a paged KV cache that they share."""

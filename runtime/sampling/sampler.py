@@ -1,0 +1,136 @@
+"""Picks the next token. The filters apply in transformers' order: penalties, temperature, top-k, top-p, min-p."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qcompile.errors import GenerationError
+from qcompile.runtime.artifact.gpu_calls import LEAST_WEIGHT
+from qcompile.runtime.sampling.settings import Settings
+
+Logits = NDArray[np.float32]
+
+# Nearly always, the few weights above the first or second of these decide the filters. The largest weight is 1.
+_FLOORS = (3e-4, 3e-6, LEAST_WEIGHT)
+_LEAST_TEMPERATURE = 1e-6
+
+
+class Choice(NamedTuple):
+    """How a device is to pick one row's token. It starts as `ROW_SETTINGS` does."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    log_min_p: float = 0.0
+    uniform: float = 0.0
+    mask: bytes | None = None
+    """A bit for each token, set if it is allowed."""
+
+
+def check_finite(logits: Logits) -> int:
+    """Returns the index of the largest, which the check finds anyway."""
+    best = int(logits.argmax())
+    is_finite = math.isfinite(logits.item(best)) and math.isfinite(logits.item(logits.argmin()))
+    return check_chosen(best if is_finite else -1)
+
+
+def check_chosen(best: int) -> int:
+    """-1 stands for logits that are not finite."""
+    if best < 0:
+        raise GenerationError(
+            "the model produced non-finite logits (NaN or infinity). Its activations overflow or its weights "
+            "are damaged: compile it again with --force, or with --precision fp32"
+        )
+    return best
+
+
+def log_probabilities(logits: Logits) -> Logits:
+    shifted = logits - logits[check_finite(logits)]
+    found: Logits = shifted - np.log(np.exp(shifted).sum())
+    return found
+
+
+class Sampler:
+    """It runs between steps, with cold caches, so it overwrites the logits and makes few passes over them."""
+
+    def __init__(self, settings: Settings, prompt: Iterable[int]) -> None:
+        self._settings = settings
+        self._random = np.random.default_rng(settings.seed)
+        self._changes_logits = settings.changes_logits
+        self._seen, self._written = set(prompt), Counter[int]()
+        self._uniforms: list[float] = []
+
+    def choice(self, index: int, mask: bytes | None) -> Choice:
+        """Describe the pick of the answer's nth token. It gets the nth random number, however often it is tried."""
+        settings = self._settings
+        if not settings.temperature:
+            return Choice(mask=mask)
+        while len(self._uniforms) <= index:
+            self._uniforms.append(self._random.random())
+        return Choice(
+            temperature=max(settings.temperature, _LEAST_TEMPERATURE),
+            top_k=settings.top_k if settings.top_k < 2**31 else 0,
+            top_p=max(settings.top_p, LEAST_WEIGHT),
+            log_min_p=math.log(max(settings.min_p, LEAST_WEIGHT)),
+            uniform=self._uniforms[index],
+            mask=mask,
+        )
+
+    def pick(self, logits: Logits, forbidden: NDArray[np.bool_] | None = None) -> int:
+        if self._changes_logits:
+            self._penalize(logits)
+        token = check_finite(logits)
+        if forbidden is not None:
+            logits[forbidden] = -np.inf
+            token = int(logits.argmax())
+        if self._settings.temperature:
+            tokens, cumulative = self.candidates(logits, logits.item(token))
+            token = tokens.item(cumulative.searchsorted(self._random.random() * cumulative.item(-1), side="right"))
+        if self._changes_logits:
+            self._seen.add(token)
+            self._written[token] += 1
+        return token
+
+    @cached_property
+    def _bias(self) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The tokens of `logit_bias`, and their values."""
+        bias = self._settings.logit_bias
+        return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float64)
+
+    def _penalize(self, logits: Logits) -> None:
+        settings = self._settings
+        biased, bias = self._bias
+        logits[biased] += bias
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, np.intp)
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        counts = np.fromiter(self._written.values(), np.float32)
+        logits[list(self._written)] -= settings.presence_penalty + settings.frequency_penalty * counts
+
+    def candidates(self, logits: Logits, largest: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The tokens that pass the filters, and the running sum of weights in proportion to their probabilities."""
+        settings = self._settings
+        logits -= largest
+        logits *= 1 / max(settings.temperature, _LEAST_TEMPERATURE)
+        weights = np.exp(logits, out=logits)
+        top_k = settings.top_k if settings.top_k < len(weights) else 0
+        if not top_k and settings.top_p == 1:
+            (tokens,) = (weights >= max(settings.min_p, _FLOORS[-1])).nonzero()
+            return tokens, weights[tokens].cumsum(dtype=np.float64)
+
+        wanted = 0.0 if top_k else settings.top_p * float(np.add.reduce(weights))
+        for floor in _FLOORS:
+            (tokens,) = (weights >= floor).nonzero()
+            tokens = tokens[weights[tokens].argsort()[::-1][: top_k or None]]
+            cumulative = np.add.accumulate(weights[tokens].astype(np.float64))
+            if len(tokens) >= top_k and cumulative.item(-1) >= wanted:
+                break
+        count = cumulative.searchsorted(wanted or settings.top_p * cumulative.item(-1)) + 1
+        if settings.min_p:
+            count = min(count, np.count_nonzero(weights[tokens] >= settings.min_p))
+        return tokens[:count], cumulative[:count]

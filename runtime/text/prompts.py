@@ -1,0 +1,132 @@
+"""Turns what a caller gives into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from qcompile.errors import ArtifactError, InputError
+from qcompile.runtime.artifact.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
+from qcompile.runtime.text.chat_template import TOOL_TEMPLATE, ChatTemplate, Message
+
+Prompt = str | Sequence[Message] | Sequence[int]
+"""Text, chat messages, or token ids."""
+
+LONGEST_PROMPT = 2**24
+"""In characters: far more than any context holds."""
+_LONG_TEXT = 10_000
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    tokens: list[int]
+    is_chat: bool
+
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+
+
+class PromptEncoder:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._vocabulary = manifest.model.vocabulary
+        self._special_tokens = manifest.text.special_tokens
+        self._template_source = None
+        self._tool_template_source = None
+        self.tokenizer: Any = None
+        try:
+            if TOKENIZER in manifest.files:
+                self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
+            if CHAT_TEMPLATE in manifest.files:
+                self._template_source = (folder / CHAT_TEMPLATE).read_text(encoding="utf-8")
+            if TOOL_TEMPLATE in manifest.files:
+                self._tool_template_source = (folder / TOOL_TEMPLATE).read_text(encoding="utf-8")
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            remedy = manifest.compile_command(folder)
+            raise ArtifactError(f"the tokenizer in {folder} is damaged ({error}). Run `{remedy}`") from error
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if self._template_source is None:
+            raise InputError(
+                "this model has no chat template, so it takes no messages or system prompt. "
+                "Give plain text, or compile it with --chat-template FILE"
+            )
+        return ChatTemplate(self._template_source, self._special_tokens, self._tool_template_source)
+
+    def encode(self, prompt: Prompt, raw: bool, system: str | None) -> EncodedPrompt:
+        if not isinstance(prompt, str | Sequence | np.ndarray) or isinstance(prompt, bytes):
+            raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
+        is_text = isinstance(prompt, str)
+        is_messages = not is_text and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        if raw and (is_messages or system is not None):
+            raise InputError("a raw prompt has no messages or system prompt. Drop one or the other")
+        if not is_text and not is_messages:
+            if system is not None:
+                raise InputError("token ids take no system prompt. Give text or messages")
+            return EncodedPrompt(self.checked(prompt), is_chat=False)
+        if isinstance(prompt, str) and system is None and (raw or self._template_source is None):
+            return EncodedPrompt(self._tokenize(prompt, is_chat=False), is_chat=False)
+
+        messages: list[Any] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        return self.encode_rendered(self.render(messages))
+
+    def encode_rendered(self, conversation: str) -> EncodedPrompt:
+        return EncodedPrompt(self._tokenize(conversation, is_chat=True), is_chat=True)
+
+    def render(self, messages: Sequence[Any]) -> str:
+        for number, message in enumerate(messages, 1):
+            if not _is_message(message):
+                raise InputError(f'message {number} must have a "role" and a "content", both text')
+        return self.template.render(messages)
+
+    @cached_property
+    def opening_tokens(self) -> list[int]:
+        """What the tokenizer puts before any text: a BOS, or nothing."""
+        encoding = self.tokenizer and self.tokenizer.encode("a")
+        return encoding.ids[:1] if encoding and encoding.special_tokens_mask[0] else []
+
+    def plain_tokens(self, text: str) -> list[int]:
+        return self.checked(self._encoding(text, add_special_tokens=False).ids)
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+        if self.tokenizer is None:
+            raise InputError("this model has no tokenizer, so it takes only token ids. Add one, and compile again")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt is not valid UTF-8 (character {error.start}). Convert it") from error
+        if len(text) > _LONG_TEXT:  # Unlike `encode`, this lets other threads run meanwhile.
+            return self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _tokenize(self, text: str, is_chat: bool) -> list[int]:
+        """Encode a rendered chat as it is, or plain text with what the tokenizer adds, but never a second BOS."""
+        if len(text) > LONGEST_PROMPT:
+            raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
+        encoding = self._encoding(text, add_special_tokens=not is_chat)
+        tokens = encoding.ids
+        if not is_chat and len(tokens) > 1 and encoding.special_tokens_mask[0] and tokens[0] == tokens[1]:
+            del tokens[0]
+        return self.checked(tokens)
+
+    def checked(self, token_ids: Any) -> list[int]:
+        """The compiled model does not check its indices, so nothing reaches it without passing here."""
+        try:
+            tokens = np.asarray(token_ids)
+        except ValueError as error:
+            raise InputError("token ids must be a flat list of integers") from error
+        if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+            raise InputError("token ids must be a flat list of integers")
+        if len(outside := tokens[(tokens < 0) | (tokens >= self._vocabulary)]):
+            raise InputError(f"token id {outside[0]} is outside the model's vocabulary of {self._vocabulary}")
+        return [int(token) for token in tokens]

@@ -1,0 +1,167 @@
+"""The tuned matmul and norm kernels against NumPy, on every instruction set."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import numpy_kernels
+from kernel_harness import FIRST_LEVEL, LEVELS, SIBLINGS, Kernels
+from numpy_kernels import activate, rms_norm
+from qcompile.compiler.backends.common.dispatch_groups import Output, Projection
+from qcompile.compiler.backends.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
+from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
+from qcompile.compiler.backends.cpu.matmul import matmul_kernel
+from qcompile.compiler.backends.cpu.panels import activation_group_size
+from qcompile.compiler.weights.layout import NF4_VALUES, PackedMatrix
+from qcompile.runtime.artifact.formats import WeightFormat
+from tiny import further
+
+INT4, INT8 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int")
+OUTPUTS, INPUTS, ROWS = 100, 200, (None,)
+NF4 = WeightFormat("nf4", 64, scale_type="e5m3")
+FORMATS = [
+    INT4,
+    WeightFormat("int4", 32, "float"),
+    WeightFormat("int4", 128, "none"),
+    INT8,
+    WeightFormat("int8", 32, "none"),
+    WeightFormat("int8", 128, "float"),
+    WeightFormat("int4", 256, "int", "bf16"),
+    WeightFormat.per_row("w8a8", INPUTS),
+    WeightFormat.per_row("fp8", INPUTS),
+    WeightFormat("fp8", 32, scale_type="bf16"),
+    NF4,
+    WeightFormat("fp16"),
+]
+
+
+random_weight = partial(numpy_kernels.random_weight, nf4_values=np.rint(np.array(NF4_VALUES) * 127) / 127)
+"""A CPU multiplies nf4 as int8."""
+
+
+def rounded(rows, group_size):
+    """Rows as a matmul sees them: in int8, with a scale for each group."""
+    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % group_size)))
+    groups = padded.reshape(len(rows), -1, group_size).astype(np.float64)
+    scale = np.abs(groups).max(-1, keepdims=True).clip(1e-30) / 127
+    return (np.rint(groups / scale) * scale).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def assert_close(found, expected, tolerance):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def plain_matmul(level, matrix):
+    group = activation_group_size(matrix.format)
+    texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, [Output((Projection(matrix),))])]
+    kernels = Kernels(level, [*texts, quantize_kernel("quantize", ROWS, matrix.inputs, group)] if group else texts)
+    return lambda rows, packed: kernels("matmul", kernels("quantize", rows) if group else rows, packed)
+
+
+@pytest.fixture(params=LEVELS)
+def level(request):
+    return request.param
+
+
+on_the_first_level = pytest.mark.parametrize(
+    "level", [each if each == FIRST_LEVEL else further(each) for each in INSTRUCTION_SETS]
+)
+
+
+def matmul_cases():
+    """A format is the same code on every level: each runs on the first that this CPU has, and the main ones on all."""
+    for level in INSTRUCTION_SETS:
+        for format in FORMATS:
+            usual = level == FIRST_LEVEL or format in (INT4, INT8) or (format == NF4 and level not in SIBLINGS)
+            yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
+
+
+@pytest.mark.parametrize(("level", "format"), list(matmul_cases()))
+def test_matmul(level, format):
+    random, matrix, group = (
+        np.random.default_rng(0),
+        PackedMatrix(format, OUTPUTS, INPUTS),
+        activation_group_size(format),
+    )
+    multiply = plain_matmul(level, matrix)
+    packed, dense = random_weight(matrix, random)
+
+    # 79 rows are two tasks, the second with a short last tile. Rows of equal extremes would saturate a 16-bit sum.
+    rows = random.normal(size=(79, INPUTS)).astype(np.float32)
+    rows[0], rows[1], rows[2] = 3, -3, 0
+    product = multiply(rows, packed)
+    assert_close(product, (rounded(rows, group) if group else rows) @ dense.T, 1e-5)
+    assert_close(multiply(np.eye(INPUTS, dtype=np.float32), packed), dense.T, 1e-5)
+    for count in (1, 3, 7, 8, 9):
+        np.testing.assert_array_equal(multiply(rows[5 : 5 + count], packed), product[5 : 5 + count])
+
+    rows[0, 70], rows[1, 199] = np.nan, np.inf  # Rounding to int8 must not hide these.
+    for count in (3, 12):
+        assert np.isfinite(multiply(rows[:count], packed)).sum(axis=1).tolist()[:3] == [0, 0, OUTPUTS]
+
+
+@on_the_first_level
+def test_wide_matrix_gets_tall_tasks(level):
+    """With up to 18 workers, 300 rows of 16,000 outputs are tasks of 256 rows and of 44."""
+    random, matrix = np.random.default_rng(3), PackedMatrix(INT4, 16000, 128)
+    multiply, (packed, dense) = plain_matmul(level, matrix), random_weight(matrix, random)
+    rows = random.normal(size=(300, 128)).astype(np.float32)
+    product = multiply(rows, packed)
+    assert_close(product, rounded(rows, 64) @ dense.T, 1e-5)
+    np.testing.assert_array_equal(multiply(rows[250:261], packed), product[250:261])
+
+
+@on_the_first_level
+def test_siblings_of_different_formats_share_their_input(level):
+    random, matrices = np.random.default_rng(2), [PackedMatrix(each, OUTPUTS, INPUTS) for each in (INT4, INT8, NF4)]
+    outputs = [Output((Projection(matrix),)) for matrix in matrices]
+    texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, outputs), quantize_kernel("q", ROWS, INPUTS, 64)]
+    kernels, rows = Kernels(level, texts), random.normal(size=(13, INPUTS)).astype(np.float32)
+    packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
+    for found, weights in zip(kernels("matmul", kernels("q", rows), *packed, results=3), dense, strict=True):
+        assert_close(found, rounded(rows, 64) @ weights.T, 1e-5)
+
+
+def test_rounding_to_fp8_at_every_value_and_tie(level):
+    exact = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    ties = (exact[1:] + exact[:-1]) / 2
+    row = np.concatenate([exact, ties, ties * 1.001, ties * 0.999, [500, np.inf, np.nan]], dtype=np.float32)
+    rows = np.stack([row, -row])
+    found = Kernels(level, [round_to_fp8_kernel("round", ROWS, len(row))])("round", rows / 4, np.float32([0.25]))
+    np.testing.assert_array_equal(found * 4, rows.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("activation", "hidden", "group"),
+    [pytest.param("silu", 192, 64, marks=pytest.mark.exhaustive), ("gelu_tanh", 160, 32)],
+)
+def test_fused_mlp(level, activation, hidden, group):
+    """norm + quantize | gate, up, biases, activation + quantize | down + residual
+
+    A width of 160 ends halfway through a task, whose second group must not spill into the next row.
+    """
+    random, isa = np.random.default_rng(1), INSTRUCTION_SETS[level]
+    matrices = PackedMatrix(INT4, hidden, INPUTS), PackedMatrix(WeightFormat("int4", 64, "float"), hidden, INPUTS)
+    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, group_size=group)
+    down = Output((Projection(PackedMatrix(WeightFormat("int4", group, "int"), INPUTS, hidden)),), has_residual=True)
+    kernels = Kernels(
+        level,
+        [
+            rms_norm_kernel("norm", ROWS, INPUTS, 0.1, 64),
+            matmul_kernel("gated", isa, ROWS, [gated]),
+            matmul_kernel("down", isa, ROWS, [down]),
+        ],
+    )
+    (gate_packed, gate), (up_packed, up) = (random_weight(each, random) for each in matrices)
+    down_packed, down_dense = random_weight(down.projections[0].matrix, random)
+    shapes = (11, INPUTS), INPUTS, hidden, hidden
+    rows, weight, gate_bias, up_bias = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    quantized = kernels("gated", kernels("norm", rows, weight), gate_packed, up_packed, gate_bias, up_bias)
+    found = kernels("down", quantized, down_packed, rows * 100)
+
+    normed = rounded(rms_norm(rows, weight, 0.1), 64)
+    activated = activate(activation, normed @ gate.T + gate_bias)
+    assert_close(found, rounded(activated * (normed @ up.T + up_bias), group) @ down_dense.T + rows * 100, 1e-3)

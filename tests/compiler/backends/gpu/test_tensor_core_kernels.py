@@ -1,0 +1,28 @@
+"""Each tensor-core kernel against NumPy, on a card if there is one and else on the emulator."""
+
+import pytest
+
+from gpu_runner import run_script
+from kernel_harness import spilled_bytes
+from qcompile.compiler.backends.gpu.targets import GpuTarget
+from tensor_core_cases import CASES, compile_case
+
+FURTHER = (
+    *("groups of 128", "subnormal", "fp16 x 192", "groups of 224", "siblings by 8", "siblings in prefill"),
+    *("256 wide", "128 wide in fp16"),
+)
+"""The other cases take the same code with other sizes."""
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * any(part in name for part in FURTHER)) for name in CASES],
+)
+def test_kernel(gpu_of, cuda_arch, tmp_path, name):
+    target = GpuTarget("cuda", cuda_arch)
+    if not target.platform.has_tensor_cores:
+        pytest.skip("this card has no tensor cores")
+    vmfb, script = compile_case(name, target, tmp_path)
+    assert not spilled_bytes(tmp_path, "sm_80")
+    assert script.checks
+    run_script(gpu_of("cuda").open(), vmfb, script)

@@ -1,0 +1,138 @@
+"""Tiny models of other families than Llama, against transformers. docs/models.md has all the types."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import qcompile
+from families import random_model, tiny_config
+from qcompile.compiler.frontends.language import check
+from qcompile.compiler.passes import fusion
+from qcompile.runtime.artifact.manifest import GPU_TARGETS, read_manifest
+from tiny import expected_logits, further, logits_in_chunks, offsets, random_tokens, save_sentencepiece, worst_error
+
+TOKENS = random_tokens(150)
+"""Past two pages, so that the window leaves a whole one behind."""
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+FAMILIES = {
+    "mistral": {},
+    "qwen2": ALTERNATING,
+    "qwen3": {},
+    "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": {},
+    "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "opt": {"word_embed_proj_dim": 64},
+    "mixtral": {"sliding_window": 20},
+    "qwen3_moe": {"mlp_only_layers": [0], "norm_topk_prob": True},
+    "deepseek_v3": {"first_k_dense_replace": 0},  # Its routers scatter into zeros, and its values are narrower.
+}
+
+
+def saved(folder, family, **changes):
+    model = random_model(tiny_config(family, **FAMILIES.get(family, {}) | changes))
+    model.save_pretrained(folder / "model")
+    return folder / "model", model
+
+
+def assert_matches(model, expected, tolerance=1e-4):
+    assert worst_error(model.logits(TOKENS), expected) < tolerance
+    assert worst_error(logits_in_chunks(model, TOKENS, 1), expected) < tolerance
+
+
+@pytest.mark.parametrize("family", [further(each) if each == "deepseek_v3" else each for each in FAMILIES])
+def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
+    folder, source = saved(tmp_path, family)
+    artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out")
+    assert_matches(model := qcompile.load(artifact), expected_logits(source, TOKENS))
+    np.testing.assert_array_equal(logits_in_chunks(model, TOKENS, 7), model.logits(TOKENS))
+    assert {"matmul", "paged_attention", "rotary", "rms_norm", "layer_norm"}.isdisjoint(
+        read_manifest(artifact).builds[0].generated_ops
+    )
+
+
+@pytest.mark.parametrize(
+    "family", ["mixtral", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("gemma2", "gpt_neox"))]
+)
+def test_the_reference_path(tmp_path, family):
+    folder, source = saved(tmp_path, family, num_hidden_layers=2)
+    artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out", kernels="reference")
+    assert_matches(qcompile.load(artifact), expected_logits(source, TOKENS))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2", "gpt_neox"])
+def test_on_gpus(tmp_path, gpu_of, family):
+    folder, source = saved(
+        tmp_path, family, **{"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}
+    )
+    artifact, expected = (
+        qcompile.compile(folder, "fp32", "cuda,vulkan", tmp_path / "out"),
+        expected_logits(source, TOKENS),
+    )
+    for target in GPU_TARGETS:
+        model = qcompile.load(artifact, device=gpu_of(target).name)
+        for rows, length in ((256, 70), (1, 3)):
+            assert worst_error(logits_in_chunks(model, TOKENS[:length], rows), expected[:length]) < 1e-4
+
+
+def test_a_token_reads_only_its_own_quantized_experts(tmp_path, caplog):
+    """No token chooses the last expert, so its stored bytes can all be NaN scales."""
+    source = random_model(tiny_config("mixtral", num_hidden_layers=1))
+    source.model.embed_tokens.weight.data[:, 0], source.model.layers[0].mlp.gate.weight.data[-1, 0] = 9, -50
+    artifact = qcompile.compile(source, "int8", output=tmp_path / "out")
+    assert "left in floats: model.layers.0.mlp.gate.weight" in caplog.text
+    stacks, places = [each for each in read_manifest(artifact).model.layers if each.experts], offsets(artifact)
+    for stack in stacks:
+        np.memmap(artifact / "weights.irpa", np.uint8, "r+", places[stack.name], stack.bytes)[
+            stack.bytes // 8 * 7 :
+        ] = 0xFF
+    errors = np.linalg.norm(
+        qcompile.load(artifact).logits(TOKENS) - (expected := expected_logits(source, TOKENS)), axis=1
+    )
+    assert (
+        len(stacks) == 3 and np.isfinite(errors).all() and np.median(errors / np.linalg.norm(expected, axis=1)) < 0.04
+    )
+
+
+def test_calibration_and_eval_with_conv1d_and_layer_norm(tmp_path, cli, text_file, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    folder, source = saved(tmp_path, "gpt2", n_layer=1)
+    save_sentencepiece(folder)
+    artifact = qcompile.compile(folder, "int8", output=tmp_path / "out", method="awq", calibration=text_file)
+    assert worst_error(qcompile.load(artifact).logits(TOKENS), expected_logits(source, TOKENS)) < 0.05
+    report = json.loads(cli("eval", artifact, "--text", text_file, "--windows", 1, "--layers", "--json").stdout)
+    assert 0.1 < sum(layer["kl_divergence"] for layer in report["layers"]) / report["kl_divergence"] < 1.5
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("mamba", {}, "state-space"),
+        ("gpt_oss", {}, "unknown argument s_aux"),
+        ("bloom", {}, "attention in code of its own"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor a sliding window"),
+        ("bart", {}, "relies on the order of its tokens"),
+        ("roberta", {}, "would differ from transformers'"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(tmp_path, refusal, family, changes, cause):
+    assert cause in refusal(saved(tmp_path, family, **changes)[0])
+
+
+def test_a_wrong_rewrite_is_caught_in_one_block_of_each_kind(tmp_path, refusal, monkeypatch):
+    kinds = ["full_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"]
+    folder, _ = saved(tmp_path, "qwen2", num_hidden_layers=5, layer_types=kinds)
+    skipped, repeated_blocks = [], check._repeated_blocks
+
+    def narrow_the_windows(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.qcompile.paged_attention.default):
+            node.update_arg(len(node.args) - 3, node.args[-3] // 4)
+
+    monkeypatch.setattr(fusion, "_REWRITES", (*fusion._REWRITES, narrow_the_windows))
+    monkeypatch.setattr(check, "_repeated_blocks", lambda *given: skipped.append(repeated_blocks(*given)) or skipped[0])
+    assert "would differ from transformers'" in refusal(folder)
+    assert list(skipped[0]) == [1, 3]

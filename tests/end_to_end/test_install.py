@@ -1,0 +1,94 @@
+"""qcompile as users install it, outside the checkout."""
+
+import shutil
+import site
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+COMPILER_PACKAGES = ["torch", "transformers", "brevitas", "torch_mlir", "iree.compiler"]
+
+
+def run(*command, cwd=None, status=0):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
+    assert done.returncode == status, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a git repository of its own, so that building leaves nothing in this one."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("src", "compiler", "runtime", "shape_libs"):
+        unwanted = shutil.ignore_patterns("__pycache__", "*.egg-info")
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=unwanted)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        run(*git, *command)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository)  # The wheel is built from the sdist.
+    return next(folder.glob("*.whl"))
+
+
+def environment_with(folder, *requirements):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile", *requirements)
+    return folder / "bin/qcompile"
+
+
+def test_the_wheel_holds_all_three_packages(wheel):
+    wanted = {"compiler/backends/cpu/matmul.py", "runtime/engine/loop.py", "shape_libs/custom_ops.mlir", "py.typed"}
+    assert {f"qcompile/{name}" for name in wanted} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+def test_an_installed_copy_does_the_main_job(origin, wheel, repository, tiny, tiny_model, tmp_path):
+    folder = tmp_path / "venv"
+    qcompile = environment_with(folder, "--no-deps", wheel if origin == "wheel" else f"git+file://{repository}")
+    # It borrows this environment's dependencies, without the editable install of qcompile.
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    where = run(folder / "bin/python", "-c", "import qcompile.compiler as it; print(it.__file__)", cwd=tmp_path)
+    assert where.stdout.startswith(str(folder))
+    answer = run(qcompile, "run", tiny_model, "-p", "The", "-n", "5", "--json", cwd=tmp_path)
+    assert str(tiny.generate("The", 5).tokens) in answer.stdout
+
+
+def test_the_deployment_install_runs_without_the_compiler(wheel, tiny, tiny_model, tiny_artifact, tmp_path):
+    folder = tmp_path / "venv"
+    environment_with(folder, "-r", ROOT / "requirements-runtime.txt")
+    qcompile = environment_with(folder, "--no-deps", wheel)
+    for package in COMPILER_PACKAGES:
+        run(folder / "bin/python", "-c", f"import {package}", cwd=tmp_path, status=1)
+    answer = run(qcompile, "run", tiny_artifact, "-p", "The", "-n", "5", "--json", cwd=tmp_path)
+    assert str(tiny.generate("The", 5).tokens) in answer.stdout
+    assert "dispatches" in run(qcompile, "inspect", tiny_artifact).stdout
+    for command in ([tiny_model], ["rebuild", tiny_artifact]):
+        assert run(qcompile, *command, cwd=tmp_path, status=1).stderr.startswith("Error: compiling needs the package")
+
+
+def test_the_runtimes_requirements_are_the_projects():
+    listed = {line for line in (ROOT / "requirements-runtime.txt").read_text().splitlines() if line[0] != "#"}
+    assert listed < set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+
+
+def imported_by(*arguments):
+    report = run(sys.executable, "-X", "importtime", "-m", "qcompile", *arguments).stderr
+    return {line.rpartition("|")[2].strip() for line in report.splitlines()}
+
+
+def test_running_imports_no_compiler_and_help_imports_nothing_heavy(tiny_artifact):
+    running = imported_by("run", tiny_artifact, "-p", "The", "-n", "2")
+    assert "iree.runtime" in running and running.isdisjoint([*COMPILER_PACKAGES, "qcompile.compiler"])
+    assert imported_by("--help").isdisjoint([*COMPILER_PACKAGES, "numpy", "iree", "tokenizers"])

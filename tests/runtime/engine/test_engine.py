@@ -1,0 +1,159 @@
+"""The prefix cache, preemption and guessing, on a stand-in model whose answer depends on all that its pages hold."""
+
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qcompile.runtime.engine.draft import Draft
+from qcompile.runtime.engine.jobs import Generation, Scoring
+from qcompile.runtime.engine.lookup import Lookup
+from qcompile.runtime.engine.loop import Engine, StepLimits
+from qcompile.runtime.sampling.settings import Settings
+from qcompile.runtime.text.prompts import EncodedPrompt
+
+CONTEXT, VOCABULARY = 256, 4
+
+
+def following(tokens, surprise=5):
+    """Mostly a cycle, so that guesses are both right and wrong."""
+    digest = zlib.crc32(bytes(tokens))
+    return (digest // surprise if digest % surprise == 0 else tokens[-1] + 1) % VOCABULARY
+
+
+class PagedModel:
+    def __init__(self, pages, surprise=5):
+        self.cache, self.surprise, self.steps = np.zeros((pages, 64), np.uint8), surprise, []
+
+    def copy_page(self, source, target):
+        assert source != target
+        self.cache[target] = self.cache[source]
+
+    def __call__(self, tokens, positions, sequences, table, logit_rows):
+        self.steps.append(len(tokens))
+        self.cache[table[sequences, np.floor_divide(positions, 64)], np.mod(positions, 64)] = tokens
+        texts = (self.cache[table[sequences[row]]].ravel()[: positions[row] + 1].tolist() for row in logit_rows)
+        return 9 * np.eye(VOCABULARY, dtype=np.float32)[[following(text, self.surprise) for text in texts]]
+
+
+def job_for(prompt, new, speculate=False):
+    return Generation(EncodedPrompt(prompt, False), Settings(new, speculate=speculate), CONTEXT, (), None)
+
+
+def continued(prompt, length):
+    tokens = list(prompt)
+    while len(tokens) < length:
+        tokens.append(following(tokens))
+    return tokens
+
+
+TEXTS = [continued([first], CONTEXT) for first in range(2)]
+REQUESTS = st.tuples(
+    st.sampled_from(TEXTS),
+    st.sampled_from([1, 20, 63, 64, 65, 128, 129, 200]),
+    st.lists(st.integers(0, VOCABULARY - 1), max_size=2),
+    st.sampled_from([1, 5, 70, 250]),
+    st.booleans(),
+)
+
+
+@given(
+    st.lists(st.tuples(REQUESTS, st.sampled_from([0, 0, 3, 80]), st.integers(0, 20)), min_size=2, max_size=10),
+    st.sampled_from([4, 5, 9]),
+    st.sampled_from([7, 256]),
+    st.booleans(),
+)
+def test_no_answer_changes_and_no_page_is_lost(arrivals, pages, rows, has_draft):
+    model, jobs, cancelled = PagedModel(pages), [], set()
+    engine, drafts = Engine(model, pages), Engine(PagedModel(pages, surprise=10), pages)
+    engine.rows_per_step, engine.draft = rows, Draft(drafts, 200, VOCABULARY) if has_draft else None
+    for (text, length, ending, new, speculate), steps, victim in arrivals:
+        prompt = text[:length] + ending
+        jobs.append((job_for(prompt, new, speculate), continued(prompt, min(CONTEXT, len(prompt) + new))))
+        engine.add(jobs[-1][0])
+        for _ in range(steps):
+            engine.step()
+        if victim < len(jobs):
+            jobs[victim][0].done = True
+            cancelled.add(victim)
+    while engine.scheduler.running or engine.scheduler.waiting:
+        engine.step()
+    for at, (job, expected) in enumerate(jobs):
+        assert job.tokens == expected[: len(job.tokens) if at in cancelled else None]
+    assert max(model.steps, default=0) <= rows
+    for pool in (engine.pool, drafts.pool):
+        assert sorted(pool.take(pages)) == list(range(pages))
+
+
+def answered(engine, *prompts, new=10):
+    return [job.result() for job in engine.finish([job_for(prompt, new) for prompt in prompts])]
+
+
+def test_a_new_turn_feeds_only_what_is_new():
+    engine = Engine(model := PagedModel(8), 8)
+    (first,) = answered(engine, TEXTS[0][:150])
+    model.steps.clear()
+    (second,) = answered(engine, [*TEXTS[0][:150], *first.tokens, 3, 3, 3], new=1)
+    assert (first.cached_tokens, second.cached_tokens, model.steps) == (0, 159, [4])
+
+
+def test_requests_that_arrive_together_share_a_long_start():
+    engine = Engine(PagedModel(8), 8)
+    engine.rows_per_step = 64
+    results = answered(engine, *([*TEXTS[0][:192], ending] for ending in range(4)))
+    assert [each.cached_tokens for each in results] == [0, 192, 192, 192]
+    assert max(engine._model.steps[4:]) == 4  # Alone, they would need 16 pages to run together.
+
+
+def test_requests_share_a_start_that_ends_inside_a_page():
+    engine = Engine(model := PagedModel(8), 8)
+    answered(engine, TEXTS[0][:60])
+    model.steps.clear()
+    prompts = [[*TEXTS[0][:25], ending] for ending in range(4)]
+    results = answered(engine, *prompts)
+    assert [each.cached_tokens for each in results] == [25] * 4 and model.steps[0] == 4
+    assert [each.tokens for each in results] == [continued(prompt, 36)[26:] for prompt in prompts]
+
+
+def test_the_text_unused_for_longest_is_forgotten_from_its_end():
+    engine = Engine(PagedModel(6), 6)
+    answered(engine, TEXTS[0][:192], new=1)
+    answered(engine, TEXTS[1][:192], new=1)
+    answered(engine, [3] * 10, new=1)
+    assert [answered(engine, text[:190], new=1)[0].cached_tokens for text in TEXTS[::-1]] == [189, 128]
+
+
+def test_the_youngest_gives_way_and_then_goes_on():
+    engine = Engine(PagedModel(4), 4)
+    old, young = answered(engine, [0], [1], new=250)
+    assert engine.scheduler.preemptions > 0 and old.timings.total_s < young.timings.total_s
+    assert [old.tokens, young.tokens] == [text[1:251] for text in TEXTS]
+
+
+def test_large_steps_give_the_logits_of_few_rows():
+    engine = Engine(model := PagedModel(16), 16, limits=StepLimits(rows=2048))
+    list(
+        engine.finish([Scoring(TEXTS[0][:200], VOCABULARY), Scoring(TEXTS[1][:200], VOCABULARY), job_for([3] * 250, 1)])
+    )
+    assert model.steps == [256 + 250, 144]
+
+
+def test_lookup_backs_off_and_comes_back():
+    random, tokens = np.random.default_rng(0), [1, 2, 3]
+    lookup = Lookup(tokens)
+
+    def guesses_during(more):
+        return [len(lookup.guess(tokens, 7, 0.25)) for token in more if not tokens.append(token)]
+
+    assert np.mean(guesses_during(random.integers(12, size=600).tolist())[300:]) < 0.1
+    assert guesses_during(tokens[100:140])[-1] == 7
+    assert lookup.guess(tokens, 7, 0.25) == tokens[140:147]
+
+
+@pytest.mark.parametrize(("sequences", "guesses"), [(1, True), (60, False)])
+def test_a_busy_step_takes_no_guesses(sequences, guesses):
+    engine = Engine(PagedModel(64), 64)
+    jobs = list(engine.finish([job_for([0, 1, 2, 3], 30, speculate=True) for _ in range(sequences)]))
+    assert any(job.accepted for job in jobs) == guesses

@@ -1,0 +1,78 @@
+"""What the kernels must compute, in NumPy."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from qcompile.compiler.weights.layout import NF4_VALUES, QuantizedWeight, pack_float, pack_quantized
+
+
+def random_weight(matrix, random, scale=1.0, nf4_values=NF4_VALUES):
+    """The packed matrix, and the floats that it stands for. Codes and zero points use their whole range."""
+    format = matrix.format
+    if not format.is_quantized:
+        dense = random.normal(size=(matrix.outputs, matrix.inputs)).astype(np.float16).astype(np.float32)
+        dense = dense.astype(ml_dtypes.bfloat16).astype(np.float32) if format.precision == "bf16" else dense
+        return pack_float(dense, format), dense
+    top, groups = 2**format.bits - 1, (matrix.outputs, matrix.groups)
+    codes = random.integers(0, top + 1, (*groups, format.group_size), np.uint8)
+    codes[0], codes[1] = 0, top
+    scale = scale * (random.integers(8, 32, groups) // 2) / 2 ** (format.bits + 3)  # Exact in every scale type.
+    points = {
+        "int": random.integers(0, top + 1, groups),
+        "float": random.uniform(0, top, groups),
+        "none": np.full(groups, (top + 1) // 2),
+    }[format.zero_point].astype(np.float16)
+    values = codes - points[..., None].astype(np.float64)
+    if format.precision == "fp8":
+        codes[codes % 128 == 127] -= 1  # That is NaN.
+        values = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    elif format.precision == "nf4":
+        values = np.array(nf4_values)[codes]
+    dense = values * scale[..., None]
+    packed = pack_quantized(QuantizedWeight(codes, scale, points), format)
+    return packed, dense.reshape(matrix.outputs, -1)[:, : matrix.inputs]
+
+
+def rms_norm(rows, weight, epsilon):
+    return rows / np.sqrt((rows**2).mean(-1, keepdims=True) + epsilon) * weight
+
+
+def activate(function, x):
+    if function == "silu":
+        return x / (1 + np.exp(-x))
+    if function == "relu":
+        return x.clip(0)
+    if function == "gelu":
+        return 0.5 * x * (1 + np.vectorize(math.erf)(x / np.sqrt(2)))
+    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def as_stored(rows, format):
+    if format not in ("int8", "fp8"):
+        return rows.astype(format.replace("fp", "float"))
+    step = np.abs(rows).max(-1, keepdims=True) / (127 if format == "int8" else 448)
+    return (np.rint(rows / step) if format == "int8" else (rows / step).astype(ml_dtypes.float8_e4m3fn)) * step
+
+
+def rotate(rows, cos, sin):
+    """As many channels as there are angles."""
+    first, second, rest = np.split(rows, [cos.shape[1] // 2, cos.shape[1]], axis=-1)
+    turned = np.concatenate([first, second], -1) * cos[:, None] + np.concatenate([-second, first], -1) * sin[:, None]
+    return np.concatenate([turned, rest], axis=-1)
+
+
+def attention(query, key, value, scale, heads):
+    key, value = (each.repeat(query.shape[1] // each.shape[1], axis=1).astype(float) for each in (key, value))
+    scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * scale
+    scores = heads.softcap * np.tanh(scores / heads.softcap) if heads.softcap else scores
+    is_seen = np.tri(len(query)) - np.tri(len(query), k=-(heads.window or len(query)))
+    weights = np.exp(scores - scores.max(-1, keepdims=True)) * is_seen
+    mixed = weights / weights.sum(-1, keepdims=True) @ value.transpose(1, 0, 2)
+    return mixed.transpose(1, 0, 2).reshape(len(query), -1)
+
+
+def rotary_size(heads):
+    """Some of the tests with a window also have a partial rotary embedding."""
+    return 8 if heads.window else heads.size
