@@ -10,7 +10,7 @@ from typing import get_args
 
 from qcompile.compiler.backends.gpu.targets import DEFAULT_ARCHITECTURES
 from qcompile.compiler.options.build_options import BuildRequest
-from qcompile.compiler.options.request import Calibration, Job
+from qcompile.compiler.options.request import Calibration, CompileRequest
 from qcompile.compiler.sources.adapter import Adapter
 from qcompile.compiler.sources.prequantized.schemes import Scheme
 from qcompile.compiler.sources.templates import parse_templates
@@ -176,7 +176,7 @@ def _source_digest() -> str:
     return digest.hexdigest()[:12]
 
 
-def default_folder(job: Job, request: BuildRequest) -> Path:
+def default_folder(job: CompileRequest, request: BuildRequest) -> Path:
     """Every option that is not the default adds a word, so one recipe never replaces another."""
     recipe, build, revision = job.recipe, job.builds[0], job.model.revision
     architectures = architectures_by_target(job.builds)

@@ -29,7 +29,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileRequest:
     model: ModelSource | ObjectModel
     scheme: Scheme | None
     recipe: Recipe

@@ -13,7 +13,7 @@ from qcompile.compiler.graph.nodes import STORED_NAME, aten, insert, sizes
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops import definitions as ops
 from qcompile.compiler.passes.fusion.cleanup import drop_identities
-from qcompile.compiler.passes.matrix_uses import Product, find_products
+from qcompile.compiler.passes.matrix_uses import MatrixProduct, find_products
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.errors import InputError
@@ -63,7 +63,9 @@ def _fold_offsets(skeleton: Skeleton) -> None:
 
 
 class _Packer:
-    def __init__(self, skeleton: Skeleton, recipe: Recipe, products: list[Product], aliases: Mapping[str, str]) -> None:
+    def __init__(
+        self, skeleton: Skeleton, recipe: Recipe, products: list[MatrixProduct], aliases: Mapping[str, str]
+    ) -> None:
         self.skeleton, self.recipe, self.products = skeleton, recipe, products
         names = {product.weight.name: product.weight.name for product in products}
         self.chosen = _chosen_precisions(names | {name: own for name, own in aliases.items() if own in names}, recipe)
@@ -74,7 +76,7 @@ class _Packer:
         self._tensors: dict[str, list[Node]] = {}
         skeleton.pinned |= skeleton.ends | set(self.chosen) | (set(names) - self._multiplied)
 
-    def call(self, product: Product) -> Any:
+    def call(self, product: MatrixProduct) -> Any:
         node, operand, weight = product.node, product.operand, self._pack(product)
         assert weight.matrix
         format, tensors, dtype = weight.matrix.format, self._tensors[weight.name], node.meta["val"].dtype
@@ -95,7 +97,7 @@ class _Packer:
             result = insert(node, ops.bias_add if sizes(bias) == weight.shape[:1] else aten.add.Tensor, result, bias)
         return _cast(node, result if product.is_lookup else _with_axes_of(node, result, product.operand), dtype)
 
-    def _pack(self, product: Product) -> Parameter:
+    def _pack(self, product: MatrixProduct) -> Parameter:
         weight = product.weight
         if weight.name in self.packed and self.packed[weight.name].is_transposed != weight.is_transposed:
             weight = replace(weight, name=f"{weight.name}:transposed")
@@ -106,7 +108,7 @@ class _Packer:
             self._tensors[weight.name] = self._logical_tensors(weight, matrix, product.argument)
         return self.packed[weight.name]
 
-    def _format(self, product: Product) -> WeightFormat:
+    def _format(self, product: MatrixProduct) -> WeightFormat:
         weight, recipe = product.weight, self.recipe
         is_end = weight.name in self.skeleton.ends or weight.name not in self._multiplied
         precision = self.chosen.get(weight.name, recipe.lm_head if is_end else recipe.precision)
@@ -146,7 +148,7 @@ class _Packer:
         self.own.update(nodes)
         return nodes
 
-    def _prepared(self, product: Product, weight: Parameter, rows: Node) -> Node:
+    def _prepared(self, product: MatrixProduct, weight: Parameter, rows: Node) -> Node:
         """Reordered for a checkpoint with act-order, and rounded for fp8 activations."""
         skeleton, node, matrix = self.skeleton, product.node, weight.matrix
         assert matrix

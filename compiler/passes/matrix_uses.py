@@ -21,7 +21,7 @@ _VIEWS = (aten.slice.Tensor, aten.flatten.using_ints, *_TRANSPOSES)
 
 
 @dataclass(frozen=True)
-class Product:
+class MatrixProduct:
     node: Node
     operand: Any
     weight: Parameter
@@ -35,7 +35,7 @@ class Product:
         return bool(self.node.target == aten.embedding.default)
 
 
-def find_products(skeleton: Skeleton) -> Iterator[Product]:
+def find_products(skeleton: Skeleton) -> Iterator[MatrixProduct]:
     for node in skeleton.graph.find_nodes(op="call_function", target=aten.conv2d.default):
         if skeleton.parameter(node.args[1]) and _cuts_patches(*node.args, **node.kwargs):
             expand(node, _patch_product)
@@ -55,7 +55,7 @@ def find_products(skeleton: Skeleton) -> Iterator[Product]:
             continue
         is_matrix = len(sizes(weight) or ()) == (3 if target == ops.expert_matmul else 2)
         if is_matrix and (found := _weights(skeleton, weight, is_transposed)):
-            yield Product(node, operand, *found, bias)
+            yield MatrixProduct(node, operand, *found, bias)
 
 
 def _weights(skeleton: Skeleton, node: Any, is_transposed: bool) -> tuple[Parameter, Node] | None:

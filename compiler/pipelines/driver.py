@@ -14,7 +14,7 @@ import msgspec
 
 from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.options.recipe_options import RecipeOptions, compiler_versions, make_recipe
-from qcompile.compiler.options.request import Job
+from qcompile.compiler.options.request import CompileRequest
 from qcompile.compiler.sources.adapter import adapter_beside
 from qcompile.compiler.sources.model_source import ModelSource, locate
 from qcompile.compiler.sources.prequantized.config_files import read_settings
@@ -61,19 +61,21 @@ def ensure_artifact(
     model: ModelSource | ObjectModel,
     options: RecipeOptions,
     builds: list[BuildOptions],
-    name: Callable[[Job], Path],
+    name: Callable[[CompileRequest], Path],
     force: bool,
     stages: Stages,
 ) -> Path:
     """`name` gives the artifact's folder. If the stages stop early, the result is the file of the last one's IR."""
 
-    def plan(source_folder: Path | None) -> tuple[Job, Path]:
+    def plan(source_folder: Path | None) -> tuple[CompileRequest, Path]:
         scheme = read_scheme(read_settings(source_folder)) if source_folder else None
         adapter = options.lora
         if not adapter and source_folder and isinstance(model, ModelSource):
             adapter = adapter_beside(model, source_folder)
         recipe, versions = make_recipe(replace(options, lora=adapter), scheme), compiler_versions()
-        job = Job(model, scheme, recipe, builds, options.chat_template, options.calibration, versions, adapter)
+        job = CompileRequest(
+            model, scheme, recipe, builds, options.chat_template, options.calibration, versions, adapter
+        )
         store.check_replaceable(name(job))
         return job, name(job)
 
@@ -94,7 +96,7 @@ def ensure_artifact(
     return output
 
 
-def _compile(job: Job, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
+def _compile(job: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     with stages("import"):
         from qcompile.compiler.pipelines.language_model import run_pipeline
     run_pipeline(job, source_folder, folder, work, stages)

@@ -10,12 +10,14 @@ from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.lowering.linking import link_reference
 from qcompile.compiler.lowering.to_linalg import import_graph, lower_to_linalg, lower_to_torch_backend
 from qcompile.compiler.mlir.text import located_text
-from qcompile.compiler.quantization.weights_file import Plan, write_weights
+from qcompile.compiler.quantization.weights_file import QuantizationPlan, write_weights
 from qcompile.compiler.workspace.stages import Stages
 from qcompile.runtime.artifact.manifest import IR_FILES, LINALG_BYTECODE, RESCALING, Build, BuildOptions, Layer
 
 
-def emit(skeleton: Skeleton, plan: Plan, builds: Sequence[BuildOptions], folder: Path, stages: Stages) -> list[Build]:
+def emit(
+    skeleton: Skeleton, plan: QuantizationPlan, builds: Sequence[BuildOptions], folder: Path, stages: Stages
+) -> list[Build]:
     with stages("lower"):
         imported = import_graph(skeleton.graph)
         stages.dump("imported.mlir", lambda: located_text(imported))

@@ -25,7 +25,7 @@ from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops import definitions as ops
 from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.options.recipe_options import RecipeOptions, make_recipe
-from qcompile.compiler.options.request import Job
+from qcompile.compiler.options.request import CompileRequest
 from qcompile.compiler.passes.assign_formats import pack_weights
 from qcompile.compiler.passes.fusion import fuse
 from qcompile.compiler.pipelines.emit import emit, layers_of
@@ -45,7 +45,7 @@ _UNSTATED_CONTEXT = 2048
 _log = logging.getLogger("qcompile")
 
 
-def run_pipeline(job: Job, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
+def run_pipeline(job: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     """Fills `folder`. A calibration keeps its progress in `work`."""
     with _quiet_libraries():
         with stages("read"):
@@ -114,7 +114,9 @@ def _model_info(config: Any, skeleton: Skeleton, caches: list[CacheShape]) -> Mo
     )
 
 
-def _calibration_text(job: Job, source_folder: Path, folder: Path, so_far: Manifest, work: Path) -> torch.Tensor:
+def _calibration_text(
+    job: CompileRequest, source_folder: Path, folder: Path, so_far: Manifest, work: Path
+) -> torch.Tensor:
     length = min(WINDOW_TOKENS, so_far.model.context)
     if job.calibration:
         return torch.from_numpy(windows_from(job.calibration.documents, PromptEncoder(folder, so_far), length))

@@ -17,7 +17,7 @@ from qcompile.compiler.passes.fusion import fuse
 from qcompile.compiler.pipelines import driver
 from qcompile.compiler.pipelines.emit import emit, layers_of
 from qcompile.compiler.quantization.rescaling import Rescaling
-from qcompile.compiler.quantization.weights_file import Plan
+from qcompile.compiler.quantization.weights_file import QuantizationPlan
 from qcompile.compiler.sources.checkpoint import digest_of
 from qcompile.compiler.workspace.stages import Stages
 from qcompile.errors import choice
@@ -62,7 +62,7 @@ def ensure_module(
 
     def build(folder: Path, _: Path) -> None:
         fused = skeleton.copy()
-        built = emit(skeleton, Plan(Rescaling()), builds, folder, stages)
+        built = emit(skeleton, QuantizationPlan(Rescaling()), builds, folder, stages)
         about = ModelInfo(name, skeleton.parameter_count, 0, 0, 0, [], layers_of(skeleton)), TextInfo([], {}, {})
         facts = versions, source, recipe, None, *about, built, file_sizes(folder)
         Manifest(FORMAT, FORMAT_VERSION, *facts, signature=signature).write(folder)

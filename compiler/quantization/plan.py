@@ -14,22 +14,22 @@ from qcompile.compiler.quantization.links import Link, find_links
 from qcompile.compiler.quantization.rescaling import COLUMNS, ROWS, Rescaling, equalizing_factors
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.sensitivity import added_divergence
-from qcompile.compiler.quantization.weights_file import Plan
+from qcompile.compiler.quantization.weights_file import QuantizationPlan
 from qcompile.compiler.weights.rounding import rounding_error
 from qcompile.runtime.artifact.recipe import Recipe
 
 
-def plan_without_text(skeleton: Skeleton, recipe: Recipe) -> Plan:
+def plan_without_text(skeleton: Skeleton, recipe: Recipe) -> QuantizationPlan:
     if recipe.imported:
-        return Plan(Rescaling())
+        return QuantizationPlan(Rescaling())
     links = find_links(skeleton.graph, skeleton.ends)
     widths.widen(skeleton, widths.usually_sensitive(links))
-    return Plan(_equalized(skeleton, links))
+    return QuantizationPlan(_equalized(skeleton, links))
 
 
 def plan_with_text(
     skeleton: Skeleton, model: FloatModel, recipe: Recipe, find_windows: Callable[[], Tensor], saved: SavedWork
-) -> Plan:
+) -> QuantizationPlan:
     links = find_links(skeleton.graph, skeleton.ends)
     spare = widths.spare_bytes(skeleton, recipe.bits_per_weight) if recipe.bits_per_weight else None
     windows = saved.once("text", lambda: {"windows": find_windows()})["windows"]
@@ -42,7 +42,7 @@ def plan_with_text(
     widths.widen(skeleton, wide)
 
     if not recipe.calibrates_blocks:
-        return Plan(_equalized(skeleton, links))
+        return QuantizationPlan(_equalized(skeleton, links))
     from qcompile.compiler.quantization.calibration import calibrate  # Brevitas' GPTQ is slow to import.
 
     calibrate(model, windows, skeleton, links, recipe, saved)
@@ -51,7 +51,7 @@ def plan_with_text(
     if missed := [name for name in quantized if name not in results.shapes and name not in skeleton.pinned]:
         logging.getLogger("qcompile").warning("rounded to the nearest, without calibration: %s", some_of(missed))
     factors = {name: results.read(name).clone() for name in results.shapes if name.endswith((ROWS, COLUMNS))}
-    return Plan(Rescaling(factors), results)
+    return QuantizationPlan(Rescaling(factors), results)
 
 
 def _equalized(skeleton: Skeleton, links: Sequence[Link]) -> Rescaling:

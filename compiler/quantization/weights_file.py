@@ -23,13 +23,13 @@ from qcompile.runtime.artifact.formats import WeightFormat
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantizationPlan:
     rescaling: Rescaling
     calibrated: Checkpoint = field(default_factory=lambda: Checkpoint([]))
     """Entries that are ready to be stored."""
 
 
-def write_weights(path: Path, parameters: Collection[Parameter], plan: Plan) -> None:
+def write_weights(path: Path, parameters: Collection[Parameter], plan: QuantizationPlan) -> None:
     bar = progress_bar("quantize", sum(each.bytes for each in parameters), "B")
     # IREE writes an archive from sources that all exist at once, so they wait in a file and not in memory.
     with bar, tempfile.TemporaryFile(dir=path.parent) as spool:
@@ -59,7 +59,7 @@ def packed_codes(name: str, weight: QuantizedWeight, format: WeightFormat) -> ND
     return pack_quantized(weight, format)
 
 
-def _chunks(parameter: Parameter, plan: Plan) -> Iterator[NDArray[Any]]:
+def _chunks(parameter: Parameter, plan: QuantizationPlan) -> Iterator[NDArray[Any]]:
     name, matrix = parameter.name, parameter.matrix
     if name in plan.calibrated.shapes:
         yield plan.calibrated.read_any(name).numpy()

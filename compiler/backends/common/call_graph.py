@@ -19,7 +19,7 @@ LOOKUP = "lookup"
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """A call to a custom op's reference function."""
 
     operation: Any
@@ -63,24 +63,24 @@ class CallGraph:
         graph._kernels = self._kernels
         return graph
 
-    def _call(self, operation: Any) -> Call | None:
+    def _call(self, operation: Any) -> OpCall | None:
         callee = _callee(operation)
-        return Call(operation.operation, self._ops[callee]) if callee in self._ops else None
+        return OpCall(operation.operation, self._ops[callee]) if callee in self._ops else None
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[OpCall]:
         return [call for operation in self._block.operations if (call := self._call(operation))]
 
-    def users(self, value: Any) -> list[Call | None]:
+    def users(self, value: Any) -> list[OpCall | None]:
         """The calls that use `value`, in program order, then None for each other use."""
         users = [self._call(use.owner) for use in value.uses]
         calls = sorted(filter(None, users), key=lambda call: _program_order(call.operation))
         return [*calls, *[None] * (len(users) - len(calls))]
 
-    def only_user(self, value: Any, kind: str) -> Call | None:
+    def only_user(self, value: Any, kind: str) -> OpCall | None:
         users = self.users(value)
         return users[0] if len(users) == 1 and users[0] and users[0].op.kind == kind else None
 
-    def producer(self, value: Any, kind: str) -> Call | None:
+    def producer(self, value: Any, kind: str) -> OpCall | None:
         call = None if isinstance(value.owner, ir.Block) else self._call(value.owner)
         return call if call and call.op.kind == kind else None
 

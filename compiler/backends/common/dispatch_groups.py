@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from qcompile.compiler.backends.common.call_graph import Call, CallGraph
+from qcompile.compiler.backends.common.call_graph import CallGraph, OpCall
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.compiler.weights.numbers import cache_element
@@ -42,8 +42,8 @@ class Chain:
     """The calls that make one result of a matmul kernel."""
 
     output: Output
-    matmuls: list[Call]
-    last: Call
+    matmuls: list[OpCall]
+    last: OpCall
     biases: list[Any] = field(default_factory=list)
     residuals: list[Any] = field(default_factory=list)
 
@@ -52,7 +52,7 @@ class Chain:
         return [*(matmul.operands[1] for matmul in self.matmuls), *self.biases, *self.residuals]
 
 
-def find_chains(graph: CallGraph, matmuls: Sequence[Call]) -> list[Chain]:
+def find_chains(graph: CallGraph, matmuls: Sequence[OpCall]) -> list[Chain]:
     """For matmuls that read the same activations."""
     chains = list(_gated(graph, [_biased(graph, matmul) for matmul in matmuls]))
     for chain in chains:
@@ -81,7 +81,7 @@ def _can_share_dispatch(chains: Sequence[Chain]) -> bool:
     return bindings <= _MOST_BINDINGS and all(chain.last.comes_after(each) for chain in chains for each in operands)
 
 
-def _biased(graph: CallGraph, matmul: Call) -> Chain:
+def _biased(graph: CallGraph, matmul: OpCall) -> Chain:
     add = graph.only_user(matmul.result, "bias_add")
     output = Output((Projection(matmul.op.matrix, has_bias=add is not None),))
     return Chain(output, [matmul], add or matmul, add.operands[1:] if add else [])
@@ -155,7 +155,7 @@ class Attention:
     """A call of paged attention, with the cache write and the rotary embedding that feed it."""
 
     heads: Heads
-    write: Call
+    write: OpCall
     rotary: int
     """How many of each head's channels are rotated."""
     operands: list[Any]
@@ -174,7 +174,7 @@ class Attention:
         return "rotary_cache_write" if self.rotary else "cache_write"
 
 
-def find_attention(graph: CallGraph, call: Call) -> Attention | None:
+def find_attention(graph: CallGraph, call: OpCall) -> Attention | None:
     (query, written, *places), op = call.operands, call.op
     write = graph.producer(written, "cache_write")
     if write is None:

@@ -4,7 +4,7 @@ A quantized row is `[groups, group_size / 4 + 2]` 32-bit words. A group holds it
 and the sum of its codes, both as f32.
 """
 
-from qcompile.compiler.backends.cpu.kernel import Buffer, Kernel
+from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.vector_math import fold, largest_magnitude
 from qcompile.compiler.mlir.builder import F32, I8, I32, Value
 from qcompile.compiler.mlir.tensors import Shape
@@ -22,7 +22,7 @@ def quantized_shape(width: int, group_size: int) -> tuple[int, int]:
 class RowWriter:
     """A kernel's result, written in chunks: quantized in groups of `group_size`, or as floats if that is 0."""
 
-    def __init__(self, kernel: Kernel, width: int, group_size: int) -> None:
+    def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
         self.group_size = group_size
         self.chunk = group_size or _FLOAT_CHUNK
         if group_size:
@@ -51,7 +51,7 @@ class RowWriter:
 
 def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> str:
     """(rows) -> quantized rows"""
-    kernel = Kernel(name, leading)
+    kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
     writer = RowWriter(kernel, width, group_size)
     with kernel.tasks(1, ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
@@ -61,7 +61,7 @@ def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> s
 
 def round_to_fp8_kernel(name: str, leading: Shape, width: int) -> str:
     """(rows, scale) -> rows, each value the scale times an e4m3"""
-    kernel = Kernel(name, leading)
+    kernel = CpuKernel(name, leading)
     code = kernel.code
     source, scale = kernel.input_rows(width), kernel.input_vector(1).load([0])
     writer = RowWriter(kernel, width, 0)
@@ -76,7 +76,7 @@ def round_to_fp8_kernel(name: str, leading: Shape, width: int) -> str:
 
 def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
     """(rows, weight) -> normalized rows, quantized if there is a group size"""
-    kernel = Kernel(name, leading)
+    kernel = CpuKernel(name, leading)
     code = kernel.code
     source, weight = kernel.input_rows(width), kernel.input_vector(width)
     writer = RowWriter(kernel, width, group_size)
@@ -95,7 +95,7 @@ def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group
 
 def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
     """(rows, weight, bias) -> normalized rows, quantized if there is a group size"""
-    kernel = Kernel(name, leading)
+    kernel = CpuKernel(name, leading)
     code = kernel.code
     source, weight, bias = kernel.input_rows(width), kernel.input_vector(width), kernel.input_vector(width)
     writer = RowWriter(kernel, width, group_size)

@@ -13,7 +13,7 @@ from functools import reduce
 from qcompile.compiler.backends.common.dispatch_groups import Heads
 from qcompile.compiler.backends.cpu.activations import ROWS_PER_TASK, RowWriter
 from qcompile.compiler.backends.cpu.isa import InstructionSet
-from qcompile.compiler.backends.cpu.kernel import Buffer, Kernel, tiles
+from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel, tiles
 from qcompile.compiler.backends.cpu.vector_math import LOG2_E, exp, exp2, fold, largest_magnitude
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Code, Index, Value, concatenate
 from qcompile.compiler.mlir.functions import soft_capped
@@ -41,7 +41,7 @@ def _partial_shape(heads: Heads) -> tuple[int, int, int]:
 class _Pages:
     """The operands that say where each row belongs."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: CpuKernel) -> None:
         self.positions = kernel.input(TensorType((None,), I32))
         self.sequences = kernel.input(TensorType((None,), I32))
         self.table = kernel.input(TensorType((None, None), I32))
@@ -58,7 +58,7 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
 
     Rotates the first `rotary` channels of queries and keys, and writes keys and values into the cache in place.
     """
-    kernel = Kernel(name, leading)
+    kernel = CpuKernel(name, leading)
     code, size = kernel.code, heads.size
     query, key, value = (kernel.input_rows(count * size) for count in (heads.queries, heads.kv, heads.kv))
     angles = [kernel.input_rows(rotary) for _ in range(2 if rotary else 0)]
@@ -118,7 +118,7 @@ class _Attend:
     """
 
     def __init__(self, name: str, isa: InstructionSet, leading: Shape, heads: Heads, bias: TensorType | None) -> None:
-        self.kernel = kernel = Kernel(name, leading)
+        self.kernel = kernel = CpuKernel(name, leading)
         self.code: Code = kernel.code
         self.isa, self.heads = isa, heads
         self.queries = kernel.input_rows(heads.queries, heads.size)
@@ -286,7 +286,7 @@ def attend_kernel(name: str, isa: InstructionSet, leading: Shape, heads: Heads, 
 
 def combine_kernel(name: str, leading: Shape, heads: Heads, group_size: int) -> str:
     """(partial results, positions) -> attention's result, and then its quantized form if there is a group size"""
-    kernel = Kernel(name, leading)
+    kernel = CpuKernel(name, leading)
     code, size = kernel.code, heads.size
     partials = kernel.input_rows(*_partial_shape(heads))
     positions = kernel.input(TensorType((None,), I32))

@@ -94,7 +94,7 @@ class Buffer:
         self.code.emit(f"memref.prefetch {self._place(indices)}, read, locality<3>, data : {self.type}")
 
 
-class Kernel(Dispatch):
+class CpuKernel(Dispatch):
     def __init__(self, name: str, leading: Shape) -> None:
         super().__init__(name, leading)
         self._host_workers = self.host.value("util.global.load @workers : index", INDEX)

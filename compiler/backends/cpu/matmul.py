@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from qcompile.compiler.backends.common.dispatch_groups import Output
 from qcompile.compiler.backends.cpu.activations import RowWriter, quantized_shape
 from qcompile.compiler.backends.cpu.isa import InstructionSet
-from qcompile.compiler.backends.cpu.kernel import Buffer, Kernel
+from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size, make_stage, takes_integers
 from qcompile.compiler.backends.cpu.tasks import Task
-from qcompile.compiler.backends.cpu.tiles import Block
+from qcompile.compiler.backends.cpu.tiles import PanelBlock
 from qcompile.compiler.backends.cpu.vector_math import exp
 from qcompile.compiler.mlir.builder import I32, INDEX, Index, Value
 from qcompile.compiler.mlir.functions import activate
@@ -42,7 +42,7 @@ class _Operands:
 
 class _Matmul:
     def __init__(self, name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> None:
-        self.kernel = kernel = Kernel(name, leading)
+        self.kernel = kernel = CpuKernel(name, leading)
         self.isa, code = isa, kernel.code
         matrices = [projection.matrix for output in outputs for projection in output.projections]
         self.group_size = activation_group_size(*(matrix.format for matrix in matrices))
@@ -113,7 +113,7 @@ class _Matmul:
         for side, (projection, weights) in enumerate(zip(output.projections, operands.weights, strict=True)):
             panels = projection.matrix, weights, column // PANEL + expert * projection.matrix.panels, columns // PANEL
             rows = self.activations, self.group_size, top, count
-            Block(self.isa, *panels, *rows, self.products, side).multiply(self.stage)
+            PanelBlock(self.isa, *panels, *rows, self.products, side).multiply(self.stage)
         inside = (code.index(output.width) - column).min(columns) if output.width % columns else columns
         with code.loop(0, count) as row, code.loop(0, inside, chunk) as offset:
             sides = [self.products.load([side, row, offset], chunk) for side in range(len(output.projections))]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
-from qcompile.compiler.backends.cpu.kernel import Buffer, Kernel
+from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.mlir.builder import F16, F32, I32, Index, Type, Value
 from qcompile.compiler.weights.layout import NF4_VALUES, PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.weights.numbers import decode_scale
@@ -117,7 +117,7 @@ class PackedPanel:
         return -(point - 128.0 if multiplied_bits(format) == 8 and self.isa.dot.signed_bytes else point)
 
 
-def make_stage(kernel: Kernel, panels: int, group_size: int) -> Buffer:
+def make_stage(kernel: CpuKernel, panels: int, group_size: int) -> Buffer:
     """Room for some `StagedPanel`s."""
     return kernel.scratch(panels, group_size // 4 + 2, PANEL, element=I32)
 

@@ -9,7 +9,7 @@ For a Llama block that gives nine dispatches::
 from dataclasses import replace
 from typing import Any
 
-from qcompile.compiler.backends.common.call_graph import Call, CallGraph
+from qcompile.compiler.backends.common.call_graph import CallGraph, OpCall
 from qcompile.compiler.backends.common.dispatch_groups import (
     find_attention,
     find_chains,
@@ -36,18 +36,18 @@ def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     graph.remove_dead_calls()
 
 
-def _is_tuned_matmul(call: Call) -> bool:
+def _is_tuned_matmul(call: OpCall) -> bool:
     return call.op.kind == "matmul" and is_tuned(call.op.matrix.format)
 
 
-def _input_group_size(matmuls: list[Call]) -> int:
+def _input_group_size(matmuls: list[OpCall]) -> int:
     return activation_group_size(*(matmul.op.matrix.format for matmul in matmuls))
 
 
 class _Scheduler:
     def __init__(self, graph: CallGraph, isa: InstructionSet) -> None:
         self.graph, self.isa = graph, isa
-        self.scheduled: set[Call] = set()
+        self.scheduled: set[OpCall] = set()
         self.quantized: dict[tuple[Any, int], Any] = {}
 
     def run(self) -> None:
@@ -62,19 +62,19 @@ class _Scheduler:
             elif _is_tuned_matmul(call) and call not in self.scheduled:
                 self._matmuls(call)
 
-    def _wanted_group_size(self, call: Call) -> int:
+    def _wanted_group_size(self, call: OpCall) -> int:
         """The group size in which all users want this call's result quantized, or 0 if any wants floats."""
         users = self.graph.users(call.result)
         matmuls = [user for user in users if user and _is_tuned_matmul(user)]
         return _input_group_size(matmuls) if matmuls and matmuls == users else 0
 
-    def _provide(self, call: Call, result: Any, group_size: int) -> None:
+    def _provide(self, call: OpCall, result: Any, group_size: int) -> None:
         if group_size:
             self.quantized[call.result, group_size] = result
         else:
             call.result.replace_all_uses_with(result)
 
-    def _norm(self, call: Call) -> None:
+    def _norm(self, call: OpCall) -> None:
         rows, group_size = call.op.operands[0], self._wanted_group_size(call)
         arguments = (rows.shape[:-1], rows.size(-1), call.op.number("epsilon"), group_size)
         label = f"{call.op.kind}_quantize" if group_size else call.op.kind
@@ -82,13 +82,13 @@ class _Scheduler:
         (result,) = self.graph.launch(label, kernel, arguments, call.operands)
         self._provide(call, result, group_size)
 
-    def _round_to_fp8(self, call: Call) -> None:
+    def _round_to_fp8(self, call: OpCall) -> None:
         rows = call.op.operands[0]
         arguments = (rows.shape[:-1], rows.size(-1))
         (result,) = self.graph.launch("round_to_fp8", round_to_fp8_kernel, arguments, call.operands)
         self._provide(call, result, 0)
 
-    def _attention(self, call: Call) -> None:
+    def _attention(self, call: OpCall) -> None:
         attention = find_attention(self.graph, call)
         if attention is None:
             return
@@ -104,7 +104,7 @@ class _Scheduler:
         results = self.graph.launch(label, combine_kernel, (leading, heads, group_size), [partials, places[0]])
         self._provide(call, results[-1], group_size)
 
-    def _matmuls(self, first: Call) -> None:
+    def _matmuls(self, first: OpCall) -> None:
         """One dispatch for all the matmuls that read the same activations in the same form."""
         source, rows = first.operands[0], first.op.operands[0]
         as_integers = takes_integers(first.op.matrix.format)

@@ -25,7 +25,7 @@ _MOST_UNSTAGED_ROWS = 8
 
 
 @dataclass(frozen=True)
-class Block:
+class PanelBlock:
     """`panels` panels from `first_panel`, times `count` rows from `top`, into `products[side]`."""
 
     isa: InstructionSet

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads, Output
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, Kernel, widest_item
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, GpuKernel, widest_item
 from qcompile.compiler.backends.gpu.common.operands import activation_run
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.common.products import finish_matmul, first_matrix
@@ -24,7 +24,7 @@ def matvec_kernel(
     """
     inputs = first_matrix(outputs).inputs
     on_subgroups = suits_subgroups(platform, outputs)
-    kernel = Kernel(name, platform, leading, matvec_threads(inputs) if on_subgroups else THREADS)
+    kernel = GpuKernel(name, platform, leading, matvec_threads(inputs) if on_subgroups else THREADS)
     rows = kernel.input_rows(inputs, item=widest_item(inputs))
     norm = None if epsilon is None else Norm(kernel.input(TensorType((inputs,)), rows.item), epsilon)
     if on_subgroups:
@@ -37,14 +37,14 @@ def merging_matvec_kernel(
     name: str, platform: Platform, leading: Shape, outputs: Sequence[Output], heads: Heads, splits: int
 ) -> str:
     """A matvec on subgroups that takes the results of attention's splits, and combines them as it reads."""
-    kernel = Kernel(name, platform, leading, matvec_threads(first_matrix(outputs).inputs))
+    kernel = GpuKernel(name, platform, leading, matvec_threads(first_matrix(outputs).inputs))
     read = merged_runs(kernel, heads, splits)
     return finish_matmul(kernel, SubgroupMatvec(kernel, read, 1, None, outputs), outputs)
 
 
 def matmul_kernel(name: str, platform: Platform, leading: Shape, outputs: Sequence[Output]) -> str:
     """The same as `matvec_kernel` for many rows, without a norm."""
-    kernel = Kernel(name, platform, leading)
+    kernel = GpuKernel(name, platform, leading)
     kernel.keep_resident(3)
     inputs = first_matrix(outputs).inputs
     return finish_matmul(kernel, FloatTiles(kernel, kernel.input_rows(inputs, item=widest_item(inputs))), outputs)

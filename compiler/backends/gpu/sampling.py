@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.mlir.builder import F32, I32, INDEX, Code, Value
 from qcompile.compiler.mlir.tensors import TensorType
@@ -56,7 +56,7 @@ class _Settings:
     mask_start: Value
 
     @classmethod
-    def load(cls, table: Array, row: Value) -> "_Settings":
+    def load(cls, table: FlatArray, row: Value) -> "_Settings":
         fields = {}
         for at, name in enumerate(ROW_SETTINGS.names or ()):
             word = table[row * SETTING_WORDS + at]
@@ -77,10 +77,10 @@ class _Summary:
     smallest: Value
 
     @classmethod
-    def load(cls, words: Array, index: Value) -> "_Summary":
+    def load(cls, words: FlatArray, index: Value) -> "_Summary":
         return cls(words[index * 3].bitcast(F32), words[index * 3 + 1], words[index * 3 + 2].bitcast(F32))
 
-    def store(self, words: Array, index: Value) -> None:
+    def store(self, words: FlatArray, index: Value) -> None:
         for at, word in enumerate([self.largest.bitcast(I32), self.token, self.smallest.bitcast(I32)]):
             words[index * 3 + at] = word
 
@@ -94,7 +94,7 @@ def _comes_first(logit: Value, token: Value, other_logit: Value, other_token: Va
     return (logit > other_logit) | (logit.equals(other_logit) & (token < other_token))
 
 
-def _merge_all(kernel: Kernel, own: _Summary, shared: Array) -> _Summary:
+def _merge_all(kernel: GpuKernel, own: _Summary, shared: FlatArray) -> _Summary:
     """Give every thread the summary of all threads' logits. `shared` is free again afterwards."""
     code, thread = kernel.code, kernel.thread
     levels = (kernel.threads - 1).bit_length()
@@ -110,7 +110,7 @@ def _merge_all(kernel: Kernel, own: _Summary, shared: Array) -> _Summary:
     return merged
 
 
-def _sort(kernel: Kernel, shared: Array, length: int) -> None:
+def _sort(kernel: GpuKernel, shared: FlatArray, length: int) -> None:
     """A bitonic sort, largest first. `shared` holds `length` logits and then their tokens."""
     code = kernel.code
     with code.loop(0, length.bit_length() - 1) as merge, code.loop(0, merge + 1) as stage:
@@ -138,7 +138,7 @@ def chunks_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
 
     A chunk's weights are relative to its own largest. Of a greedy row, only the summaries are written.
     """
-    kernel = Kernel(name, platform, _ROWS)
+    kernel = GpuKernel(name, platform, _ROWS)
     code, thread, length = kernel.code, kernel.thread, chunks.length
     logits = kernel.input_rows(chunks.vocabulary)
     table = kernel.input_rows(SETTING_WORDS, item=I32)
@@ -215,7 +215,7 @@ class _SortedRow:
     """A row's sorted chunks, as the thread that has one of them sees it. A count is the length of a prefix of that."""
 
     def __init__(
-        self, kernel: Kernel, logits: Array, running_sums: Array, start: Value, largest: Value, scale: Value
+        self, kernel: GpuKernel, logits: FlatArray, running_sums: FlatArray, start: Value, largest: Value, scale: Value
     ) -> None:
         self._kernel, self._code = kernel, kernel.code
         self._logits, self._running_sums, self._start = logits, running_sums, start
@@ -232,12 +232,12 @@ class _SortedRow:
         last = self._running_sums[self._start + (count.max(1) - 1).to(INDEX)]
         return (count > 0).select(last * self._scale, 0.0)
 
-    def share(self, own: Value, shared: Array) -> None:
+    def share(self, own: Value, shared: FlatArray) -> None:
         self._kernel.barrier()
         shared[self._kernel.thread] = own
         self._kernel.barrier()
 
-    def total(self, own: Value, shared: Array, *, only_before: bool = False) -> Value:
+    def total(self, own: Value, shared: FlatArray, *, only_before: bool = False) -> Value:
         """The sum over all threads, or over those before this one."""
         self.share(own, shared)
         sums = [self._code.constant(0.0, F32)] * 4
@@ -247,7 +247,9 @@ class _SortedRow:
                 sums[at] += (first + at < self._kernel.thread).select(term, 0.0) if only_before else term
         return (sums[0] + sums[1]) + (sums[2] + sums[3])
 
-    def cut(self, count: Value, reach: Value, measure: Callable[[Value], Value], wanted: Value, shared: Array) -> Value:
+    def cut(
+        self, count: Value, reach: Value, measure: Callable[[Value], Value], wanted: Value, shared: FlatArray
+    ) -> Value:
         """Shorten the counts to the fewest of the row's likeliest tokens whose `measure` adds up to `wanted`.
 
         All of `count` lie within `reach` of the largest logit. Of equal logits, the first chunks' are kept.
@@ -277,7 +279,7 @@ def pick_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
 
     A row whose logits are not all finite gets -1.
     """
-    kernel = Kernel(name, platform, _ROWS, threads=math.ceil(chunks.count / _WARP) * _WARP)
+    kernel = GpuKernel(name, platform, _ROWS, threads=math.ceil(chunks.count / _WARP) * _WARP)
     code, thread = kernel.code, kernel.thread
     table = kernel.input_rows(SETTING_WORDS, item=I32)
     summaries = kernel.input_rows(chunks.count, 3, item=I32)
@@ -327,7 +329,7 @@ def pick_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
 
 def feed_kernel(name: str, platform: Platform) -> str:
     """(tokens, the last step's chosen tokens) -> tokens, with each -1 - n replaced by the nth chosen one"""
-    kernel = Kernel(name, platform, _ROWS)
+    kernel = GpuKernel(name, platform, _ROWS)
     tokens, chosen = kernel.input_rows(item=I32), kernel.input(_WORDS)
     result = kernel.output_rows(item=I32)
     row = kernel.workgroup(0) * THREADS + kernel.thread

@@ -12,7 +12,7 @@ The launches of a Llama block, with subgroups for one row; otherwise for few row
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.backends.common.call_graph import LOOKUP, Call, CallGraph, IrValue
+from qcompile.compiler.backends.common.call_graph import LOOKUP, CallGraph, IrValue, OpCall
 from qcompile.compiler.backends.common.dispatch_groups import (
     Attention,
     Heads,
@@ -65,10 +65,10 @@ class _Splits:
     count: int
 
 
-class Scheduler:
+class GpuScheduler:
     def __init__(self, graph: CallGraph, platform: Platform, variant: Variant) -> None:
         self.graph, self.platform, self.variant = graph, platform, variant
-        self.scheduled: set[Call] = set()
+        self.scheduled: set[OpCall] = set()
         self._experts = max((call.op.matrix.experts for call in graph.calls() if call.op.kind == "matmul"), default=0)
         self._tile_tables: dict[tuple[IrValue, int], IrValue] = {}
         self._splits: dict[IrValue, _Splits] = {}
@@ -91,18 +91,18 @@ class Scheduler:
             if not list(combined.uses):
                 combined.owner.erase()
 
-    def _embedding(self, call: Call) -> None:
+    def _embedding(self, call: OpCall) -> None:
         arguments = (self.platform, call.op.operands[0].shape, call.op.matrix)
         call.result.replace_all_uses_with(*self.graph.launch(LOOKUP, embedding_kernel, arguments, call.operands))
 
-    def _sort_slots(self, call: Call) -> None:
+    def _sort_slots(self, call: OpCall) -> None:
         choices = call.op.operands[0]
         if self._experts and choices.shape[0] is None:
             arguments = (self.platform, choices.size(1), self._experts)
             (lists,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.operands)
             call.result.replace_all_uses_with(lists)
 
-    def _expert_tiles(self, matmul: Call, height: int) -> IrValue:
+    def _expert_tiles(self, matmul: OpCall, height: int) -> IrValue:
         """The table of tiles for a matmul with experts. A layer's matmuls share one."""
         row_experts = matmul.operands[2]
         if (row_experts, height) not in self._tile_tables:
@@ -111,18 +111,18 @@ class Scheduler:
             self._tile_tables[row_experts, height] = table
         return self._tile_tables[row_experts, height]
 
-    def _norm(self, call: Call) -> None:
+    def _norm(self, call: OpCall) -> None:
         if not all(user and user.op.kind == "matmul" for user in self.graph.users(call.result)):
             self._launch_norm(call)  # Otherwise `_matmuls` sees to it.
 
-    def _launch_norm(self, call: Call) -> IrValue:
+    def _launch_norm(self, call: OpCall) -> IrValue:
         rows = call.op.operands[0]
         arguments = (self.platform, rows.shape[:-1], rows.size(-1), call.op.number("epsilon"))
         (result,) = self.graph.launch("rms_norm", rms_norm_kernel, arguments, call.operands)
         call.result.replace_all_uses_with(result)
         return result
 
-    def _matmuls(self, first: Call) -> None:
+    def _matmuls(self, first: OpCall) -> None:
         """One launch for all the matmuls that read the same activations."""
         siblings = [user for user in self.graph.users(first.operands[0]) if user and user.op.kind == "matmul"]
         self.scheduled.update(siblings)
@@ -138,12 +138,12 @@ class Scheduler:
             for chain, result in zip(chains, results, strict=True):
                 chain.last.result.replace_all_uses_with(result)
 
-    def _rows_before_norm(self, matmul: Call) -> tuple[list[IrValue], float | None]:
+    def _rows_before_norm(self, matmul: OpCall) -> tuple[list[IrValue], float | None]:
         """The operands and the epsilon of a norm that is still to be done. Without one, the matmul's rows alone."""
         norm = self.graph.producer(matmul.operands[0], "rms_norm")
         return (norm.operands, norm.op.number("epsilon")) if norm else (matmul.operands[:1], None)
 
-    def _launch_matvec(self, first: Call, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+    def _launch_matvec(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
         height = self.variant.height
         if first.op.matrix.experts:
             height = 1 if height else _ROWS_OF_AN_EXPERT
@@ -159,7 +159,7 @@ class Scheduler:
         label = matmul_label(kind if epsilon is None else f"norm_{kind}", outputs)
         return self.graph.launch(label, matvec_kernel, (*common, height, epsilon), [*rows, *operands])
 
-    def _launch_tiles(self, first: Call, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+    def _launch_tiles(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
         norm = self.graph.producer(first.operands[0], "rms_norm")
         rows = self._launch_norm(norm) if norm else first.operands[0]
         label = matmul_label("matmul", outputs)
@@ -167,7 +167,7 @@ class Scheduler:
         return self.graph.launch(label, matmul_kernel, arguments, [rows, *operands])
 
     def _launch_on_matrices(
-        self, first: Call, outputs: Sequence[Output], operands: list[IrValue], shape: TileShape
+        self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue], shape: TileShape
     ) -> list[IrValue]:
         common = (self.platform, first.op.operands[0].shape[:-1])
         rows, epsilon = self._rows_before_norm(first)
@@ -178,7 +178,7 @@ class Scheduler:
         label = matmul_label(f"coopmat{shape.height}", outputs)
         return self.graph.launch(label, matrix_tiles_kernel, (*common, outputs, shape), [*inputs, *operands])
 
-    def _attention(self, call: Call) -> None:
+    def _attention(self, call: OpCall) -> None:
         attention = find_attention(self.graph, call)
         if attention is None or not fills_words(attention.heads.stored):
             return
@@ -194,7 +194,7 @@ class Scheduler:
             result = combined
         call.result.replace_all_uses_with(result)
 
-    def _launch_attention(self, call: Call, attention: Attention, splits: int) -> IrValue:
+    def _launch_attention(self, call: OpCall, attention: Attention, splits: int) -> IrValue:
         """Write the cache and attend, in one launch if no row needs another's key."""
         common = (self.platform, call.op.operands[0].shape[:-1], attention.heads)
         store_arguments = (*common, call.op.number("scale"), attention.rotary)

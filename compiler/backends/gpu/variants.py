@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from qcompile.compiler.backends.common.call_graph import CallGraph
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.schedule import Scheduler, Variant
+from qcompile.compiler.backends.gpu.schedule import GpuScheduler, Variant
 from qcompile.compiler.backends.gpu.subgroups.tiles import FEW_ROWS, MANY_ROWS
 from qcompile.compiler.backends.gpu.tensor_cores.schedule import TensorCoreScheduler
 from qcompile.compiler.backends.gpu.tensor_cores.tiling import MMA_ROWS, PREFILL_HEIGHT
@@ -36,12 +36,12 @@ def most_rows(platform: Platform) -> dict[str, int]:
     return {DECODE_ENTRY_POINT: 1, ENTRY_POINT: 64 if platform.has_subgroups else 16, PREFILL_ENTRY_POINT: ANY_ROWS}
 
 
-def _scheduler(graph: CallGraph, platform: Platform, entry_point: str) -> Scheduler:
+def _scheduler(graph: CallGraph, platform: Platform, entry_point: str) -> GpuScheduler:
     variants = portable_variants(platform)
     portable = variants.get(entry_point, variants[ENTRY_POINT])
     if platform.has_tensor_cores:
         return TensorCoreScheduler(graph, platform, portable, _TENSOR_CORE_HEIGHTS[entry_point])
-    return Scheduler(graph, platform, portable)
+    return GpuScheduler(graph, platform, portable)
 
 
 def use_gpu_kernels(graph: CallGraph, platform: Platform) -> dict[str, CallGraph]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from qcompile.bench.workload import Plan
+from qcompile.bench.workload import BenchmarkPlan
 from qcompile.compiler.sources.model_source import locate
 from qcompile.errors import InputError, ModelError
 from qcompile.runtime.artifact.manifest import read_manifest
@@ -20,7 +20,7 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Baseline:
     device_memory_bytes: int | None = None
 
-    def __init__(self, plan: Plan, precision: str) -> None:
+    def __init__(self, plan: BenchmarkPlan, precision: str) -> None:
         manifest = read_manifest(plan.folder)
         self.jobs = JobMaker(plan.folder, manifest, plan.context)
         source = locate(manifest.source.model, manifest.source.revision)

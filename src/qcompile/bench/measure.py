@@ -11,7 +11,7 @@ from typing import Protocol
 from qcompile.bench import machine
 from qcompile.bench.energy import EnergyMeter
 from qcompile.bench.samples import Run, Samples
-from qcompile.bench.workload import Plan
+from qcompile.bench.workload import BenchmarkPlan
 from qcompile.errors import GenerationError
 from qcompile.runtime.artifact.paging import PAGE_SIZE, cache_bytes
 from qcompile.runtime.devices.gpu_memory import GpuMemory
@@ -47,7 +47,7 @@ class Subject(Protocol):
 
 
 class _Artifact:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BenchmarkPlan) -> None:
         start = time.perf_counter()
         instance = Instance(plan.folder, plan.threads, plan.context, plan.cache_tokens, plan.device, plan.draft)
         self._instance = instance
@@ -137,7 +137,7 @@ def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter:
     return run
 
 
-def _measure(plan: Plan, baseline: str | None) -> Samples:
+def _measure(plan: BenchmarkPlan, baseline: str | None) -> Samples:
     logging.basicConfig(format="warning: %(message)s")
     subject: Subject
     if baseline:
@@ -158,7 +158,7 @@ def _measure(plan: Plan, baseline: str | None) -> Samples:
     return Samples(runs, *sizes, *memory, _bandwidth(plan), meter.source)
 
 
-def _bandwidth(plan: Plan) -> float:
+def _bandwidth(plan: BenchmarkPlan) -> float:
     target, index = parse_device(plan.device or "cpu")
     if index is None:
         return machine.read_bandwidth(plan.threads)
@@ -166,7 +166,7 @@ def _bandwidth(plan: Plan) -> float:
     return machine.gpu_bandwidth(GpuMemory(gpu.open()), gpu.memory_bytes)
 
 
-def measure(plan: Plan, baseline: str | None = None) -> Samples:
+def measure(plan: BenchmarkPlan, baseline: str | None = None) -> Samples:
     """The artifact, or, given a baseline's precision, its source model in transformers."""
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -10,7 +10,7 @@ from qcompile.bench import machine
 from qcompile.bench.measure import measure
 from qcompile.bench.samples import RESULT_VERSION, Samples, figures, pooled
 from qcompile.bench.suite import FinishedResults
-from qcompile.bench.workload import Plan, Workload
+from qcompile.bench.workload import BenchmarkPlan, Workload
 from qcompile.errors import InputError, require
 from qcompile.report import artifact_names
 from qcompile.runtime.artifact.manifest import MANIFEST, Manifest, read_language_model
@@ -57,7 +57,7 @@ class Session:
             reports.append(report)
         return reports
 
-    def _plans(self, folder: Path, manifest: Manifest) -> tuple[dict[str, Plan], Placement]:
+    def _plans(self, folder: Path, manifest: Manifest) -> tuple[dict[str, BenchmarkPlan], Placement]:
         """All categories run on one device."""
         plans = {category: workload.plan(folder, manifest) for category, workload in self.workloads.items()}
         largest = max(plans.values(), key=lambda plan: plan.cache_tokens)
@@ -66,7 +66,9 @@ class Session:
             raise InputError("transformers does not run on Vulkan. Drop --baseline, or choose another --device")
         return {name: dataclasses.replace(plan, device=placement.device) for name, plan in plans.items()}, placement
 
-    def _report(self, name: str, plans: Mapping[str, Plan], placement: Placement, baseline: str | None) -> Report:
+    def _report(
+        self, name: str, plans: Mapping[str, BenchmarkPlan], placement: Placement, baseline: str | None
+    ) -> Report:
         hardware = machine.hardware() | {"gpu": placement.gpu and placement.gpu.model}
         versions = machine.versions(*_baseline_packages(baseline))
         surroundings = {"device": placement.device, "hardware": hardware, "versions": versions}
@@ -83,7 +85,7 @@ class Session:
         whole = figures(pooled(list(samples.values())))
         return report | whole | surroundings | ({"categories": by_category} if by_category else {})
 
-    def _samples(self, label: str, plan: Plan, baseline: str | None, surroundings: Report) -> Samples:
+    def _samples(self, label: str, plan: BenchmarkPlan, baseline: str | None, surroundings: Report) -> Samples:
         def announced() -> Samples:
             logging.getLogger("qcompile").info("measuring %s ...", label)
             return measure(plan, baseline)

@@ -20,7 +20,7 @@ Request = tuple[list[int], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchmarkPlan:
     """A workload as one artifact sees it, checked and ready to send to another process."""
 
     folder: Path
@@ -65,7 +65,7 @@ class Workload:
     """On real prompts. The answers to random tokens repeat themselves, so guessing them would flatter the model."""
     draft: Path | None = None
 
-    def plan(self, folder: Path, manifest: Manifest) -> Plan:
+    def plan(self, folder: Path, manifest: Manifest) -> BenchmarkPlan:
         longest = manifest.model.longest_context
         if self.draft:
             shared_vocabulary(folder, manifest, self.draft, read_language_model(self.draft))
@@ -85,7 +85,9 @@ class Workload:
             plain = {"max_new_tokens": self.new_tokens, "ignore_eos": True, "temperature": 0, "repetition_penalty": 1}
             requests = [(tokens, plain | {"speculate": False}) for tokens in prompts]
         batch = min(self.batch, len(requests))
-        return Plan(folder, requests, self.depth, batch, self.threads, self.runs, context, self.device, self.draft)
+        return BenchmarkPlan(
+            folder, requests, self.depth, batch, self.threads, self.runs, context, self.device, self.draft
+        )
 
     def _real(self, maker: JobMaker, entry: Entry) -> Request:
         settings = {"max_new_tokens": self.new_tokens, "seed": self.seed, "speculate": self.speculate}

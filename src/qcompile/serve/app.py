@@ -21,7 +21,7 @@ from qcompile.errors import InputError, QcompileError
 from qcompile.runtime.engine.fairness import attention_span
 from qcompile.runtime.instance import Instance
 from qcompile.serve import protocol
-from qcompile.serve.choices import Choice, Planner
+from qcompile.serve.choices import AnswerChoice, Planner
 from qcompile.serve.exchange import Exchange
 from qcompile.serve.metrics import Metrics
 from qcompile.serve.protocol import AnyRequest, ChatRequest, CompletionRequest, RequestError
@@ -70,7 +70,11 @@ class _Service:
         return await self._counted(client, CompletionRequest, self._planner.completions, CompletionReply)
 
     async def _counted(
-        self, client: Request, kind: type[AnyRequest], plan: Callable[[AnyRequest], list[Choice]], shape: type[Reply]
+        self,
+        client: Request,
+        kind: type[AnyRequest],
+        plan: Callable[[AnyRequest], list[AnswerChoice]],
+        shape: type[Reply],
     ) -> Response:
         try:
             body = await self._body(client)
@@ -103,11 +107,11 @@ class _Service:
         self,
         client: Request,
         request: AnyRequest,
-        plan: Callable[[AnyRequest], list[Choice]],
+        plan: Callable[[AnyRequest], list[AnswerChoice]],
         shape: type[Reply],
         planning: ThreadPoolExecutor,
     ) -> Response:
-        def prepare() -> tuple[list[Choice], Reply]:
+        def prepare() -> tuple[list[AnswerChoice], Reply]:
             table = None if request.settings["logprobs"] is None else self._maker.token_table
             return plan(request), shape(self._name, table)
 
@@ -138,7 +142,7 @@ class _Service:
             raise RequestError(message, 429, "rate_limit_exceeded")
         self._queued += count
 
-    def _leave(self, choices: Sequence[Choice]) -> None:
+    def _leave(self, choices: Sequence[AnswerChoice]) -> None:
         self._queued -= len(choices)
         for choice in choices:
             for result in choice.results:
@@ -153,7 +157,7 @@ async def _in_turns(parts: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 async def _events(
-    exchange: Exchange, reply: Reply, request: protocol.Request, choices: Sequence[Choice]
+    exchange: Exchange, reply: Reply, request: protocol.Request, choices: Sequence[AnswerChoice]
 ) -> AsyncIterator[bytes]:
     try:
         async for index, piece in exchange.pieces():

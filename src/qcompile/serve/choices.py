@@ -53,7 +53,7 @@ class Calling:
 
 
 @dataclass
-class Choice:
+class AnswerChoice:
     """Its first job writes text, or calls if they are required. Text that turns to a call is followed by a second."""
 
     job: Generation
@@ -116,7 +116,7 @@ class Planner:
         if not self._format:
             logging.getLogger("qcompile").info("note: %s", note)
 
-    def completions(self, request: CompletionRequest) -> list[Choice]:
+    def completions(self, request: CompletionRequest) -> list[AnswerChoice]:
         encoder = self._maker.encoder
         all_settings = self._settings(request)
         grammar = self._maker.grammar(all_settings[0])
@@ -125,10 +125,10 @@ class Planner:
             encoded = encoder.encode(prompt, raw=True, system=None)
             echo = "" if not request.echo else prompt if isinstance(prompt, str) else encoder.tokenizer.decode(prompt)
             for settings in all_settings:
-                choices.append(Choice(self._maker.continuation(encoded, settings, grammar), settings, echo))
+                choices.append(AnswerChoice(self._maker.continuation(encoded, settings, grammar), settings, echo))
         return choices
 
-    def chat(self, request: ChatRequest) -> list[Choice]:
+    def chat(self, request: ChatRequest) -> list[AnswerChoice]:
         messages = [message.for_template() for message in request.messages]
         listed = [_described(tool.function) for tool in request.tools if request.tool_choice != "none"]
         template = self._maker.encoder.template
@@ -140,7 +140,10 @@ class Planner:
         all_settings = self._settings(request)
         grammar = self._maker.grammar(all_settings[0])
         calling = self._calling(request, conversation, all_settings[0].cache_salt)
-        return [Choice(self._first_job(prompt, each, grammar, calling), each, calling=calling) for each in all_settings]
+        return [
+            AnswerChoice(self._first_job(prompt, each, grammar, calling), each, calling=calling)
+            for each in all_settings
+        ]
 
     def _settings(self, request: ChatRequest | CompletionRequest) -> list[Settings]:
         """Those of each choice for one prompt. They differ only in their seeds."""

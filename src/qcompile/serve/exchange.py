@@ -6,12 +6,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from qcompile.serve.choices import Choice, Piece
+from qcompile.serve.choices import AnswerChoice, Piece
 from qcompile.serve.pump import Pump
 
 
 class Exchange:
-    def __init__(self, client: Request, pump: Pump, choices: Sequence[Choice], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, client: Request, pump: Pump, choices: Sequence[AnswerChoice], on_end: Callable[[], None]
+    ) -> None:
         self._pieces = asyncio.Queue[tuple[int, Piece] | None]()
         self._error: BaseException | None = None
         request = object()
@@ -28,7 +30,9 @@ class Exchange:
         if self._error:
             raise self._error
 
-    async def _run(self, client: Request, pump: Pump, choices: Sequence[Choice], on_end: Callable[[], None]) -> None:
+    async def _run(
+        self, client: Request, pump: Pump, choices: Sequence[AnswerChoice], on_end: Callable[[], None]
+    ) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 watch = group.create_task(_raise_on_disconnect(client))
@@ -40,7 +44,7 @@ class Exchange:
             on_end()
             self._pieces.put_nowait(None)
 
-    async def _choice(self, pump: Pump, index: int, choice: Choice) -> None:
+    async def _choice(self, pump: Pump, index: int, choice: AnswerChoice) -> None:
         await choice.run(pump, lambda piece: self._pieces.put_nowait((index, piece)))
 
 

@@ -13,7 +13,7 @@ from llguidance import LLTokenizer
 from qcompile.errors import InputError
 from qcompile.runtime.engine.job_maker import PromptLengthError
 from qcompile.runtime.engine.jobs import Logprob
-from qcompile.serve.choices import Choice, Piece
+from qcompile.serve.choices import AnswerChoice, Piece
 from qcompile.serve.protocol import RequestError
 
 Json = dict[str, Any]
@@ -33,7 +33,7 @@ def failure(error: Exception) -> tuple[int, Json]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def usage(choices: Sequence[Choice], per_prompt: int) -> Json:
+def usage(choices: Sequence[AnswerChoice], per_prompt: int) -> Json:
     prompts = [choice.results[0] for choice in choices[::per_prompt]]
     read = sum(each.prompt_tokens for each in prompts)
     written = sum(len(each.tokens) for choice in choices for each in choice.results)

@@ -3,7 +3,7 @@
 `ops.py` says what a slot is. These kernels run on every GPU.
 """
 
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.mlir.builder import I32, INDEX, Value
 from qcompile.compiler.mlir.tensors import Shape
@@ -22,7 +22,7 @@ def sort_slots_kernel(name: str, platform: Platform, choices_per_row: int, exper
 
     A counting sort. A workgroup places one expert's slots, and a thread those in its own stretch of the list.
     """
-    kernel = Kernel(name, platform, (None,))
+    kernel = GpuKernel(name, platform, (None,))
     code, expert = kernel.code, kernel.workgroup(0).to(I32)
     choices = kernel.input_rows(choices_per_row, item=I32)
     slots = kernel.rows * choices_per_row
@@ -56,7 +56,7 @@ def sort_slots_kernel(name: str, platform: Platform, choices_per_row: int, exper
 
 def expert_tiles_kernel(name: str, platform: Platform, leading: Shape, experts: int, height: int) -> str:
     """(each row's expert, in order) -> tiles of up to `height` rows with one expert. `most_tiles` are written."""
-    kernel = Kernel(name, platform, leading)
+    kernel = GpuKernel(name, platform, leading)
     code = kernel.code
     row_experts = kernel.input_rows(item=I32)
     tiles = kernel.output_rows(TILE_FIELDS, item=I32)
@@ -80,7 +80,7 @@ def expert_tiles_kernel(name: str, platform: Platform, leading: Shape, experts: 
     return kernel.finish(1)
 
 
-def _find_tile(kernel: Kernel, starts: Array, experts: int, height: int, tile: Value) -> list[Value]:
+def _find_tile(kernel: GpuKernel, starts: FlatArray, experts: int, height: int, tile: Value) -> list[Value]:
     """Walk through the experts, counting their tiles."""
     state = [tile, *[tile.like(0)] * TILE_FIELDS]
     with kernel.code.loop(0, experts, carry=state) as expert:

@@ -17,7 +17,7 @@ _LONGEST_AXIS = 65535
 
 
 @dataclass(frozen=True)
-class Array:
+class FlatArray:
     """Its items are scalars, or vectors that one instruction moves."""
 
     code: Code
@@ -70,7 +70,7 @@ class _FoldedGrid:
         return [launched_width, launched_height]
 
 
-class Kernel(Dispatch):
+class GpuKernel(Dispatch):
     def __init__(self, name: str, platform: Platform, leading: Shape, threads: int = THREADS) -> None:
         super().__init__(name, leading)
         self.platform, self.threads = platform, threads
@@ -88,29 +88,29 @@ class Kernel(Dispatch):
         if isinstance(self.platform, Cuda):
             self.attributes.append(f"nvvm.minctasm = {blocks} : i32")
 
-    def input_rows(self, *shape: int, item: Type = F32) -> Array:
+    def input_rows(self, *shape: int, item: Type = F32) -> FlatArray:
         tensor = self.add_operand(TensorType((*self.leading, *shape), item * 0))
         return self._bind(tensor.name, [self.rows, *shape], item * 0, item)
 
-    def input(self, type: TensorType, item: Type | None = None, *, updated: bool = False) -> Array:
+    def input(self, type: TensorType, item: Type | None = None, *, updated: bool = False) -> FlatArray:
         """`item` need not be the tensor's element: the kernel sees only its bytes."""
         tensor, item = self.add_operand(type, updated=updated), item or type.element
         sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in tensor.sizes]
         return self._bind(tensor.name, sizes, type.element, item)
 
-    def output_rows(self, *shape: int, item: Type = F32) -> Array:
+    def output_rows(self, *shape: int, item: Type = F32) -> FlatArray:
         return self._bind(self.add_result(shape, item * 0), [self.rows, *shape], item * 0, item)
 
-    def output(self, sizes: Sequence[Index], element: Type = F32) -> Array:
+    def output(self, sizes: Sequence[Index], element: Type = F32) -> FlatArray:
         """A result that is not rows. Sizes that vary are the launcher's values."""
         own_sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in sizes]
         return self._bind(self.add_sized_result(sizes, element), own_sizes, element, element)
 
-    def view(self, array: Array, item: Type) -> Array:
+    def view(self, array: FlatArray, item: Type) -> FlatArray:
         """The same device memory, as items of another type."""
         return self._bind(array.binding, array.shape, array.element, item)
 
-    def _bind(self, binding: str, sizes: Sequence[Index], element: Type, item: Type) -> Array:
+    def _bind(self, binding: str, sizes: Sequence[Index], element: Type, item: Type) -> FlatArray:
         bits = math.prod(size for size in sizes if isinstance(size, int)) * element.bits
         length = self.code.index(bits // (item.bits * (item.lanes or 1)))
         for size in sizes:
@@ -119,12 +119,12 @@ class Kernel(Dispatch):
         # Vulkan refuses such a type if the offset is plainly zero, so it starts at a zero that IREE sees only later.
         start = self.code.value("gpu.thread_id z", INDEX) * 64
         type = f"memref<?x{item}, strided<[1], offset: ?>>"
-        return Array(self.code, self.subspan(binding, type, [length], start), type, item, sizes, binding, element)
+        return FlatArray(self.code, self.subspan(binding, type, [length], start), type, item, sizes, binding, element)
 
-    def shared(self, length: int, item: Type = F32) -> Array:
+    def shared(self, length: int, item: Type = F32) -> FlatArray:
         padding = -length % max(1, 128 // (item.bits * (item.lanes or 1)))  # LLVM widens loads to 16 bytes.
         type = f"memref<{length + padding}x{item}, #gpu.address_space<workgroup>>"
-        return Array(self.code, self.code.define(f"memref.alloc() : {type}"), type, item, [length])
+        return FlatArray(self.code, self.code.define(f"memref.alloc() : {type}"), type, item, [length])
 
     def barrier(self) -> None:
         self.code.emit("gpu.barrier")

@@ -7,7 +7,7 @@ and threads with consecutive runs read consecutive memory. `layout.py` has the l
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.common.words import as_halves, unpack
 from qcompile.compiler.mlir.builder import F32, I32, Index, Value
@@ -23,7 +23,7 @@ _1024, _64 = 0x64006400, 0x54005400
 """As pairs of f16."""
 
 
-def activation_run(rows: Array, width: int, row: Index, run: Value) -> list[Value]:
+def activation_run(rows: FlatArray, width: int, row: Index, run: Value) -> list[Value]:
     """Inputs past the end of the row are zero."""
     lanes = rows.item.lanes or 1
     items, start = width // lanes, rows.code.index(row) * (width // lanes)
@@ -58,7 +58,7 @@ class RowRun:
 class Weights:
     """Loading and decoding are separate, so that a kernel can issue many loads before it waits for any."""
 
-    def __init__(self, kernel: Kernel, matrix: PackedMatrix) -> None:
+    def __init__(self, kernel: GpuKernel, matrix: PackedMatrix) -> None:
         self.matrix = matrix
         self.runs = ceil_div(matrix.inputs, RUN)
         self.runs_per_group = ceil_div(matrix.format.group_size, RUN) if matrix.format.is_quantized else self.runs

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
 from qcompile.compiler.backends.gpu.common.experts import TILE_FIELDS, most_tiles
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import Weights
 from qcompile.compiler.mlir.builder import I32, INDEX, Value
 from qcompile.compiler.mlir.functions import activate
@@ -22,7 +22,7 @@ Store = Callable[[Value, Value, Sequence[Value]], None]
 
 
 @dataclass(frozen=True)
-class Block:
+class ResultBlock:
     top: Value
     end: Value
     """Its first row, and one that it must stop before."""
@@ -40,15 +40,15 @@ class Product(Protocol):
     def width(self, output: Output) -> int:
         """The outputs of a block."""
 
-    def multiply(self, weights: Sequence[Weights], block: Block, store: Store) -> None:
+    def multiply(self, weights: Sequence[Weights], block: ResultBlock, store: Store) -> None:
         """Multiply the block's rows by each projection's weights, and store every number of it once."""
 
 
 @dataclass(frozen=True)
 class _Operands:
     weights: list[Weights]
-    biases: list[Array | None]
-    residual: Array | None
+    biases: list[FlatArray | None]
+    residual: FlatArray | None
 
 
 def first_matrix(outputs: Sequence[Output]) -> PackedMatrix:
@@ -56,7 +56,7 @@ def first_matrix(outputs: Sequence[Output]) -> PackedMatrix:
     return outputs[0].projections[0].matrix
 
 
-def finish_matmul(kernel: Kernel, product: Product, outputs: Sequence[Output], subgroup_size: int = 0) -> str:
+def finish_matmul(kernel: GpuKernel, product: Product, outputs: Sequence[Output], subgroup_size: int = 0) -> str:
     """Declare the remaining operands and the results, and write the kernel's body.
 
     These operands are: with experts, each row's expert if blocks have one row, or else the tiles of
@@ -75,14 +75,14 @@ def finish_matmul(kernel: Kernel, product: Product, outputs: Sequence[Output], s
         first_block += blocks
         with kernel.code.when((index > -1) & (index < blocks) & (top < end)):
             left = index * product.width(output)
-            block = Block(top, end, first_panel=expert * own.weights[0].matrix.panels + left // PANEL)
+            block = ResultBlock(top, end, first_panel=expert * own.weights[0].matrix.panels + left // PANEL)
             product.multiply(own.weights, block, partial(_store, output, own, result, block, left))
     rows = kernel.host_rows()
     row_blocks = most_tiles(rows, product.height, experts) if experts else rows.ceil_div(product.height)
     return kernel.finish(row_blocks, first_block, subgroup_size=subgroup_size)
 
 
-def _rows_of_block(kernel: Kernel, height: int, experts: int) -> tuple[Value, Value, Value]:
+def _rows_of_block(kernel: GpuKernel, height: int, experts: int) -> tuple[Value, Value, Value]:
     """The first row, the row to stop before, and the expert."""
     index = kernel.workgroup(0)
     if not experts:
@@ -94,7 +94,7 @@ def _rows_of_block(kernel: Kernel, height: int, experts: int) -> tuple[Value, Va
     return top, end, expert
 
 
-def _declare(kernel: Kernel, output: Output) -> _Operands:
+def _declare(kernel: GpuKernel, output: Output) -> _Operands:
     return _Operands(
         weights=[Weights(kernel, projection.matrix) for projection in output.projections],
         biases=[kernel.input(TensorType((output.width,))) if each.has_bias else None for each in output.projections],
@@ -105,8 +105,8 @@ def _declare(kernel: Kernel, output: Output) -> _Operands:
 def _store(
     output: Output,
     operands: _Operands,
-    result: Array,
-    block: Block,
+    result: FlatArray,
+    block: ResultBlock,
     left: Value,
     down: Value,
     across: Value,

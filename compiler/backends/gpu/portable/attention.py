@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.common.words import BITS, pack, unpack
 from qcompile.compiler.backends.gpu.portable.matvec import dot
@@ -31,10 +31,10 @@ def fills_words(cache: CacheShape) -> bool:
     return cache.head_size * BITS[cache.format] % 32 == 0
 
 
-class Cache:
+class PortableCache:
     """Declares the operands: cache, positions, sequences, page table. It is one row's view of one key head."""
 
-    def __init__(self, kernel: Kernel, heads: Heads, row: Value, head: Value, *, updated: bool = False) -> None:
+    def __init__(self, kernel: GpuKernel, heads: Heads, row: Value, head: Value, *, updated: bool = False) -> None:
         self._heads, self._head = heads, head
         self.channels_per_word = 32 // BITS[heads.stored.format]
         self.words = heads.size // self.channels_per_word
@@ -63,7 +63,7 @@ class Cache:
         return number * self.memory[start + self.scale_index(slot)].bitcast(F32)
 
 
-def rotated(source: Array, index: Value, size: int, angles: Sequence[Array], row: Value) -> Value:
+def rotated(source: FlatArray, index: Value, size: int, angles: Sequence[FlatArray], row: Value) -> Value:
     """One channel of a head of that size, after the rotary embedding. `angles` are cos and sin, or none."""
     if not angles:
         return source[index]
@@ -82,11 +82,11 @@ def store_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, sc
 
     Rotates the first `rotary` channels of queries and keys, and writes keys and values into the cache in place.
     """
-    kernel = Kernel(name, platform, leading)
+    kernel = GpuKernel(name, platform, leading)
     code, size, head, row = kernel.code, heads.size, kernel.workgroup(0), kernel.workgroup(1)
     query, key, value = (kernel.input_rows(count * size) for count in (heads.queries, heads.kv, heads.kv))
     angles = [kernel.input_rows(rotary) for _ in range(2 if rotary else 0)]
-    cache = Cache(kernel, heads, row, head, updated=True)
+    cache = PortableCache(kernel, heads, row, head, updated=True)
     queries, fresh = kernel.output_rows(heads.queries, size), kernel.shared(2 * size)
 
     first = (row * heads.kv + head) * size
@@ -123,12 +123,12 @@ class _Attend:
     def __init__(
         self, name: str, platform: Platform, leading: Shape, heads: Heads, splits: int, bias: TensorType | None
     ) -> None:
-        self.kernel = kernel = Kernel(name, platform, leading, threads=PAGE_SIZE)
+        self.kernel = kernel = GpuKernel(name, platform, leading, threads=PAGE_SIZE)
         self.heads, self.splits, code, size = heads, splits, kernel.code, heads.size
         self.count = count = max(each for each in range(1, _MOST_SHARED_HEADS + 1) if heads.shared % each == 0)
         first_head, row, split = kernel.workgroup(0) * count, kernel.workgroup(1), kernel.workgroup(2)
         given = kernel.input_rows(heads.queries, size)
-        self.cache = cache = Cache(kernel, heads, row, first_head // heads.shared)
+        self.cache = cache = PortableCache(kernel, heads, row, first_head // heads.shared)
         self.bias = kernel.input(bias) if bias else None
         result = kernel.output_rows(*([splits, heads.queries, size + 2] if splits > 1 else [heads.queries * size]))
         self.queries, self.scores, self.weights = (kernel.shared(count * each) for each in (size, PAGE_SIZE, PAGE_SIZE))
@@ -199,7 +199,7 @@ class _Attend:
     def _channels(self, index: Value) -> list[Value]:
         return unpack(self.kernel.platform, self.cache.memory[index], self.heads.stored.format)
 
-    def _write(self, result: Array, place: Value, largest: Value, total: Value, *channels: Value) -> None:
+    def _write(self, result: FlatArray, place: Value, largest: Value, total: Value, *channels: Value) -> None:
         kernel, size, count = self.kernel, self.heads.size, self.cache.channels_per_word
         start = place * (size + 2 if self.splits > 1 else size)
         for at, word in enumerate(self.own_words):
@@ -224,7 +224,7 @@ def attend_kernel(
 
 def combine_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, splits: int) -> str:
     """(the splits' results) -> attention's result"""
-    kernel = Kernel(name, platform, leading)
+    kernel = GpuKernel(name, platform, leading)
     size, head, row = heads.size, kernel.workgroup(0), kernel.workgroup(1)
     partials, result = kernel.input_rows(splits, heads.queries, size + 2), kernel.output_rows(heads.queries * size)
     starts = [((row * splits + split) * heads.queries + head) * (size + 2) for split in range(splits)]

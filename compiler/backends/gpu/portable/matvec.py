@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import QUAD, QUADS, RowRun, Weights, activation_run
-from qcompile.compiler.backends.gpu.common.products import Block, Store
+from qcompile.compiler.backends.gpu.common.products import ResultBlock, Store
 from qcompile.compiler.mlir.builder import F32, Value
 from qcompile.compiler.weights.layout import PANEL
 
@@ -23,7 +23,7 @@ _RUNS_IN_FLIGHT = 4
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Array
+    weight: FlatArray
     epsilon: float
 
     def factor(self, squares: Value, width: int) -> Value:
@@ -50,7 +50,7 @@ def _add_run(total: Value, run: RowRun, inputs: Sequence[Value], their_sum: Valu
 
 
 class Matvec:
-    def __init__(self, kernel: Kernel, rows: Array, height: int, norm: Norm | None) -> None:
+    def __init__(self, kernel: GpuKernel, rows: FlatArray, height: int, norm: Norm | None) -> None:
         self.height = height
         self._kernel = kernel
         self._rows = rows
@@ -60,12 +60,12 @@ class Matvec:
     def width(self, output: Output) -> int:
         return PANEL
 
-    def multiply(self, weights: Sequence[Weights], block: Block, store: Store) -> None:
+    def multiply(self, weights: Sequence[Weights], block: ResultBlock, store: Store) -> None:
         products = [self._product(each, block) for each in weights]
         with self._kernel.each(self.height * PANEL) as place:
             store(place // PANEL, place % PANEL, products)
 
-    def _product(self, weights: Weights, block: Block) -> Value:
+    def _product(self, weights: Weights, block: ResultBlock) -> Value:
         kernel, code, width = self._kernel, self._kernel.code, weights.matrix.inputs
         slice, quad = kernel.thread // QUADS, kernel.thread % QUADS
         totals = [code.constant(0.0, F32)] * (self.height * (QUAD + 1))

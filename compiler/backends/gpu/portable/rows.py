@@ -1,6 +1,6 @@
 """Kernels that give each row a workgroup: the embedding and RMS norm."""
 
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, Kernel, widest_item
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, GpuKernel, widest_item
 from qcompile.compiler.backends.gpu.common.operands import QUAD, RUN, Weights
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.portable.matvec import dot
@@ -11,7 +11,7 @@ from qcompile.compiler.weights.layout import PANEL, PackedMatrix
 
 def embedding_kernel(name: str, platform: Platform, leading: Shape, matrix: PackedMatrix) -> str:
     """(tokens, weights) -> rows"""
-    kernel = Kernel(name, platform, leading)
+    kernel = GpuKernel(name, platform, leading)
     tokens, weights = kernel.input_rows(item=I32), Weights(kernel, matrix)
     result, row = kernel.output_rows(matrix.inputs), kernel.workgroup(0)
     token = tokens[row].to(INDEX)
@@ -27,7 +27,7 @@ def embedding_kernel(name: str, platform: Platform, leading: Shape, matrix: Pack
 
 def rms_norm_kernel(name: str, platform: Platform, leading: Shape, width: int, epsilon: float) -> str:
     """(rows, weight) -> normalized rows"""
-    kernel, item = Kernel(name, platform, leading), widest_item(width)
+    kernel, item = GpuKernel(name, platform, leading), widest_item(width)
     code, items = kernel.code, width // (item.lanes or 1)
     source, weight = kernel.input_rows(width, item=item), kernel.input(TensorType((width,)), item)
     result, sums, start = kernel.output_rows(width, item=item), kernel.shared(THREADS), kernel.workgroup(0) * items

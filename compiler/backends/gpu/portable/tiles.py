@@ -7,9 +7,9 @@ to workgroup memory, and then every thread multiplies its part of the two.
 from collections.abc import Sequence
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import QUAD, QUADS, RUN, Weights, activation_run
-from qcompile.compiler.backends.gpu.common.products import Block, Store
+from qcompile.compiler.backends.gpu.common.products import ResultBlock, Store
 from qcompile.compiler.backends.gpu.portable.matvec import dot
 from qcompile.compiler.mlir.builder import F32, Value
 from qcompile.compiler.weights.layout import ROW_PADDING
@@ -26,7 +26,7 @@ class FloatTiles:
 
     height = 32
 
-    def __init__(self, kernel: Kernel, rows: Array) -> None:
+    def __init__(self, kernel: GpuKernel, rows: FlatArray) -> None:
         self._kernel = kernel
         self._rows = rows
         self._weights = kernel.shared(_STEP * RUN * _QUADS_ACROSS, F32 * QUAD)
@@ -37,12 +37,12 @@ class FloatTiles:
     def width(self, output: Output) -> int:
         return ROW_PADDING
 
-    def multiply(self, weights: Sequence[Weights], block: Block, store: Store) -> None:
+    def multiply(self, weights: Sequence[Weights], block: ResultBlock, store: Store) -> None:
         products = [self._product(each, block) for each in weights]
         for at, sides in enumerate(zip(*products, strict=True)):
             store(self._top + at // QUAD, self._quad * QUAD + at % QUAD, sides)
 
-    def _product(self, weights: Weights, block: Block) -> list[Value]:
+    def _product(self, weights: Weights, block: ResultBlock) -> list[Value]:
         kernel = self._kernel
         totals = [kernel.code.constant(0.0, F32)] * (_ROWS_OF_A_THREAD * QUAD)
         with kernel.code.loop(0, weights.runs, _STEP, carry=totals) as first_run:
@@ -53,14 +53,14 @@ class FloatTiles:
             kernel.barrier()
         return totals
 
-    def _store_weights(self, weights: Weights, block: Block, first_run: Value) -> None:
+    def _store_weights(self, weights: Weights, block: ResultBlock, first_run: Value) -> None:
         with self._kernel.each(_QUADS_ACROSS * _STEP) as task:
             quad, run, panel = task % QUADS, task // QUADS % _STEP, task // (QUADS * _STEP)
             rows = weights.run(block.first_panel + panel, quad, (first_run + run).min(weights.runs - 1))
             for at, column in enumerate(zip(*(row.weights() for row in rows), strict=True)):
                 self._weights[(run * RUN + at) * _QUADS_ACROSS + panel * QUADS + quad] = column
 
-    def _store_inputs(self, weights: Weights, block: Block, first_run: Value) -> None:
+    def _store_inputs(self, weights: Weights, block: ResultBlock, first_run: Value) -> None:
         last = weights.runs - 1
         with self._kernel.each(self.height * _STEP) as task:
             down, run = task // _STEP, task % _STEP

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import reduce
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import RUN
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.common.words import BITS, pack, unpack
-from qcompile.compiler.backends.gpu.portable.attention import KEYS, MASKED, VALUES, Cache, rotated
+from qcompile.compiler.backends.gpu.portable.attention import KEYS, MASKED, VALUES, PortableCache, rotated
 from qcompile.compiler.backends.gpu.portable.matvec import dot, product_sum
 from qcompile.compiler.backends.gpu.subgroups.clusters import (
     CLUSTER,
@@ -54,11 +54,11 @@ def subgroup_attend_kernel(
 ) -> str:
     """The same as `attend_kernel`. A workgroup has one row, one split, and a few heads that share their keys."""
     count = max(each for each in (1, 2, 3, 4) if heads.shared % each == 0 and each * heads.size <= _MOST_CHANNELS)
-    kernel = Kernel(name, platform, leading, _threads(heads, splits))
+    kernel = GpuKernel(name, platform, leading, _threads(heads, splits))
     row = kernel.workgroup(1)
     first_head = kernel.workgroup(0) * count
     given = kernel.input_rows(heads.queries, heads.size)
-    cache = Cache(kernel, heads, row, first_head // heads.shared)
+    cache = PortableCache(kernel, heads, row, first_head // heads.shared)
     attention = _Attention(kernel, heads, cache, splits, kernel.input(bias) if bias else None)
     start = (row * heads.queries + first_head) * heads.size
     queries = [attention.key_channels(given, start + head * heads.size) for head in range(count)]
@@ -74,12 +74,12 @@ def store_and_attend_kernel(
     No two rows may be of one sequence. A workgroup has one head. It reads only earlier positions from the cache,
     and rounds the row's own key and value by itself, so it does not wait for the workgroup that stores them.
     """
-    kernel = Kernel(name, platform, leading, _threads(heads, splits))
+    kernel = GpuKernel(name, platform, leading, _threads(heads, splits))
     size = heads.size
     head, row, split = (kernel.workgroup(axis) for axis in range(3))
     query, key, value = (kernel.input_rows(count * size) for count in (heads.queries, heads.kv, heads.kv))
     angles = [kernel.input_rows(rotary) for _ in range(2 if rotary else 0)]
-    cache = Cache(kernel, heads, row, head // heads.shared, updated=True)
+    cache = PortableCache(kernel, heads, row, head // heads.shared, updated=True)
     attention = _Attention(kernel, heads, cache, splits, None)
 
     own_query, own_key, own_value = (kernel.shared(size) for _ in range(3))
@@ -101,7 +101,7 @@ def store_and_attend_kernel(
     return kernel.finish(heads.queries, kernel.host_rows(), splits)
 
 
-def merged_runs(kernel: Kernel, heads: Heads, splits: int) -> Callable[[Value, Value], list[Value]]:
+def merged_runs(kernel: GpuKernel, heads: Heads, splits: int) -> Callable[[Value, Value], list[Value]]:
     """Declare the splits' results as an operand. Return a function that gives a run of attention's result in a row."""
     pairs = kernel.input_rows(splits, heads.queries, heads.size + 2, item=F32 * 2)
     runs_per_head = heads.size // RUN
@@ -153,7 +153,9 @@ class _Softmax:
 
 
 class _Attention:
-    def __init__(self, kernel: Kernel, heads: Heads, cache: Cache, splits: int, bias: Array | None) -> None:
+    def __init__(
+        self, kernel: GpuKernel, heads: Heads, cache: PortableCache, splits: int, bias: FlatArray | None
+    ) -> None:
         self._kernel = kernel
         self._heads = heads
         self._cache = cache
@@ -174,7 +176,7 @@ class _Attention:
         }
         """This thread's words of each key and of each value."""
 
-    def key_channels(self, array: Array, start: Value) -> list[Value]:
+    def key_channels(self, array: FlatArray, start: Value) -> list[Value]:
         """The channels of a head that this thread has of each key."""
         return [array[start + channel] for channel in self._channels(KEYS)]
 
@@ -246,7 +248,7 @@ class _Attention:
             return None
         return self._cache.memory[start + self._cache.scale_index(slot)].bitcast(F32)
 
-    def store(self, half: int, source: Array, condition: Value) -> list[Value]:
+    def store(self, half: int, source: FlatArray, condition: Value) -> list[Value]:
         """Write the row's key or value to the cache if `condition` holds. Return this thread's channels, as stored."""
         kernel, cache, stored = self._kernel, self._cache, self._heads.stored
         numbers = [source[channel] for channel in self._channels(half)]

@@ -7,7 +7,7 @@ Every thread of a subgroup must reach a shuffle.
 from collections.abc import Callable
 from functools import reduce
 
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.mlir.builder import Index, Value
 from qcompile.runtime.artifact.vulkan_levels import WIDE_WORKGROUP_THREADS
 
@@ -17,7 +17,7 @@ WIDE_WORKGROUP = WIDE_WORKGROUP_THREADS
 Combine = Callable[[Value, Value], Value]
 
 
-def across_lanes(kernel: Kernel, value: Value, combine: Combine, lanes: int = CLUSTER) -> Value:
+def across_lanes(kernel: GpuKernel, value: Value, combine: Combine, lanes: int = CLUSTER) -> Value:
     """Combine the values of that many neighbouring threads. Each of them gets the result."""
     distance = lanes // 2
     while distance:
@@ -26,13 +26,13 @@ def across_lanes(kernel: Kernel, value: Value, combine: Combine, lanes: int = CL
     return value
 
 
-def across_array(kernel: Kernel, array: Array, start: Index, count: int, combine: Combine) -> Value:
+def across_array(kernel: GpuKernel, array: FlatArray, start: Index, count: int, combine: Combine) -> Value:
     """Combine `count` items of workgroup memory, which the cluster's threads share out. It is a multiple of 8."""
     first = kernel.thread % CLUSTER + start
     return across_lanes(kernel, reduce(combine, (array[first + at] for at in range(0, count, CLUSTER))), combine)
 
 
-def across_workgroup(kernel: Kernel, value: Value, combine: Combine) -> Value:
+def across_workgroup(kernel: GpuKernel, value: Value, combine: Combine) -> Value:
     """Combine the values of all threads. Each of them gets the result."""
     clusters = kernel.threads // CLUSTER
     partial_results = kernel.shared(clusters)

@@ -4,12 +4,12 @@ Which thread holds which number is the driver's secret. So matrices come from wo
 That memory is an array of 16-byte items, in which indices and strides are counted.
 """
 
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.mlir.builder import F32, Type, Value
 
 
 class Matrices:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: GpuKernel) -> None:
         self.size = kernel.platform.matrix_size
         self._code = kernel.code
 
@@ -17,11 +17,11 @@ class Matrices:
         sums = self._type("f32", "COp")
         return self._code.value(f"gpu.subgroup_mma_constant_matrix {self._code.constant(0.0, F32)} : {sums}", sums)
 
-    def load_left(self, array: Array, index: Value, stride: int) -> Value:
+    def load_left(self, array: FlatArray, index: Value, stride: int) -> Value:
         """A matrix of f16 whose rows are `stride` apart."""
         return self._load(array, index, f"leadDimension {stride}", self._type("f16", "AOp"))
 
-    def load_right(self, array: Array, index: Value, stride: int) -> Value:
+    def load_right(self, array: FlatArray, index: Value, stride: int) -> Value:
         """A matrix of f16 whose columns are `stride` apart."""
         return self._load(array, index, f"leadDimension {stride} transpose", self._type("f16", "BOp"))
 
@@ -29,12 +29,12 @@ class Matrices:
         types = f"{left.type}, {right.type} -> {sums.type}"
         return self._code.value(f"gpu.subgroup_mma_compute {left}, {right}, {sums} : {types}", sums.type)
 
-    def store(self, sums: Value, array: Array, index: Value, stride: int) -> None:
+    def store(self, sums: Value, array: FlatArray, index: Value, stride: int) -> None:
         """As f32, with rows that are `stride` apart."""
         place = f"{array.name}[{index}] leadDimension {stride}"
         self._code.emit(f"gpu.subgroup_mma_store_matrix {sums}, {place} : {sums.type}, {array.type}")
 
-    def _load(self, array: Array, index: Value, layout: str, type: Type) -> Value:
+    def _load(self, array: FlatArray, index: Value, layout: str, type: Type) -> Value:
         return self._code.value(
             f"gpu.subgroup_mma_load_matrix {array.name}[{index}] {layout} : {array.type} -> {type}", type
         )

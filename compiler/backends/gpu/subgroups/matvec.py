@@ -15,10 +15,10 @@ from functools import reduce
 from itertools import islice
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import QUAD, QUADS, RUN, Weights, activation_run, pack_run
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.common.products import Block, Store
+from qcompile.compiler.backends.gpu.common.products import ResultBlock, Store
 from qcompile.compiler.backends.gpu.common.words import as_halves, power_of_two_below
 from qcompile.compiler.backends.gpu.portable.matvec import Norm, dot, product_sum
 from qcompile.compiler.backends.gpu.subgroups.clusters import (
@@ -69,7 +69,7 @@ class _Activations:
 
 class SubgroupMatvec:
     def __init__(
-        self, kernel: Kernel, read: ReadRun, height: int, norm: Norm | None, outputs: Sequence[Output]
+        self, kernel: GpuKernel, read: ReadRun, height: int, norm: Norm | None, outputs: Sequence[Output]
     ) -> None:
         self.height = height
         self._kernel = kernel
@@ -85,7 +85,7 @@ class SubgroupMatvec:
     def width(self, output: Output) -> int:
         return PANEL
 
-    def multiply(self, weights: Sequence[Weights], block: Block, store: Store) -> None:
+    def multiply(self, weights: Sequence[Weights], block: ResultBlock, store: Store) -> None:
         kernel = self._kernel
         slices = kernel.threads // QUADS
         first_chunk = kernel.thread // QUADS
@@ -128,7 +128,7 @@ class SubgroupMatvec:
             return chunk // 2 * (2 * _CHUNK) + chunk % 2, 2
         return chunk * _CHUNK, 1
 
-    def _load(self, weights: Sequence[Weights], block: Block, chunk: Value) -> list[Value]:
+    def _load(self, weights: Sequence[Weights], block: ResultBlock, chunk: Value) -> list[Value]:
         """For each projection, the words of the chunk's group and then those of its runs."""
         last = weights[0].runs - 1
         first, distance = self._runs_of(weights, chunk)

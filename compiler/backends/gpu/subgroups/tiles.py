@@ -13,10 +13,10 @@ from functools import reduce
 from itertools import chain, islice, product
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel, widest_item
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel, widest_item
 from qcompile.compiler.backends.gpu.common.operands import QUAD, QUADS, RUN, Weights, activation_run, pack_run
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.common.products import Block, Store, finish_matmul, first_matrix
+from qcompile.compiler.backends.gpu.common.products import ResultBlock, Store, finish_matmul, first_matrix
 from qcompile.compiler.backends.gpu.common.words import as_halves, as_word, power_of_two_below
 from qcompile.compiler.backends.gpu.portable.matvec import Norm, dot
 from qcompile.compiler.backends.gpu.subgroups.clusters import WIDE_WORKGROUP, across_workgroup, largest_magnitude
@@ -62,7 +62,7 @@ def suits_matrices(platform: Platform, outputs: Sequence[Output]) -> bool:
 
 def to_halves_kernel(name: str, platform: Platform, leading: Shape, width: int, epsilon: float | None) -> str:
     """(rows, [norm's weight]) -> (their runs as `pack_run` makes them, what a 1 stands for in each row)"""
-    kernel = Kernel(name, platform, leading, WIDE_WORKGROUP)
+    kernel = GpuKernel(name, platform, leading, WIDE_WORKGROUP)
     row = kernel.workgroup(0)
     runs = ceil_div(width, RUN)
     source = kernel.input_rows(width, item=widest_item(width))
@@ -95,7 +95,7 @@ def matrix_tiles_kernel(
     name: str, platform: Platform, leading: Shape, outputs: Sequence[Output], shape: TileShape
 ) -> str:
     """(the results of `to_halves_kernel`, then the operands of `finish_matmul`) -> a result per output"""
-    kernel = Kernel(name, platform, leading, WIDE_WORKGROUP)
+    kernel = GpuKernel(name, platform, leading, WIDE_WORKGROUP)
     runs = ceil_div(first_matrix(outputs).inputs, RUN)
     halves = kernel.input_rows(runs * _RUN_OF_HALVES.lanes, item=_RUN_OF_HALVES)
     tiles = _Tiles(kernel, halves, kernel.input_rows(), runs, shape)
@@ -105,7 +105,7 @@ def matrix_tiles_kernel(
 class _Tiles:
     """It works in *squares* of 16 x 16. If matrices are smaller, several subgroups share each square as a *team*."""
 
-    def __init__(self, kernel: Kernel, halves: Array, units: Array, runs: int, shape: TileShape) -> None:
+    def __init__(self, kernel: GpuKernel, halves: FlatArray, units: FlatArray, runs: int, shape: TileShape) -> None:
         self.height = shape.height
         self._kernel = kernel
         self._halves = halves
@@ -131,7 +131,7 @@ class _Tiles:
     def width(self, output: Output) -> int:
         return self._shape.lines
 
-    def multiply(self, weights: Sequence[Weights], block: Block, store: Store) -> None:
+    def multiply(self, weights: Sequence[Weights], block: ResultBlock, store: Store) -> None:
         kernel, code, step = self._kernel, self._kernel.code, self._shape.step
         affordable = max(1, _MOST_WORDS_IN_FLIGHT // sum(each.run_words for each in weights))
         stages = min(self._shape.most_stages, affordable, ceil_div(self._runs, step))
@@ -171,7 +171,7 @@ class _Tiles:
         thread, step = self._kernel.thread, self._shape.step
         return thread // (QUADS * step), thread % QUADS, thread // QUADS % step
 
-    def _load(self, weights: Sequence[Weights], block: Block, first_run: Value) -> list[Value]:
+    def _load(self, weights: Sequence[Weights], block: ResultBlock, first_run: Value) -> list[Value]:
         """A step's activations, and for each projection the words of a group and of a run."""
         last = self._runs - 1
         loaded = [
@@ -227,7 +227,7 @@ class _Tiles:
             ]
         return sums
 
-    def _finish_squares(self, sums: list[Value], block: Block, top: int, left: int, store: Store) -> None:
+    def _finish_squares(self, sums: list[Value], block: ResultBlock, top: int, left: int, store: Store) -> None:
         """Store one square of every team. `sums` has it for each projection."""
         kernel, shape = self._kernel, self._shape
         area = _SQUARE**2

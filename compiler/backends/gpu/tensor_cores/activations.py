@@ -8,7 +8,7 @@ Packed rows lie as `[chunks, rows, 4]` runs, padded with zeros to whole steps. S
 
 from collections.abc import Sequence
 
-from qcompile.compiler.backends.gpu.common.kernel import Array, widest_item
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, widest_item
 from qcompile.compiler.backends.gpu.common.operands import PAIRS, RUN
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.portable.matvec import dot
@@ -33,7 +33,7 @@ def packed_words(width: int) -> int:
     return ceil_div(width, STEP) * STEP // 2
 
 
-def read_run(rows: Array, width: int, row: Value, run: Value) -> list[Value]:
+def read_run(rows: FlatArray, width: int, row: Value, run: Value) -> list[Value]:
     """A run of an f32 row. Inputs past the row's end are zero."""
     lanes = rows.item.lanes or 1
     items = width // lanes
@@ -49,7 +49,7 @@ def pack_run(numbers: Sequence[Value], element: Type) -> list[Value]:
     return [ptx.pack_pair(numbers[first], numbers[second], element) for first, second in PAIRS]
 
 
-def write_run(kernel: WarpKernel, packed: Array, row: Value, run: Value, words: Sequence[Value]) -> None:
+def write_run(kernel: WarpKernel, packed: FlatArray, row: Value, run: Value, words: Sequence[Value]) -> None:
     packed[((run // 4).to(INDEX) * kernel.rows + row.to(INDEX)) * 4 + (run % 4).to(INDEX)] = words
 
 

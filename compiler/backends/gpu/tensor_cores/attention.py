@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
-from qcompile.compiler.backends.gpu.common.kernel import Array, Kernel
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import RUN
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.tensor_cores import activations, ptx
 from qcompile.compiler.backends.gpu.tensor_cores.activations import RUN_ITEM
-from qcompile.compiler.backends.gpu.tensor_cores.cache import Cache, Projections
+from qcompile.compiler.backends.gpu.tensor_cores.cache import Projections, TensorCoreCache
 from qcompile.compiler.backends.gpu.tensor_cores.softmax import (
     LARGEST_NARROW_HEAD,
     MASKED,
@@ -79,7 +79,7 @@ def blocks_per_row(heads: Heads) -> int:
 
 def counters_kernel(name: str, platform: Platform, leading: Shape, count: int) -> str:
     """(positions) -> that many zeros for each row. Attention leaves them zero, so all layers use the same."""
-    kernel = Kernel(name, platform, leading)
+    kernel = GpuKernel(name, platform, leading)
     kernel.input_rows(item=I32)
     counters = kernel.output_rows(count, item=I32)
     with kernel.each(count) as at:
@@ -150,7 +150,7 @@ class _AttendRow:
         room = max(1, MULTIPROCESSORS * resident_blocks // blocks)
         self._most_splits = min(room, _MOST_SPLITS)
         self.launched_splits = (kernel.host.index(room) // kernel.host_rows()).max(1).min(_MOST_SPLITS)
-        self._cache = Cache(kernel, heads, self._first_head // heads.shared, updated=rotation is not None)
+        self._cache = TensorCoreCache(kernel, heads, self._first_head // heads.shared, updated=rotation is not None)
         self._softmax = RunningSoftmax(kernel, heads, self._cache, kernel.input(bias) if bias else None, tiles=1)
         self._counters = ptx.address_of(kernel.input(TensorType((None, blocks), I32), updated=True))
         self._output = _Output(kernel, heads, is_packed)
@@ -201,7 +201,7 @@ class _AttendRow:
     def _read_queries(self) -> None:
         kernel, heads = self._kernel, self._heads
         own = kernel.quad.min(self._count - 1)
-        if isinstance(self._queries, Array):
+        if isinstance(self._queries, FlatArray):
             self._softmax.add_queries(self._queries, self._row * heads.queries + self._first_head + own)
             return
         with kernel.code.when((self.split + 1).equals(self.splits)):  # Only the last split reads the new position.
@@ -267,7 +267,7 @@ def attend_tiles_kernel(
     count = tiles * TILE
     key_head = kernel.block(0) % heads.kv
     queries = kernel.input_rows(heads.queries, heads.size, item=F32 * 4)
-    cache = Cache(kernel, heads, key_head)
+    cache = TensorCoreCache(kernel, heads, key_head)
     softmax = RunningSoftmax(kernel, heads, cache, kernel.input(bias) if bias else None, tiles)
     output = _Output(kernel, heads, is_packed)
 
@@ -301,7 +301,7 @@ def attend_tiles_kernel(
 
 
 def _attend_each_sequence(
-    kernel: WarpKernel, cache: Cache, softmax: RunningSoftmax, lane_row: Value, column_rows: list[list[Value]]
+    kernel: WarpKernel, cache: TensorCoreCache, softmax: RunningSoftmax, lane_row: Value, column_rows: list[list[Value]]
 ) -> None:
     """The first query of each sequence leads a loop over its positions, in which other sequences' are masked."""
     lane_sequence, lane_position = cache.sequences[lane_row], cache.positions[lane_row]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
-from qcompile.compiler.backends.gpu.common.kernel import Array
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.common.words import pack
 from qcompile.compiler.backends.gpu.tensor_cores import ptx
@@ -62,7 +62,7 @@ class Share:
         return [start + at for start in self.piece_starts for at in range(self.piece)]
 
 
-class Cache:
+class TensorCoreCache:
     """Declares the operands: cache, positions, sequences, page table. It is the view of one key head."""
 
     def __init__(self, kernel: WarpKernel, heads: Heads, head: Value, *, updated: bool = False) -> None:
@@ -139,7 +139,7 @@ class Projections:
         self._value = kernel.input_rows(heads.kv * heads.size)
         self._angles = [kernel.input_rows(rotary) for _ in range(2 if rotary else 0)]
 
-    def store(self, cache: Cache, row: Value, head: Value) -> None:
+    def store(self, cache: TensorCoreCache, row: Value, head: Value) -> None:
         """The first warp writes the row's key, and the second its value."""
         kernel = self._kernel
         start = (row * self._heads.kv + head) * self._heads.size
@@ -148,7 +148,7 @@ class Projections:
         with kernel.code.when(kernel.warp.equals(VALUES)):
             cache.write(row, VALUES, lambda channel: self._value[start + channel])
 
-    def copy_queries(self, row: Value, first_head: Value, heads: int, target: Array, target_start: Value) -> None:
+    def copy_queries(self, row: Value, first_head: Value, heads: int, target: FlatArray, target_start: Value) -> None:
         """The other warps meanwhile rotate and scale the queries, into an array of floats in fours."""
         kernel, size = self._kernel, self._heads.size
         busy = 2 * ptx.WARP
@@ -161,7 +161,7 @@ class Projections:
             four = [self._rotated(self._query, row, start, channel + at) * self._scale for at in range(4)]
             target[target_start + index.to(I32)] = four
 
-    def _rotated(self, source: Array, row: Value, start: Value, channel: Value) -> Value:
+    def _rotated(self, source: FlatArray, row: Value, start: Value, channel: Value) -> Value:
         own, rotary = source[start + channel], self._rotary
         if not rotary:
             return own
@@ -178,7 +178,7 @@ def store_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, sc
     kernel = WarpKernel(name, platform, leading, _STORE_WARPS)
     row, head = kernel.block(0) // heads.kv, kernel.block(0) % heads.kv
     projections = Projections(kernel, heads, scale, rotary)
-    cache = Cache(kernel, heads, head, updated=True)
+    cache = TensorCoreCache(kernel, heads, head, updated=True)
     queries = kernel.output_rows(heads.queries, heads.size, item=F32 * 4)
     projections.store(cache, row, head)
     start = kernel.block(0) * (heads.shared * heads.size // 4)

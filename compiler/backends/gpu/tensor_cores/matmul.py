@@ -12,7 +12,7 @@ from qcompile.compiler.backends.gpu.common.experts import TILE_FIELDS, most_tile
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.tensor_cores import ptx
 from qcompile.compiler.backends.gpu.tensor_cores.activations import RUN_ITEM, packed_words
-from qcompile.compiler.backends.gpu.tensor_cores.results import Result, block_results, count_blocks
+from qcompile.compiler.backends.gpu.tensor_cores.results import MatmulResult, block_results, count_blocks
 from qcompile.compiler.backends.gpu.tensor_cores.tiling import MMA_ROWS, RUN_BYTES, Tiling
 from qcompile.compiler.backends.gpu.tensor_cores.warps import WarpKernel
 from qcompile.compiler.backends.gpu.tensor_cores.weights import Loader, PanelReader, Registers, operand_element
@@ -74,7 +74,7 @@ class _Matmul:
         projections = max(len(output.projections) for output in outputs)
         self._shared = kernel.shared(tiling.shared_bytes(projections) // RUN_BYTES, RUN_ITEM)
 
-    def compute(self, result: Result) -> None:
+    def compute(self, result: MatmulResult) -> None:
         kernel, tiling = self._kernel, self._tiling
         first_panel = (result.block * tiling.across + self._across) * tiling.panels
         starts = result.panel_addresses(first_panel.min(result.panels - tiling.panels), self._expert)
@@ -211,7 +211,7 @@ class _Matmul:
                 theirs = self._shared[start + at // 4 * ptx.WARP].bitcast(F32).scalars()
                 sums[at : at + 4] = map(Value.__add__, sums[at : at + 4], theirs)
 
-    def _write(self, result: Result, sums: list[Value]) -> None:
+    def _write(self, result: MatmulResult, sums: list[Value]) -> None:
         """A lane has two neighbouring columns of each panel, in two rows of each 8."""
         kernel, tiling = self._kernel, self._tiling
         left = result.block * (tiling.block_panels * PANEL) + kernel.warp * (tiling.panels * PANEL)
@@ -231,7 +231,9 @@ class _Matmul:
                         products = [[product * scale for product in side] for side in products]
                     result.write(row, column, row < self.bottom, products, biases[place], residuals[place])
 
-    def _read_row(self, result: Result, row: Value, columns: list[Value]) -> tuple[Value | None, list[list[Value]]]:
+    def _read_row(
+        self, result: MatmulResult, row: Value, columns: list[Value]
+    ) -> tuple[Value | None, list[list[Value]]]:
         """A row's scale, and its residual at each pair of columns."""
         scale = ptx.load(ptx.advance(self._scales, row, 4), 4, type=F32)[0] if self._scales else None
         return scale, [result.read_residual(row, column, 2) for column in columns]

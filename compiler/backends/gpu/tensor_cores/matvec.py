@@ -15,7 +15,7 @@ from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.portable.matvec import dot
 from qcompile.compiler.backends.gpu.tensor_cores import activations, ptx
 from qcompile.compiler.backends.gpu.tensor_cores.activations import RUN_ITEM, STEP
-from qcompile.compiler.backends.gpu.tensor_cores.results import Result, block_results, count_blocks
+from qcompile.compiler.backends.gpu.tensor_cores.results import MatmulResult, block_results, count_blocks
 from qcompile.compiler.backends.gpu.tensor_cores.warps import MULTIPROCESSORS, REGISTERS, WarpKernel
 from qcompile.compiler.backends.gpu.tensor_cores.weights import Loader, PanelReader, Registers, operand_element
 from qcompile.compiler.mlir.builder import F32, I32, Value
@@ -120,7 +120,7 @@ class _Matvec:
         self._residual = kernel.shared(shape.panels * PANEL)
         self._scales_and_squares = kernel.shared(shape.warps, F32 * 2)
 
-    def compute(self, result: Result) -> None:
+    def compute(self, result: MatmulResult) -> None:
         kernel, shape = self._kernel, self._shape
         first_column = result.block * (shape.panels * PANEL)
         is_writing = kernel.thread_number < shape.panels * PANEL
@@ -189,14 +189,14 @@ class _Matvec:
         """In steps, from the start of the warp's share."""
         return turn % self._shape.passes * self._shape.steps_in_flight
 
-    def _load(self, loader: Loader, result: Result, turn: Value, at: int) -> Registers:
+    def _load(self, loader: Loader, result: MatmulResult, turn: Value, at: int) -> Registers:
         """The turn's nth step, of every projection."""
         panel = (result.block * self._shape.panels + turn // self._shape.passes).min(result.panels - 1)
         panels = zip(result.readers, result.panel_addresses(panel, self._expert), strict=True)
         step = self._first_step + self._pass_start(turn)
         return [word for reader, start in panels for word in reader.load_later(loader, start, step, at)]
 
-    def _multiply(self, result: Result, turn: Value, state: Registers) -> Registers:
+    def _multiply(self, result: MatmulResult, turn: Value, state: Registers) -> Registers:
         """Leave the panel's sums so far in shared memory. The state is the turn's loads, and then those sums."""
         kernel, count = self._kernel, 2 * len(result.weights)
         loads = state[:-count]

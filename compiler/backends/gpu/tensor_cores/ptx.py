@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from qcompile.compiler.backends.gpu.common.kernel import Array
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray
 from qcompile.compiler.mlir.builder import BF16, F16, F32, I1, I32, I64, INDEX, Code, Operand, Type, Value
 
 WARP = 32
@@ -70,7 +70,7 @@ def _registers(first: int, count: int) -> tuple[str, str]:
     return (f".v{count}", f"{{{names}}}") if count > 1 else ("", names)
 
 
-def address_of(array: Array) -> Value:
+def address_of(array: FlatArray) -> Value:
     """The array's first byte: an i64 in device memory, or an i32 in shared memory."""
     code = array.code
     base = code.value(f"memref.extract_aligned_pointer_as_index {array.name} : {array.type} -> index", INDEX)

@@ -14,7 +14,7 @@ from qcompile.compiler.weights.layout import PANEL, ceil_div
 
 
 @dataclass(frozen=True)
-class Result:
+class MatmulResult:
     """The result that a block works on. Results of one kind share their code, so these are values at run time."""
 
     kind: Output
@@ -95,15 +95,15 @@ def count_blocks(outputs: Sequence[Output], panels_per_block: int) -> int:
 
 def block_results(
     kernel: WarpKernel, outputs: Sequence[Output], panels_per_block: int, block: Value
-) -> Iterator[Result]:
+) -> Iterator[MatmulResult]:
     """Declare each output's weights, biases and residual, and then the results.
 
     Yields once for each kind of result, inside the branch that the blocks of that kind take.
     """
     operands = [_declare(kernel, output) for output in outputs]
-    kinds: dict[Output, list[Result]] = {}
+    kinds: dict[Output, list[MatmulResult]] = {}
     for output, (weights, biases, residual) in zip(outputs, operands, strict=True):
-        result = Result(
+        result = MatmulResult(
             kind=output,
             is_even=output.width % 2 == 0,
             block=block,
@@ -140,11 +140,11 @@ def _declare(kernel: WarpKernel, output: Output) -> tuple[list[Value], list[Valu
     return weights, biases, residual
 
 
-def _either(is_first: Value, first: Result, second: Result) -> Result:
+def _either(is_first: Value, first: MatmulResult, second: MatmulResult) -> MatmulResult:
     def optional(one: Value | None, other: Value | None) -> Value | None:
         return is_first.select(one, other) if one and other else None
 
-    return Result(
+    return MatmulResult(
         kind=first.kind,
         is_even=first.is_even and second.is_even,
         block=is_first.select(first.block, second.block),

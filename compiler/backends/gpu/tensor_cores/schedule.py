@@ -10,7 +10,7 @@ A Llama block is five launches for one row, and nine for more::
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.backends.common.call_graph import Call, CallGraph, IrValue
+from qcompile.compiler.backends.common.call_graph import CallGraph, IrValue, OpCall
 from qcompile.compiler.backends.common.dispatch_groups import (
     Attention,
     Output,
@@ -20,7 +20,7 @@ from qcompile.compiler.backends.common.dispatch_groups import (
     split_into_dispatches,
 )
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.schedule import Scheduler, Variant
+from qcompile.compiler.backends.gpu.schedule import GpuScheduler, Variant
 from qcompile.compiler.backends.gpu.tensor_cores.activations import CHUNK, pack_kernel
 from qcompile.compiler.backends.gpu.tensor_cores.attention import (
     Rotation,
@@ -59,7 +59,7 @@ def missed_tensor_cores(graph: CallGraph) -> list[str]:
     return notes
 
 
-class TensorCoreScheduler(Scheduler):
+class TensorCoreScheduler(GpuScheduler):
     def __init__(self, graph: CallGraph, platform: Platform, portable: Variant, height: int) -> None:
         """A matmul takes `height` rows at a time. If that is 1, the step has only one."""
         super().__init__(graph, platform, portable)
@@ -67,7 +67,7 @@ class TensorCoreScheduler(Scheduler):
         self._packed: dict[tuple[IrValue, Type], _Packed] = {}
         self._counters: dict[int, IrValue] = {}
 
-    def _readers(self, rows: IrValue) -> list[Call]:
+    def _readers(self, rows: IrValue) -> list[OpCall]:
         return [user for user in self.graph.users(rows) if user and user.op.kind == "matmul"]
 
     def _suit_tensor_cores(self, rows: IrValue) -> bool:
@@ -76,7 +76,7 @@ class TensorCoreScheduler(Scheduler):
     def _go_only_to_tensor_cores(self, rows: IrValue) -> bool:
         return len(self._readers(rows)) == len(self.graph.users(rows)) and self._suit_tensor_cores(rows)
 
-    def _matmuls(self, first: Call) -> None:
+    def _matmuls(self, first: OpCall) -> None:
         """One launch for all the matmuls that read the same activations in the same type."""
         source, element = first.operands[0], operand_element(first.op.matrix)
         if not self._suit_tensor_cores(source):
@@ -95,13 +95,13 @@ class TensorCoreScheduler(Scheduler):
             for chain, result in zip(chains, results, strict=True):
                 chain.last.result.replace_all_uses_with(result)
 
-    def _matvec(self, first: Call, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+    def _matvec(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
         inputs, epsilon = self._rows_before_norm(first)
         label = matmul_label("mma1" if epsilon is None else "norm_mma1", outputs)
         arguments = (self.platform, first.op.operands[0].shape[:-1], outputs, epsilon, matvec_shape(outputs))
         return self.graph.launch(label, matvec_kernel, arguments, [*inputs, *first.operands[2:], *operands])
 
-    def _matmul(self, first: Call, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+    def _matmul(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
         tiling = choose_tiling(outputs, max(self._height, MMA_ROWS))
         packed = self._pack(first)
         inputs = [packed.rows] if packed.scales is None else [packed.rows, packed.scales]
@@ -111,7 +111,7 @@ class TensorCoreScheduler(Scheduler):
         arguments = (self.platform, first.op.operands[0].shape[:-1], outputs, packed.scales is not None, tiling)
         return self.graph.launch(label, matmul_kernel, arguments, inputs + operands)
 
-    def _pack(self, matmul: Call) -> _Packed:
+    def _pack(self, matmul: OpCall) -> _Packed:
         source, type = matmul.operands[0], matmul.op.operands[0]
         element = operand_element(matmul.op.matrix)
         if (source, element) not in self._packed:
@@ -121,7 +121,7 @@ class TensorCoreScheduler(Scheduler):
             self._packed[source, element] = _Packed(*self.graph.launch(label, pack_kernel, arguments, inputs))
         return self._packed[source, element]
 
-    def _attention(self, call: Call) -> None:
+    def _attention(self, call: OpCall) -> None:
         attention = find_attention(self.graph, call)
         if attention is None or not cache_suits_tensor_cores(attention.heads.stored):
             super()._attention(call)
@@ -138,7 +138,7 @@ class TensorCoreScheduler(Scheduler):
         else:
             call.result.replace_all_uses_with(result)
 
-    def _attend(self, call: Call, attention: Attention, is_packed: bool) -> IrValue:
+    def _attend(self, call: OpCall, attention: Attention, is_packed: bool) -> IrValue:
         common = (self.platform, call.op.operands[0].shape[:-1], attention.heads)
         rotation = Rotation(call.op.number("scale"), attention.rotary)
         is_fused = self._height == 1 and attention.places[:3] == attention.operands[-3:]

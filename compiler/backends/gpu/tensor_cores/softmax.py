@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
-from qcompile.compiler.backends.gpu.common.kernel import Array
+from qcompile.compiler.backends.gpu.common.kernel import FlatArray
 from qcompile.compiler.backends.gpu.common.operands import RUN
 from qcompile.compiler.backends.gpu.tensor_cores import ptx
 from qcompile.compiler.backends.gpu.tensor_cores.activations import largest_magnitude, scale_for
-from qcompile.compiler.backends.gpu.tensor_cores.cache import KEYS, VALUES, Cache, Share
+from qcompile.compiler.backends.gpu.tensor_cores.cache import KEYS, VALUES, Share, TensorCoreCache
 from qcompile.compiler.backends.gpu.tensor_cores.warps import WarpKernel
 from qcompile.compiler.backends.gpu.tensor_cores.weights import pair_halves
 from qcompile.compiler.mlir.builder import F32, INDEX, Value
@@ -69,7 +69,7 @@ def merge(partials: Sequence[Partial]) -> Partial:
     return Partial(largest, total=merged[0], sums=merged[1:])
 
 
-def read_partial(memory: Array, heads: Heads, query: Value, run: Value) -> Partial:
+def read_partial(memory: FlatArray, heads: Heads, query: Value, run: Value) -> Partial:
     """From an array of float pairs."""
     start = query * (partial_floats(heads) // 2)
     largest, total = memory[start + heads.size // 2].scalars()
@@ -78,7 +78,9 @@ def read_partial(memory: Array, heads: Heads, query: Value, run: Value) -> Parti
 
 
 class RunningSoftmax:
-    def __init__(self, kernel: WarpKernel, heads: Heads, cache: Cache, bias: Array | None, tiles: int) -> None:
+    def __init__(
+        self, kernel: WarpKernel, heads: Heads, cache: TensorCoreCache, bias: FlatArray | None, tiles: int
+    ) -> None:
         self._kernel = kernel
         self._heads = heads
         self._cache = cache
@@ -90,7 +92,7 @@ class RunningSoftmax:
         self.state = ([kernel.code.constant(MASKED, F32)] * 2 + kernel.zeros(self._tile_state - 2)) * tiles
         """What a loop must carry. For each tile: its columns' largest scores, their total weights, and the sums."""
 
-    def add_queries(self, queries: Array, query: Value) -> None:
+    def add_queries(self, queries: FlatArray, query: Value) -> None:
         """Read the next tile from `[queries, head_size]` floats in fours. `query` is that of the lane's quad."""
         kernel, share = self._kernel, self._key_share
         start = query * (self._heads.size // 4) + share.first_channel // 4
@@ -185,7 +187,7 @@ class RunningSoftmax:
                 start = tile * self._tile_state + 4 + 4 * pair
                 self.state[start : start + 4] = ptx.mma(left, right, self.state[start : start + 4])
 
-    def write(self, memory: Array, first_query: Value, queries: int) -> None:
+    def write(self, memory: FlatArray, first_query: Value, queries: int) -> None:
         """Write the first so many queries' partial results to an array of float pairs."""
         kernel, share = self._kernel, self._value_share
         for tile in range(len(self._tiles)):

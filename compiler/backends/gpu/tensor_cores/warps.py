@@ -1,6 +1,6 @@
 """A kernel that is written in warps, and the card that its launch shapes are chosen for."""
 
-from qcompile.compiler.backends.gpu.common.kernel import Kernel
+from qcompile.compiler.backends.gpu.common.kernel import GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.tensor_cores.ptx import WARP
 from qcompile.compiler.mlir.builder import F32, I32, Value
@@ -14,7 +14,7 @@ MOST_SHARED_BYTES = 96 * 1024
 """sm_86 and sm_89 allow a block 99 KiB."""
 
 
-class WarpKernel(Kernel):
+class WarpKernel(GpuKernel):
     """Its indices are i32. A *quad* is four neighbouring lanes, which `mma` gives one row or column of an operand."""
 
     def __init__(self, name: str, platform: Platform, leading: Shape, warps: int, resident_blocks: int = 1) -> None:

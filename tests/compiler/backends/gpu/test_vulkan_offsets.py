@@ -4,7 +4,7 @@ import numpy as np
 
 from gpu_runner import Script, run_script
 from qcompile.compiler.backends.build import compile_vmfb
-from qcompile.compiler.backends.gpu.common.kernel import Kernel
+from qcompile.compiler.backends.gpu.common.kernel import GpuKernel
 from qcompile.compiler.backends.gpu.targets import GpuTarget
 
 TARGET = GpuTarget("vulkan", "generic")
@@ -19,12 +19,12 @@ func.func @main(%rows: tensor<?x64xf32>) -> tensor<?xf32> {
 
 def test_a_tensor_after_one_with_short_rows(gpu_of):
     """With rows of under 64 bytes, IREE's bound on the next offset is a multiple of 2^32."""
-    split = Kernel("split", TARGET.platform, (None,))
+    split = GpuKernel("split", TARGET.platform, (None,))
     rows, short, long, row = split.input_rows(64), split.output_rows(3), split.output_rows(64), split.workgroup(0)
     with split.each(1):
         short[row * 3] = rows[row * 64]
         long[row * 64] = rows[row * 64 + 1]
-    add = Kernel("add", TARGET.platform, (None,))
+    add = GpuKernel("add", TARGET.platform, (None,))
     short, long, sums, row = add.input_rows(3), add.input_rows(64), add.output_rows(), add.workgroup(0)
     with add.each(1):
         sums[row] = short[row * 3] + long[row * 64]
