@@ -15,7 +15,7 @@ from qcompile.compiler.backends.common.call_graph import CallGraph
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.backends.cpu.schedule import use_tuned_kernels
-from qcompile.compiler.backends.cpu.targets import CPU_LEVELS
+from qcompile.compiler.backends.cpu.targets import CPU_LEVELS, CpuLevel
 from qcompile.compiler.backends.gpu.entry_points import add_entry_points
 from qcompile.compiler.backends.gpu.memory_model import with_vulkan_memory_model
 from qcompile.compiler.backends.gpu.recording import RECORDS_COMMANDS, compile_to_record, records_commands
@@ -95,10 +95,15 @@ def _choose_kernels(linalg: str, options: BuildOptions, suffix: str) -> tuple[Bu
         return build, located_text(module)
 
 
+def iree_flags_for(target: CpuLevel | GpuTarget) -> list[str]:
+    """Return every flag that a build for `target` gives `iree-compile`, unless the user overrides some."""
+    return [*target.iree_flags, *IREE_FLAGS]
+
+
 def _iree_flags(options: BuildOptions, phases: Path | None) -> list[str]:
     target = CPU_LEVELS[options.cpu] if options.cpu else GpuTarget(options.target, options.architecture)
     overridden = {flag.partition("=")[0] for flag in options.iree_flags}
-    flags = [flag for flag in (*target.iree_flags, *IREE_FLAGS) if flag.partition("=")[0] not in overridden]
+    flags = [flag for flag in iree_flags_for(target) if flag.partition("=")[0] not in overridden]
     if phases:
         flags.append(f"--dump-compilation-phases-to={phases}")
     return [*flags, *options.iree_flags]
