@@ -13,7 +13,7 @@ from filelock import FileLock
 import cuda_emulator
 import qcompile
 from qcompile.cli import main
-from qcompile.compiler.backends import build as backend
+from qcompile.compiler.backends import build
 from qcompile.files import write_whole
 from qcompile.runtime.artifact.manifest import compute_capability
 from qcompile.runtime.devices.gpus import find_gpus
@@ -31,7 +31,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has a core, and torch's i
 @pytest.fixture(scope="session", autouse=True)
 def quick_builds(tmp_path_factory, worker_id):
     """Weights are not in the IR, so many tests build the same vmfb: IREE builds it once for all workers."""
-    own, compile_vmfb = tmp_path_factory.getbasetemp(), backend.compile_vmfb
+    own, compile_vmfb = tmp_path_factory.getbasetemp(), build.compile_vmfb
     shared = own if worker_id == "master" else own.parent
 
     def remembered(source, flags, dump_to):
@@ -42,7 +42,7 @@ def quick_builds(tmp_path_factory, worker_id):
         return pickle.loads(kept.read_bytes())
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(backend, "compile_vmfb", remembered)
+        patches.setattr(build, "compile_vmfb", remembered)
         yield
 
 

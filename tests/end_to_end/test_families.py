@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qcompile
-from families import random_model, tiny_config
+from families import FAMILIES, random_model, save_family, tiny_config
 from qcompile.compiler.frontends.language import check
 from qcompile.compiler.passes import fusion
 from qcompile.runtime.artifact.manifest import GPU_TARGETS, read_manifest
@@ -15,27 +15,6 @@ from tiny import expected_logits, further, logits_in_chunks, offsets, random_tok
 
 TOKENS = random_tokens(150)
 """Past two pages, so that the window leaves a whole one behind."""
-ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
-FAMILIES = {
-    "mistral": {},
-    "qwen2": ALTERNATING,
-    "qwen3": {},
-    "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
-    "gemma3_text": {},
-    "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "gpt_neox": {},
-    "opt": {"word_embed_proj_dim": 64},
-    "mixtral": {"sliding_window": 20},
-    "qwen3_moe": {"mlp_only_layers": [0], "norm_topk_prob": True},
-    "deepseek_v3": {"first_k_dense_replace": 0},  # Its routers scatter into zeros, and its values are narrower.
-}
-
-
-def saved(folder, family, **changes):
-    model = random_model(tiny_config(family, **FAMILIES.get(family, {}) | changes))
-    model.save_pretrained(folder / "model")
-    return folder / "model", model
 
 
 def assert_matches(model, expected, tolerance=1e-4):
@@ -45,7 +24,7 @@ def assert_matches(model, expected, tolerance=1e-4):
 
 @pytest.mark.parametrize("family", [further(each) if each == "deepseek_v3" else each for each in FAMILIES])
 def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
-    folder, source = saved(tmp_path, family)
+    folder, source = save_family(tmp_path, family)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out")
     assert_matches(model := qcompile.load(artifact), expected_logits(source, TOKENS))
     np.testing.assert_array_equal(logits_in_chunks(model, TOKENS, 7), model.logits(TOKENS))
@@ -58,7 +37,7 @@ def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     "family", ["mixtral", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("gemma2", "gpt_neox"))]
 )
 def test_the_reference_path(tmp_path, family):
-    folder, source = saved(tmp_path, family, num_hidden_layers=2)
+    folder, source = save_family(tmp_path, family, num_hidden_layers=2)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out", kernels="reference")
     assert_matches(qcompile.load(artifact), expected_logits(source, TOKENS))
 
@@ -66,7 +45,7 @@ def test_the_reference_path(tmp_path, family):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2", "gpt_neox"])
 def test_on_gpus(tmp_path, gpu_of, family):
-    folder, source = saved(
+    folder, source = save_family(
         tmp_path, family, **{"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}
     )
     artifact, expected = (
@@ -100,7 +79,7 @@ def test_a_token_reads_only_its_own_quantized_experts(tmp_path, caplog):
 
 def test_calibration_and_eval_with_conv1d_and_layer_norm(tmp_path, cli, text_file, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    folder, source = saved(tmp_path, "gpt2", n_layer=1)
+    folder, source = save_family(tmp_path, "gpt2", n_layer=1)
     save_sentencepiece(folder)
     artifact = qcompile.compile(folder, "int8", output=tmp_path / "out", method="awq", calibration=text_file)
     assert worst_error(qcompile.load(artifact).logits(TOKENS), expected_logits(source, TOKENS)) < 0.05
@@ -120,12 +99,12 @@ def test_calibration_and_eval_with_conv1d_and_layer_norm(tmp_path, cli, text_fil
     ],
 )
 def test_what_cannot_be_done_is_refused(tmp_path, refusal, family, changes, cause):
-    assert cause in refusal(saved(tmp_path, family, **changes)[0])
+    assert cause in refusal(save_family(tmp_path, family, **changes)[0])
 
 
 def test_a_wrong_rewrite_is_caught_in_one_block_of_each_kind(tmp_path, refusal, monkeypatch):
     kinds = ["full_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"]
-    folder, _ = saved(tmp_path, "qwen2", num_hidden_layers=5, layer_types=kinds)
+    folder, _ = save_family(tmp_path, "qwen2", num_hidden_layers=5, layer_types=kinds)
     skipped, repeated_blocks = [], check._repeated_blocks
 
     def narrow_the_windows(graph):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from iree.compiler import ir
-from test_families import saved
 
 import qcompile
+from families import save_family
 from kernel_harness import validate_spirv
 from qcompile.compiler.backends.common.call_graph import CallGraph
 from qcompile.compiler.backends.gpu.common.platforms import VulkanWithMatrices
@@ -60,7 +60,7 @@ def test_llama(tmp_path, gpu_of, architecture):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt_neox"])
 def test_family(tmp_path, gpu_of, family, architecture):
     changes = {"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}
-    folder, source = saved(tmp_path, family, **changes)
+    folder, source = save_family(tmp_path, family, **changes)
     check_each_entry_point(*compiled(folder, architecture, tmp_path / "out", precision="fp16"), source, gpu_of)
 
 

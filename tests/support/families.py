@@ -6,7 +6,25 @@ import copy
 import torch
 import transformers
 
-WINDOW, LAYERS = 20, 2
+WINDOW = 20
+LAYERS = 2
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 20}
+FAMILIES = {
+    "mistral": {},
+    "qwen2": _ALTERNATING,
+    "qwen3": {},
+    "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": {},
+    "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "opt": {"word_embed_proj_dim": 64},
+    "mixtral": {"sliding_window": 20},
+    "qwen3_moe": {"mlp_only_layers": [0], "norm_topk_prob": True},
+    "deepseek_v3": {"first_k_dense_replace": 0},  # Its routers scatter into zeros, and its values are narrower.
+}
+"""The families that tests compile, each with the settings that bring out what is special to it."""
+
 _SIZES = {
     "vocab_size vocab_size_per_layer_input": 512,
     "hidden_size n_embd d_model word_embed_proj_dim embedding_size emb_dim dim": 128,
@@ -70,3 +88,11 @@ def random_model(config):
         else:
             tensor.data += torch.empty_like(tensor).uniform_(-0.5, 0.5)
     return model
+
+
+def save_family(folder, family, **changes):
+    """Save a random model of `family` under `folder`. Return its own folder, and the model."""
+    settings = FAMILIES.get(family, {}) | changes
+    model = random_model(tiny_config(family, **settings))
+    model.save_pretrained(folder / "model")
+    return folder / "model", model

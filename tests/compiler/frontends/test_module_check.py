@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import qcompile
-from qcompile.compiler.pipelines import emit
-from qcompile.compiler.pipelines import module as pipeline
+from qcompile.compiler.pipelines import emit, module
 from qcompile.runtime.devices import host
 
 
@@ -28,11 +27,11 @@ class Jumpy(nn.Module):
 @pytest.fixture
 def compile_jumpy(tmp_path):
     torch.manual_seed(0)
-    module = Jumpy()
+    jumpy = Jumpy()
     rows = torch.randn(500, 64)
 
     def compile_it(index=0, **options):
-        return qcompile.compile_module(module, (rows, torch.tensor([index])), "int4", output=tmp_path / "a", **options)
+        return qcompile.compile_module(jumpy, (rows, torch.tensor([index])), "int4", output=tmp_path / "a", **options)
 
     return compile_it
 
@@ -43,13 +42,13 @@ def test_rounding_is_no_mistake(compile_jumpy, caplog):
 
 
 def test_a_wrong_rewrite_is_refused(compile_jumpy, monkeypatch, tmp_path):
-    fuse = pipeline.fuse
+    fuse = module.fuse
 
     def fuse_wrongly(skeleton, stages):
         fuse(skeleton, stages)
         skeleton.stored["layer.weight"] = skeleton.stored["layer.weight"].derived("", lambda weight: weight * 1.01)
 
-    monkeypatch.setattr(pipeline, "fuse", fuse_wrongly)
+    monkeypatch.setattr(module, "fuse", fuse_wrongly)
     with pytest.raises(qcompile.CompileError, match=r"once its graph is rewritten: result\['scores'\] is off"):
         compile_jumpy()
     assert not (tmp_path / "a").exists()
@@ -75,13 +74,13 @@ def test_an_example_that_torch_cannot_run_is_announced(compile_jumpy, caplog):
 
 
 def test_a_build_that_cannot_run_here_is_announced(compile_jumpy, monkeypatch, caplog):
-    emit_builds = pipeline.emit
+    emit_builds = module.emit
 
     def emit_and_change_the_cpu(*arguments):
         builds = emit_builds(*arguments)
         monkeypatch.setattr(host, "architecture", lambda: "riscv64")
         return builds
 
-    monkeypatch.setattr(pipeline, "emit", emit_and_change_the_cpu)
+    monkeypatch.setattr(module, "emit", emit_and_change_the_cpu)
     compile_jumpy()
     assert "is not checked against PyTorch, since this machine cannot run it" in caplog.text

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 import qcompile
-from qcompile.compiler.options import recipe_options as options
-from qcompile.compiler.pipelines import driver
-from qcompile.compiler.pipelines import language_model as pipeline
-from qcompile.compiler.sources import model_source as source
+from qcompile.compiler.options import recipe_options
+from qcompile.compiler.pipelines import driver, language_model
+from qcompile.compiler.sources import model_source
 from qcompile.compiler.workspace import store
 from qcompile.runtime.artifact.manifest import read_manifest
 from tiny import edit_json, edit_weights, random_tokens
@@ -80,7 +79,7 @@ def test_changed_weights_rebuild_and_the_users_files_stay(cli, model_copy):
 
 def test_each_option_has_its_own_default_folder(cli, tiny_model, tmp_path, monkeypatch, no_compiling):
     monkeypatch.setattr(driver, "report", lambda *_: None)
-    monkeypatch.setattr(source.HubModel, "fetch", lambda _: tiny_model)
+    monkeypatch.setattr(model_source.HubModel, "fetch", lambda _: tiny_model)
     (tmp_path / "template").write_text("{{ messages }}")
     variants = [
         [],
@@ -123,7 +122,7 @@ def test_a_full_disk_keeps_the_old_artifact(refusal, tiny_model, artifact_copy, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = contents(artifact_copy)
-    monkeypatch.setattr(pipeline, "export_step", fail)
+    monkeypatch.setattr(language_model, "export_step", fail)
     assert "No space left on device" in refusal(tiny_model, "-o", artifact_copy, "--force")
     assert contents(artifact_copy) == before
     assert [path for path in artifact_copy.parent.iterdir() if path.is_dir()] == [artifact_copy]
@@ -170,5 +169,5 @@ def test_the_manifest_records_source_recipe_and_builds(tiny_model, tiny_artifact
         **dict.fromkeys(["calibration", "bits_per_weight", "activations", "imported", "chat_template", "lora"]),
     }
     assert [build["options"]["target"] for build in manifest["builds"]] == ["llvm-cpu"]
-    assert manifest["versions"] == options.compiler_versions()
+    assert manifest["versions"] == recipe_options.compiler_versions()
     assert {*manifest["files"], "manifest.json"} == set(map(str, contents(tiny_artifact)))

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import qcompile
-from qcompile.compiler.pipelines import language_model as pipeline
+from qcompile.compiler.pipelines import language_model
 from qcompile.compiler.quantization import calibration, gptq
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.weights.rounding import dequantize, fit_grid, in_groups
@@ -179,7 +179,7 @@ def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
 def test_fp8_activations_are_rounded_with_the_calibrated_peaks(
     model, tokens, text_file, tmp_path, monkeypatch, kernels
 ):
-    monkeypatch.setattr(pipeline, "windows_from", lambda *_: np.array([tokens]))
+    monkeypatch.setattr(language_model, "windows_from", lambda *_: np.array([tokens]))
     options = {"activations": "fp8", "calibration": text_file, "lm_head": "fp32", "kv_cache": "fp32"}
     artifact = qcompile.compile(model, "fp8", output=tmp_path / "out", kernels=kernels, **options)
 

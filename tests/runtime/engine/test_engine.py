@@ -1,12 +1,11 @@
 """The prefix cache, preemption and guessing, on a stand-in model whose answer depends on all that its pages hold."""
 
-import zlib
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine_stand_ins import CONTEXT, TEXTS, VOCABULARY, PagedModel, continued
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.jobs import Generation, Scoring
 from qcompile.runtime.engine.lookup import Lookup
@@ -14,42 +13,11 @@ from qcompile.runtime.engine.loop import Engine, StepLimits
 from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import EncodedPrompt
 
-CONTEXT, VOCABULARY = 256, 4
-
-
-def following(tokens, surprise=5):
-    """Mostly a cycle, so that guesses are both right and wrong."""
-    digest = zlib.crc32(bytes(tokens))
-    return (digest // surprise if digest % surprise == 0 else tokens[-1] + 1) % VOCABULARY
-
-
-class PagedModel:
-    def __init__(self, pages, surprise=5):
-        self.cache, self.surprise, self.steps = np.zeros((pages, 64), np.uint8), surprise, []
-
-    def copy_page(self, source, target):
-        assert source != target
-        self.cache[target] = self.cache[source]
-
-    def __call__(self, tokens, positions, sequences, table, logit_rows):
-        self.steps.append(len(tokens))
-        self.cache[table[sequences, np.floor_divide(positions, 64)], np.mod(positions, 64)] = tokens
-        texts = (self.cache[table[sequences[row]]].ravel()[: positions[row] + 1].tolist() for row in logit_rows)
-        return 9 * np.eye(VOCABULARY, dtype=np.float32)[[following(text, self.surprise) for text in texts]]
-
 
 def job_for(prompt, new, speculate=False):
     return Generation(EncodedPrompt(prompt, False), Settings(new, speculate=speculate), CONTEXT, (), None)
 
 
-def continued(prompt, length):
-    tokens = list(prompt)
-    while len(tokens) < length:
-        tokens.append(following(tokens))
-    return tokens
-
-
-TEXTS = [continued([first], CONTEXT) for first in range(2)]
 REQUESTS = st.tuples(
     st.sampled_from(TEXTS),
     st.sampled_from([1, 20, 63, 64, 65, 128, 129, 200]),

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_engine import TEXTS, VOCABULARY, PagedModel, continued
-from test_queueing import LazyDevice, NoSteps
 
+from engine_stand_ins import TEXTS, VOCABULARY, LazyDevice, NoSteps, PagedModel, continued
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.jobs import Generation

@@ -1,14 +1,13 @@
 """The engine that queues steps ahead, against the plain one, on a stand-in device."""
 
 import contextlib
-from collections import deque
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_engine import CONTEXT, TEXTS, VOCABULARY, PagedModel, continued
 
+from engine_stand_ins import CONTEXT, TEXTS, VOCABULARY, LazyDevice, NoSteps, PagedModel, continued
 from qcompile.errors import GenerationError, InputError
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.jobs import Generation, Scoring
@@ -18,84 +17,6 @@ from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import EncodedPrompt
 
 LIMITS = StepLimits(rows=2048, rows_worth_a_step=16)
-
-
-class LazyDevice:
-    """Its work runs in order, and as late as possible."""
-
-    def __init__(self, pages):
-        self.model = PagedModel(pages)
-        self.work = deque()
-        self.chosen = np.zeros(0, np.int32)
-        self.steps = 0
-        self.steps_queued_ahead = 0
-        self.fault = None
-        """Raised by the next call that waits or submits."""
-
-    def copy_page(self, source, target):
-        self.work.append(lambda: self.model.copy_page(source, target))
-
-    def submit(self, batch, choices, fetched_rows):
-        results = []
-        self.steps += 1
-        self.steps_queued_ahead += min(batch.tokens) < 0
-        number = self.steps
-
-        def run():
-            tokens = [token if token >= 0 else max(0, self.chosen[-1 - token]) for token in batch.tokens]
-            logits = self.model(tokens, *batch[1:])
-            self.chosen = np.int32([self.pick(*each) for each in zip(logits, choices, strict=False)])
-            results.extend([self.chosen, logits[len(choices) :][:fetched_rows]])
-
-        def wait():
-            assert number >= self.steps - 1
-            self._raise_fault("wait")
-            while not results:
-                self.work.popleft()()
-            return results
-
-        self.work.append(run)
-        self._raise_fault("submit")
-        return wait
-
-    def _raise_fault(self, place):
-        if self.fault == place:
-            self.fault = None
-            raise KeyboardInterrupt
-
-    @staticmethod
-    def pick(logits, choice):
-        if choice.mask is not None:
-            logits = np.where(
-                np.unpackbits(np.frombuffer(choice.mask, np.uint8), bitorder="little")[:4], logits, -np.inf
-            )
-        if not choice.temperature:
-            return logits.argmax()
-        cumulative = np.exp((logits - logits.max()) / choice.temperature).cumsum()
-        return cumulative.searchsorted(choice.uniform * cumulative[-1], side="right")
-
-
-class NoSteps:
-    """A constraint: no token may be the one before plus 2."""
-
-    is_complete = False
-
-    def __init__(self, last):
-        self.last = last
-
-    def forbidden(self, size):
-        return np.arange(size) == (self.last + 2) % VOCABULARY
-
-    def masks(self, guesses):
-        masks = []
-        for last in (self.last, *guesses):
-            if masks and not masks[-1][0] >> last & 1:
-                break
-            masks.append(bytes([0b1111 ^ 1 << (last + 2) % VOCABULARY]))
-        return masks
-
-    def add(self, token):
-        self.last = token
 
 
 class EndsAtARepeat(Generation):

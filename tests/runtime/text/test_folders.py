@@ -12,7 +12,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from test_vocabularies import byte_level
 from tokenizers import processors
 
 from qcompile import InputError, ModelError
@@ -27,6 +26,7 @@ from qcompile.compiler.sources.prequantized.config_files import read_settings
 from qcompile.compiler.sources.prequantized.schemes import read_scheme
 from qcompile.runtime.engine.job_maker import JobMaker
 from tiny import edit_json, random_llama
+from vocabularies import byte_level
 
 IMPORTED = Path(__file__).parents[2] / "imported"
 PLAIN = "{% for message in messages %}{{ message.content }}{{ message.reasoning_content }}{{ eos_token }}{% endfor %}"

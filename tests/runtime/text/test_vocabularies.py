@@ -6,7 +6,7 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import normalizers
 
 from qcompile import InputError
 from qcompile.runtime.engine.jobs import Generation
@@ -14,37 +14,12 @@ from qcompile.runtime.sampling.constraints import Constraint, grammar_of
 from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import EncodedPrompt
 from qcompile.runtime.text.vocabulary import token_table
+from vocabularies import byte_level, sentencepiece
 
-ASCII = [chr(code) for code in range(33, 127)]
 STRINGS = [
     *("</s>", "a<|pause|>b", "<think>", "[TOOL]", "café", "cafe\u0301", "UPPER", " two  spaces ", "a , b .", "\u2581"),
     *("Ġ", "<0x41>", "<[3]>", '"\\/', "\0\n\x7f", "\ufffd", "为🙂", "// %json {", ""),
 ]
-
-
-def with_added_tokens(tokenizer):
-    tokenizer.add_special_tokens(["</s>", "<|pause|>", "[TOOL]"])
-    tokenizer.add_tokens(["<think>", "café"])
-    return tokenizer
-
-
-def byte_level(normalizer=None, add_prefix_space=False):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(alphabet)}, []))
-    tokenizer.normalizer = normalizer
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
-    tokenizer.decoder = decoders.ByteLevel()
-    return with_added_tokens(tokenizer)
-
-
-def sentencepiece(has_bytes=True):
-    pieces = ["<unk>", "\u2581", "\u2581a", *ASCII, *(f"<0x{byte:02X}>" for byte in range(256 * has_bytes))]
-    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, has_bytes))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    steps = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    tokenizer.decoder = decoders.Sequence(steps) if has_bytes else decoders.Metaspace()
-    tokenizer.add_special_tokens(["<unk>"])
-    return with_added_tokens(tokenizer)
 
 
 TOKENIZERS = {
