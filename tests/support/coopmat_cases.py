@@ -13,7 +13,7 @@ from qcompile.compiler.weights.layout import PackedMatrix
 
 
 def on_matrices_case(format, inputs, shape, script, platform, random):
-    """With an identity for input, the result is the weights."""
+    """Multiply by one matrix. With the identity as input, the result is the weights."""
     matrix = PackedMatrix(format, 150, inputs)
     packed, dense = random_weight(matrix, random)
     for rows in (normal(random, shape.height + 3, inputs), np.eye(inputs, dtype=np.float32)[-20:]):
@@ -25,12 +25,15 @@ def on_matrices_case(format, inputs, shape, script, platform, random):
 
 
 def gated_on_matrices_case(shape, script, platform, random):
-    """norm | gate and up with biases, the activation, the residual"""
+    """Run the norm; then gate and up with biases, the activation and the residual."""
     matrices = [PackedMatrix(INT4, 136, 330), PackedMatrix(INT8, 136, 330)]
     packed, (gate, up) = zip(*(random_weight(each, random) for each in matrices), strict=True)
     gated = [Output(tuple(Projection(each, has_bias=True) for each in matrices), "silu", has_residual=True)]
-    rows, weight, biases = normal(random, 19, 330), normal(random, 330), normal(random, 2, 136)
-    normed, residual = rms_norm(rows, weight, 0.1), 100 * normal(random, 19, 136)
+    rows = normal(random, 19, 330)
+    weight = normal(random, 330)
+    biases = normal(random, 2, 136)
+    normed = rms_norm(rows, weight, 0.1)
+    residual = 100 * normal(random, 19, 136)
     expected = activate("silu", normed @ gate.T + biases[0]) * (normed @ up.T + biases[1]) + residual
     halves = script.call("halves", rows, weight, results=2)
     script.expect(script.call("gated", *halves, *packed, *biases, residual), expected, IN_F16)

@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 
+from attention_inputs import AttentionInputs
 from gpu_runner import Script
 from kernel_harness import kernel_module
-from numpy_kernels import activate, as_stored, attention, random_weight, rms_norm, rotary_size, rotate
-from qcompile.compiler.backends.build import compile_vmfb
+from numpy_kernels import activate, random_weight, rms_norm, rotary_size
+from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
 from qcompile.compiler.backends.common.dispatch_groups import Heads, Output, Projection
 from qcompile.compiler.backends.gpu.common.experts import expert_tiles_kernel
 from qcompile.compiler.backends.gpu.matmul import matmul_kernel, matvec_kernel, merging_matvec_kernel
@@ -21,10 +22,18 @@ from qcompile.compiler.backends.gpu.subgroups.attention import (
 from qcompile.compiler.backends.gpu.subgroups.tiles import FEW_ROWS, matrix_tiles_kernel, to_halves_kernel
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
-from qcompile.runtime.artifact.paging import CacheShape, pages_for
+from qcompile.runtime.artifact.paging import CacheShape
 
-ROWS, EXACT, IN_F16 = (None,), 1e-5, 2e-3
-INT4, INT8, FP16 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int"), WeightFormat("fp16")
+ROWS = (None,)
+"""The leading dimensions of every kernel here: any number of rows."""
+
+# Tolerances, as shares of the largest expected value.
+EXACT = 1e-5
+IN_F16 = 2e-3
+
+INT4 = WeightFormat("int4", 64, "int")
+INT8 = WeightFormat("int8", 64, "int")
+FP16 = WeightFormat("fp16")
 NF4 = WeightFormat("nf4", 64, scale_type="e5m3")
 
 
@@ -33,6 +42,7 @@ def normal(random, *shape):
 
 
 def plain(matrix):
+    """Return the output that is just the product with `matrix`: no bias, activation or residual."""
     return Output((Projection(matrix),))
 
 
@@ -42,8 +52,10 @@ def matvec_tolerance(platform):
 
 def matrix_case(format, outputs, inputs, script, platform, random, scale=1.0):
     matrix = PackedMatrix(format, outputs, inputs)
-    (packed, dense), own = random_weight(matrix, random, scale), [plain(matrix)]
-    rows, tokens = normal(random, 79, inputs), np.int32([0, 1, outputs - 1, 18, 39])
+    packed, dense = random_weight(matrix, random, scale)
+    products = [plain(matrix)]
+    rows = normal(random, 79, inputs)
+    tokens = np.int32([0, 1, outputs - 1, 18, 39])
     script.expect(script.call("lookup", tokens, packed), dense[tokens], 1e-6)
     script.expect(script.call("matvec", rows[:6], packed), rows[:6] @ dense.T, matvec_tolerance(platform))
     script.expect(script.call("matmul", rows, packed), rows @ dense.T, EXACT)
@@ -52,15 +64,16 @@ def matrix_case(format, outputs, inputs, script, platform, random, scale=1.0):
         script.expect(script.call("matmul", identity, packed), dense.T, EXACT)
     return [
         embedding_kernel("lookup", platform, ROWS, matrix),
-        matvec_kernel("matvec", platform, ROWS, own, 4 if format in (INT4, FP16) else 1, None),
-        matmul_kernel("matmul", platform, ROWS, own),
+        matvec_kernel("matvec", platform, ROWS, products, 4 if format in (INT4, FP16) else 1, None),
+        matmul_kernel("matmul", platform, ROWS, products),
     ]
 
 
 def siblings_case(script, platform, random):
-    matrices = [PackedMatrix(*each, 200) for each in ((INT4, 100), (INT8, 24), (FP16, 70))]
+    matrices = [PackedMatrix(INT4, 100, 200), PackedMatrix(INT8, 24, 200), PackedMatrix(FP16, 70, 200)]
     packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
-    outputs, rows = list(map(plain, matrices)), normal(random, 5, 200)
+    outputs = list(map(plain, matrices))
+    rows = normal(random, 5, 200)
     for name, tolerance in (("matvec", matvec_tolerance(platform)), ("matmul", EXACT)):
         for found, weights in zip(script.call(name, rows, *packed, results=3), dense, strict=True):
             script.expect(found, rows @ weights.T, tolerance)
@@ -68,12 +81,17 @@ def siblings_case(script, platform, random):
 
 
 def mlp_case(activation, width, height, script, platform, random):
-    """norm, gate and up with biases, the activation | down with the residual"""
+    """Run an MLP: the norm, gate and up with biases, and the activation; then down with the residual.
+
+    `height` is the number of rows that the matvec kernels take at once. With 0, the matmul kernels run.
+    """
     matrices = [PackedMatrix(INT4, 136, width), PackedMatrix(INT8, 136, width), PackedMatrix(INT4, width, 136)]
     (gate_packed, gate), (up_packed, up), (down_packed, down) = (random_weight(each, random) for each in matrices)
     gated = [Output(tuple(Projection(each, has_bias=True) for each in matrices[:2]), activation)]
     last = [Output((Projection(matrices[2]),), has_residual=True)]
-    rows, weight, biases = normal(random, 11, width), normal(random, width), normal(random, 2, 136)
+    rows = normal(random, 11, width)
+    weight = normal(random, width)
+    biases = normal(random, 2, 136)
     normed = rms_norm(rows, weight, 0.1)
     expected = (activate(activation, normed @ gate.T + biases[0]) * (normed @ up.T + biases[1])) @ down.T + rows * 100
     if height:
@@ -95,11 +113,12 @@ def mlp_case(activation, width, height, script, platform, random):
 
 
 def experts_case(script, platform, random):
-    """The experts have 0, 1, 0, 5 and 18 rows."""
+    """Multiply by experts that have 0, 1, 0, 5 and 18 rows."""
     counts = [0, 1, 0, 5, 18]
     matrix = PackedMatrix(INT4, 70, 128, experts=len(counts))
     packed, dense = zip(*(random_weight(PackedMatrix(INT4, 70, 128), random) for _ in counts), strict=True)
-    packed, outputs = np.concatenate(packed), [plain(matrix)]
+    packed = np.concatenate(packed)
+    outputs = [plain(matrix)]
     experts = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
     rows = normal(random, len(experts), 128)
     expected = np.einsum("ri,roi->ro", rows, np.array(dense)[experts])
@@ -122,7 +141,7 @@ def experts_case(script, platform, random):
 
 
 def extremes_case(script, platform, random):
-    """Activations far outside f16's range. The largest codes times equal activations make the largest sums."""
+    """Multiply activations far outside f16's range. The largest codes times equal activations make the largest sums."""
     matrix = PackedMatrix(WeightFormat("int8", 64, "int"), 40, 2100)
     packed, dense = random_weight(matrix, random)
     kernels = [matvec_kernel("matvec", platform, ROWS, [plain(matrix)], 1, None)]
@@ -141,33 +160,20 @@ def extremes_case(script, platform, random):
 
 
 def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
-    """Sequences on scattered pages: all rows at once, and then each one's last row again, in two splits."""
-    scale, format, count = 2 * heads.size**-0.5, heads.stored.format, sum(lengths)
-    sequences = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
-    pages = len(lengths) * pages_for(max(lengths))
-    table = random.permutation(pages).astype(np.int32).reshape(len(lengths), -1)
-    query, key, value = (normal(random, count, each, heads.size) for each in (heads.queries, heads.kv, heads.kv))
-    angles = random.uniform(0, 6, (count, rotary_size(heads))).astype(np.float32)
-    cos, sin = np.cos(angles), np.sin(angles)
-    turned = rotate(query, cos, sin), as_stored(rotate(key, cos, sin), format), as_stored(value, format)
-    expected = np.concatenate(
-        [attention(*(each[sequences == at] for each in turned), scale, heads) for at in range(len(lengths))]
-    )
+    """Attend to all rows at once, and then to each sequence's last row again, in two splits."""
+    inputs = AttentionInputs(heads, lengths, random)
+    expected = inputs.expected()
+    scale = inputs.scale
+    last = inputs.last_rows
+    tolerance = EXACT if heads.stored.format == "fp32" else 1e-3
 
-    def store(cache, rows, kernel="store"):
-        places = positions[rows], sequences[rows], table
-        operands = (each[rows].reshape(len(rows), -1) for each in (query, key, value, cos, sin))
-        cache, queries = script.call(kernel, *operands, cache, *places, results=2)
-        return queries, cache, *places
+    cache, queries = script.call("store", *inputs.store_operands(inputs.all_rows, inputs.unwritten_cache()), results=2)
+    script.expect(script.call("attend", queries, cache, *inputs.places(inputs.all_rows)), expected, tolerance)
 
-    # Memory that no row has written may hold anything.
-    empty = np.full(heads.stored.dimensions(pages), -1 if heads.stored.is_quantized else np.nan, heads.stored.dtype)
-    last = np.cumsum(lengths) - 1
-    tolerance = EXACT if format == "fp32" else 1e-3
-    stored = store(empty, np.arange(count))
-    script.expect(script.call("attend", *stored), expected, tolerance)
-    script.expect(script.call("combine", script.call("split", *store(stored[1], last))), expected[last], tolerance)
+    cache, queries = script.call("store", *inputs.store_operands(last, cache), results=2)
+    partials = script.call("split", queries, cache, *inputs.places(last))
+    script.expect(script.call("combine", partials), expected[last], tolerance)
+
     attend = subgroup_attend_kernel if attends_on_subgroups(platform, heads) else attend_kernel
     kernels = [
         store_kernel("store", platform, ROWS, heads, scale, rotary_size(heads)),
@@ -180,9 +186,10 @@ def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
 
     # Decoding: each sequence's last two rows in turn, so that the second reads what the first has written.
     before_last = last[np.array(lengths) > 1] - 1
-    cache = store(empty.copy(), np.setdiff1d(np.arange(count), [*before_last, *last]))[1]
+    earlier = np.setdiff1d(inputs.all_rows, [*before_last, *last])
+    cache, _ = script.call("store", *inputs.store_operands(earlier, inputs.unwritten_cache()), results=2)
     for rows in (before_last, last):
-        partials, cache, *_ = store(cache, rows, "decode")
+        cache, partials = script.call("decode", *inputs.store_operands(rows, cache), results=2)
         script.expect(script.call("combine", partials), expected[rows], tolerance)
     matrix = PackedMatrix(INT4, 24, expected.shape[1])
     packed, dense = random_weight(matrix, random)
@@ -229,7 +236,8 @@ CASES = {
 
 
 def compile_case(name, target, dump_to=None, cases=CASES):
-    """Its vmfb and its script."""
+    """Compile a case with the flags of a real build, and return its vmfb and its script."""
     script = Script()
     kernels = cases[name](script, target.platform, np.random.default_rng(0))
-    return compile_vmfb(kernel_module(kernels), target.iree_flags, dump_to)[0], script
+    vmfb = compile_vmfb(kernel_module(kernels), iree_flags_for(target), dump_to)[0]
+    return vmfb, script

@@ -19,6 +19,7 @@ class Script:
     """(result, expected, tolerance), which is a share of the largest expected value"""
 
     def name(self, value):
+        """Return the name of an array, which is kept on first use. A result's name is returned as it is."""
         if isinstance(value, str):
             return value
         name = next((name for name, array in self.arrays.items() if array is value), f"array{len(self.arrays)}")
@@ -26,6 +27,7 @@ class Script:
         return name
 
     def call(self, function, *operands, results=1):
+        """Add a call, and return the name of its result, or a list of names if it has several."""
         names = [f"{function}.{len(self.calls)}.{at}" for at in range(results)]
         self.calls.append((function, list(map(self.name, operands)), names))
         return names if results > 1 else names[0]
@@ -35,7 +37,10 @@ class Script:
 
 
 def run_script(device, vmfb, script):
-    memory, program, views = GpuMemory(device), Program(device, vmfb), {}
+    """Make the script's calls on `device`, and assert that its checks hold."""
+    memory = GpuMemory(device)
+    program = Program(device, vmfb)
+    views = {}
     for function, operands, results in script.calls:
         for name in set(operands) - views.keys():
             views[name] = memory.view_of(np.ascontiguousarray(script.arrays[name]))

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from iree.compiler import ir
 
+from qcompile.compiler.backends.build import iree_flags_for
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.backends.cpu.targets import CPU_LEVELS
@@ -32,12 +33,12 @@ def host_runs(level):
 
 FIRST_LEVEL = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
 SIBLINGS = ("avx-vnni", "arm-dotprod")
-"""They differ from another level in little but one instruction."""
+"""The levels that differ from another in little but one instruction."""
 LEVELS = [pytest.param(level, marks=pytest.mark.exhaustive if level in SIBLINGS else []) for level in INSTRUCTION_SETS]
 
 
 def kernel_module(texts):
-    """With every launcher public."""
+    """Join the kernels' texts into one module, with every launcher public."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(texts[0])
         for text in texts[1:]:
@@ -48,7 +49,10 @@ def kernel_module(texts):
 
 
 def validate_spirv(folder):
-    """With Khronos' validator, where it is installed. Lavapipe accepts modules that other drivers need not."""
+    """Check the SPIR-V under `folder` with Khronos' validator, where that is installed.
+
+    Lavapipe accepts modules that other drivers need not.
+    """
     modules = list(folder.rglob("*.spv"))
     assert modules
     if shutil.which("spirv-val") or os.environ.get("QCOMPILE_TEST_NEEDS_GPUS"):
@@ -61,7 +65,10 @@ def validate_spirv(folder):
 
 
 def spilled_bytes(folder, architecture):
-    """Assembles the PTX with NVIDIA's ptxas, which rejects much that the emulator runs. Gives each kernel's spills."""
+    """Return the bytes that each kernel under `folder` spills, for those that spill any.
+
+    NVIDIA's ptxas assembles the PTX, and rejects much that the emulator runs.
+    """
     ptxas = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
     found = {}
     for path in folder.rglob("*.ptx"):
@@ -73,7 +80,7 @@ def spilled_bytes(folder, architecture):
 
 
 class Kernels:
-    """Always compiles. Calling a kernel skips the test if nothing here can run it."""
+    """CPU kernels, compiled with the flags of a real build. A call skips the test if nothing here can run it."""
 
     def __init__(self, level, texts):
         self._source = kernel_module([WORKERS_INITIALIZER, *texts])
@@ -83,8 +90,9 @@ class Kernels:
             self._compile("avx512-vnni")  # It has the same 256-bit instruction, in another encoding.
 
     def _compile(self, level):
-        self._level, self._vmfb = level, Path(self._folder.name, f"{level}.vmfb")
-        run_tool("iree-compile", self._source, CPU_LEVELS[level].iree_flags, [f"-o={self._vmfb}"])
+        self._level = level
+        self._vmfb = Path(self._folder.name, f"{level}.vmfb")
+        run_tool("iree-compile", self._source, iree_flags_for(CPU_LEVELS[level]), [f"-o={self._vmfb}"])
 
     def __call__(self, name, *arrays, results=1):
         arrays = [np.ascontiguousarray(array) for array in arrays]

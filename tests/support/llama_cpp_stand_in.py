@@ -5,7 +5,8 @@ import json
 import sys
 from pathlib import Path
 
-DECODE, BATCH = 200.0, 900.0
+DECODE = 200.0
+BATCH = 900.0
 PREFILL = {512: 5000.0, 2048: 6000.0}
 """By the size of its micro-batch."""
 

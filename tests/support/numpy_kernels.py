@@ -9,15 +9,17 @@ from qcompile.compiler.weights.layout import NF4_VALUES, QuantizedWeight, pack_f
 
 
 def random_weight(matrix, random, scale=1.0, nf4_values=NF4_VALUES):
-    """The packed matrix, and the floats that it stands for. Codes and zero points use their whole range."""
+    """Return a packed matrix, and the floats that it stands for. Codes and zero points use their whole range."""
     format = matrix.format
     if not format.is_quantized:
         dense = random.normal(size=(matrix.outputs, matrix.inputs)).astype(np.float16).astype(np.float32)
         dense = dense.astype(ml_dtypes.bfloat16).astype(np.float32) if format.precision == "bf16" else dense
         return pack_float(dense, format), dense
-    top, groups = 2**format.bits - 1, (matrix.outputs, matrix.groups)
+    top = 2**format.bits - 1
+    groups = (matrix.outputs, matrix.groups)
     codes = random.integers(0, top + 1, (*groups, format.group_size), np.uint8)
-    codes[0], codes[1] = 0, top
+    codes[0] = 0
+    codes[1] = top
     scale = scale * (random.integers(8, 32, groups) // 2) / 2 ** (format.bits + 3)  # Exact in every scale type.
     points = {
         "int": random.integers(0, top + 1, groups),
@@ -50,6 +52,7 @@ def activate(function, x):
 
 
 def as_stored(rows, format):
+    """Round keys or values as a KV cache in `format` does."""
     if format not in ("int8", "fp8"):
         return rows.astype(format.replace("fp", "float"))
     step = np.abs(rows).max(-1, keepdims=True) / (127 if format == "int8" else 448)
@@ -57,7 +60,7 @@ def as_stored(rows, format):
 
 
 def rotate(rows, cos, sin):
-    """As many channels as there are angles."""
+    """Apply the rotary embedding to as many channels as there are angles."""
     first, second, rest = np.split(rows, [cos.shape[1] // 2, cos.shape[1]], axis=-1)
     turned = np.concatenate([first, second], -1) * cos[:, None] + np.concatenate([-second, first], -1) * sin[:, None]
     return np.concatenate([turned, rest], axis=-1)
@@ -74,5 +77,5 @@ def attention(query, key, value, scale, heads):
 
 
 def rotary_size(heads):
-    """Some of the tests with a window also have a partial rotary embedding."""
+    """Return how many channels are rotated. Heads with a window also test a partial rotary embedding."""
     return 8 if heads.window else heads.size

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from gpu_runner import Script
-from qcompile.compiler.backends.build import compile_vmfb
+from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
 from qcompile.compiler.backends.gpu.sampling import Chunks, sampling_functions
 from qcompile.runtime.runners.gpu_arguments import settings_and_masks
 from qcompile.runtime.sampling.sampler import Sampler
@@ -28,7 +28,7 @@ EXTREMES = [
 
 
 def probabilities(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
-    """By a full sort, in double precision. Of equal logits, the first tokens are kept."""
+    """Return each token's probability, by a full sort in double precision. Of equal logits, the first are kept."""
     order = np.argsort(-logits, kind="stable")
     weights = np.exp((logits[order].astype(np.float64) - logits.max()) / temperature)
     weights[min(top_k, len(weights)) or len(weights) :] = 0
@@ -44,7 +44,9 @@ class Rows:
 
     def __init__(self, chunks):
         self.chunks = chunks
-        self.logits, self.choices, self.expected = [], [], []
+        self.logits = []
+        self.choices = []
+        self.expected = []
 
     def add(self, logits, settings, allowed, uniform, expected):
         mask = None if allowed is None else np.packbits(allowed, bitorder="little").tobytes()
@@ -57,7 +59,7 @@ class Rows:
         self.add(logits, {}, allowed, 0, masked.argmax() if np.isfinite(logits).all() else -1)
 
     def draw(self, logits, settings, points, allowed=None):
-        """Aims at the middle of the token that lies at each point, where rounding cannot change the result.
+        """Add a row for each point, aimed at the middle of the token there, where rounding cannot change the result.
 
         The kernel lays the tokens out chunk by chunk, and each chunk's by falling logit.
         """
@@ -67,8 +69,8 @@ class Rows:
         middles = shares.cumsum() - shares / 2
         (wide,) = (shares > 1e-5).nonzero()
         for point in points:
-            at = wide[np.abs(middles[wide] - point).argmin()]
-            self.add(logits, settings, allowed, middles[at], order[at])
+            place = wide[np.abs(middles[wide] - point).argmin()]
+            self.add(logits, settings, allowed, middles[place], order[place])
 
     def check(self, script):
         settings, masks = settings_and_masks(self.choices, self.chunks.vocabulary)
@@ -82,7 +84,8 @@ def normal(random, size, scale=3.0):
 
 
 def thorough_case(chunks, script, random):
-    rows, size = Rows(chunks), chunks.vocabulary
+    rows = Rows(chunks)
+    size = chunks.vocabulary
     for settings in FILTERS:
         rows.draw(normal(random, size), settings, [0, 0.37, 1])
         rows.draw(normal(random, size, 0.3) - 20, settings, [0.6, 1], allowed=random.random(size) < 0.3)
@@ -108,12 +111,14 @@ def thorough_case(chunks, script, random):
         rows.add(broken, FILTERS[1], None, 0.5, -1)
     rows.check(script)
 
-    tokens, chosen = np.int32([5, -1, 0, -3, -2] * 30), np.int32([11, -1, 13])
+    tokens = np.int32([5, -1, 0, -3, -2] * 30)
+    chosen = np.int32([11, -1, 13])
     script.expect(script.call("feed", tokens, chosen), np.array([5, 11, 0, 13, 0] * 30), 0)
 
 
 def large_case(chunks, script, random):
-    rows, size = Rows(chunks), chunks.vocabulary
+    rows = Rows(chunks)
+    size = chunks.vocabulary
     rows.draw(normal(random, size), FILTERS[1], [0.8])
     rows.draw(normal(random, size), FILTERS[4], [1], allowed=random.random(size) < 0.5)
     rows.greedy(np.arange(size, dtype=np.float32))
@@ -133,7 +138,8 @@ CASES = {
 
 
 def compile_case(name, target, dump_to=None):
-    """Its vmfb and its script."""
+    """Compile a case with the flags of a real build, and return its vmfb and its script."""
     script = Script()
     functions = CASES[name](script, target.platform, np.random.default_rng(0))
-    return compile_vmfb("\n".join(functions), target.iree_flags, dump_to)[0], script
+    vmfb = compile_vmfb("\n".join(functions), iree_flags_for(target), dump_to)[0]
+    return vmfb, script

@@ -8,8 +8,9 @@ from functools import partial
 import numpy as np
 
 import gpu_cases
+from attention_inputs import AttentionInputs
 from gpu_cases import FP16, INT4, INT8, ROWS, normal, plain
-from numpy_kernels import activate, as_stored, attention, random_weight, rms_norm, rotary_size, rotate
+from numpy_kernels import activate, random_weight, rms_norm, rotary_size
 from qcompile.compiler.backends.common.dispatch_groups import Heads, Output, Projection
 from qcompile.compiler.backends.gpu.common.experts import expert_tiles_kernel, sort_slots_kernel
 from qcompile.compiler.backends.gpu.tensor_cores.activations import pack_kernel
@@ -29,22 +30,25 @@ from qcompile.compiler.backends.gpu.tensor_cores.weights import operand_element
 from qcompile.compiler.mlir.builder import BF16, F16
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
-from qcompile.runtime.artifact.paging import CacheShape, pages_for
+from qcompile.runtime.artifact.paging import CacheShape
 
 TOLERANCES = {F16: 1.5e-3, BF16: 8e-3}
+SMALL_MATVEC = MatvecShape(warps=2, steps_in_flight=1, passes=2, panels=2, resident_blocks=1)
 SMALL_TILING = Tiling(height=8, panels=2, across=2, along=2, weight_stages=1, input_stages=3)
 
 
 def format_case(format, inputs, script, platform, random, scale=1.0):
-    """With the identity as input, the result is each weight on its own."""
+    """Multiply by one matrix. With the identity as input, the result is each weight on its own."""
     matrix = PackedMatrix(format, 41, inputs)
     packed, dense = random_weight(matrix, random, scale)
-    outputs, element = [plain(matrix)], operand_element(matrix)
-    rows, identity = normal(random, 3, inputs), np.eye(inputs, dtype=np.float32)
+    outputs = [plain(matrix)]
+    element = operand_element(matrix)
+    rows = normal(random, 3, inputs)
+    identity = np.eye(inputs, dtype=np.float32)
     script.expect(script.call("matvec", rows, packed), rows @ dense.T, TOLERANCES[element])
     script.expect(script.call("matmul", *script.call("pack", identity, results=2), packed), dense.T, 1e-3)
     return [
-        matvec_kernel("matvec", platform, ROWS, outputs, None, MatvecShape(2, 1, 2, 2, 1)),
+        matvec_kernel("matvec", platform, ROWS, outputs, None, SMALL_MATVEC),
         pack_kernel("pack", platform, ROWS, inputs, element, None),
         matmul_kernel("matmul", platform, ROWS, outputs, True, SMALL_TILING),
     ]
@@ -64,8 +68,11 @@ def multiply(script, platform, name, outputs, height, rows, *operands, norm=(), 
 
 
 def siblings_case(height, count, script, platform, random):
-    """The first and the last share their code. The rows are long enough for every stage of a pipeline."""
-    matrices = [PackedMatrix(*each, 4500) for each in ((INT4, 36), (INT8, 16), (INT4, 23))]
+    """Multiply by three matrices at once, of which the first and the last share their code.
+
+    The rows are long enough for every stage of a pipeline.
+    """
+    matrices = [PackedMatrix(INT4, 36, 4500), PackedMatrix(INT8, 16, 4500), PackedMatrix(INT4, 23, 4500)]
     packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
     rows = normal(random, count, 4500)
     kernels, results = multiply(script, platform, "siblings", list(map(plain, matrices)), height, rows, *packed)
@@ -75,7 +82,7 @@ def siblings_case(height, count, script, platform, random):
 
 
 def mlp_case(activation, width, height, count, script, platform, random):
-    """norm, gate and up with biases, the activation | down with the residual
+    """Run an MLP: the norm, gate and up with biases, and the activation; then down with the residual.
 
     The inputs of both are far past f16's largest.
     """
@@ -83,7 +90,9 @@ def mlp_case(activation, width, height, count, script, platform, random):
     (gate_packed, gate), (up_packed, up), (down_packed, down) = (random_weight(each, random) for each in matrices)
     gated = [Output(tuple(Projection(each, has_bias=True) for each in matrices[:2]), activation)]
     last = [Output((Projection(matrices[2]),), has_residual=True)]
-    rows, weight, biases = 1e7 * normal(random, count, width), normal(random, width), normal(random, 2, 136)
+    rows = 1e7 * normal(random, count, width)
+    weight = normal(random, width)
+    biases = normal(random, 2, 136)
     biases[1] *= np.where(np.arange(136) % 9, 1, 1e6).astype(np.float32)
     normed = rms_norm(rows, weight, 1e13)
     hidden = activate(activation, normed @ gate.T + biases[0]) * (normed @ up.T + biases[1])
@@ -102,17 +111,19 @@ def large_rows_case(script, platform, random):
     kernels = {}
     for height in (1, 8):
         for size in (1e-20, 1e30, 0):
-            own, found = multiply(script, platform, f"by{height}", [plain(matrix)], height, base * size, packed)
+            kernels[height], found = multiply(
+                script, platform, f"by{height}", [plain(matrix)], height, base * size, packed
+            )
             script.expect(found, base * size @ dense.T, TOLERANCES[F16])
-            kernels[height] = own
     return kernels[1] + kernels[8]
 
 
 def experts_case(script, platform, random):
-    """Experts with no rows, with one, and with several tiles of them."""
+    """Multiply by experts with no rows, with one, and with several tiles of them."""
     one = PackedMatrix(INT4, 40, 128)
     packed, dense = zip(*(random_weight(one, random) for _ in range(6)), strict=True)
-    stack, outputs = np.concatenate(packed), [plain(PackedMatrix(INT4, 40, 128, experts=6))]
+    stack = np.concatenate(packed)
+    outputs = [plain(PackedMatrix(INT4, 40, 128, experts=6))]
     experts = np.repeat(np.int32([1, 2, 4]), [19, 1, 8])
     rows = normal(random, len(experts), 128)
     expected = np.einsum("rk,rnk->rn", rows, np.array(dense)[experts])
@@ -137,42 +148,28 @@ def sorting_case(script, platform, random):
 
 
 def attention_case(heads, lengths, script, platform, random):
-    """Sequences on scattered pages. All but their last rows are prefill, in one step. The last rows are then decoded
-    by the fused kernel, and once more by the kernel for few rows. Past 256 positions, those two split a sequence.
+    """Prefill all but each sequence's last row in one step, and then decode the last rows twice.
+
+    They are decoded by the fused kernel, and by the kernel for few rows. Past 256 positions, both split a sequence.
     """
-    scale, format, count = 2 * heads.size**-0.5, heads.stored.format, sum(lengths)
-    sequences = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
-    pages = len(lengths) * pages_for(max(lengths))
-    table = random.permutation(pages).astype(np.int32).reshape(len(lengths), -1)
-    query, key, value = (normal(random, count, each, heads.size) for each in (heads.queries, heads.kv, heads.kv))
-    if heads.stored.is_quantized:  # Such a cache holds what f16 cannot, and the queries then pass f16's range too.
-        query, key, value = query * 1e7, key * 1e-7, value * 1e-7
-    angles = random.uniform(0, 6, (count, rotary_size(heads))).astype(np.float32)
-    cos, sin = np.cos(angles), np.sin(angles)
-    turned = rotate(query, cos, sin), as_stored(rotate(key, cos, sin), format), as_stored(value, format)
-    expected = np.concatenate(
-        [attention(*(each[sequences == at] for each in turned), scale, heads) for at in range(len(lengths))]
-    )
+    # A quantized cache holds what f16 cannot, and the queries then pass f16's range too.
+    imbalance = 1e7 if heads.stored.is_quantized else 1.0
+    inputs = AttentionInputs(heads, lengths, random, imbalance)
+    expected = inputs.expected()
+    scale = inputs.scale
+    last = inputs.last_rows
+    earlier = np.setdiff1d(inputs.all_rows, last)
 
-    def operands(rows, cache):
-        projections = (each[rows].reshape(len(rows), -1) for each in (query, key, value, cos, sin))
-        return *projections, cache, positions[rows], sequences[rows], table
+    cache, queries = script.call("store", *inputs.store_operands(earlier, inputs.unwritten_cache()), results=2)
+    script.expect(script.call("tiles", queries, cache, *inputs.places(earlier)), expected[earlier], 3e-3)
 
-    last = np.cumsum(lengths) - 1
-    earlier = np.setdiff1d(np.arange(count), last)
-    # Memory that no row has written may hold anything.
-    cache = np.full(heads.stored.dimensions(pages), -1 if heads.stored.is_quantized else np.nan, heads.stored.dtype)
-    cache, queries = script.call("store", *operands(earlier, cache), results=2)
-    script.expect(script.call("tiles", queries, *operands(earlier, cache)[5:]), expected[earlier], 3e-3)
-
-    counters = script.call("counters", positions[last])
-    cache, counters, found, _ = script.call("fused", *operands(last, cache), counters, results=4)
+    counters = script.call("counters", inputs.positions[last])
+    cache, counters, found, _ = script.call("fused", *inputs.store_operands(last, cache), counters, results=4)
     script.expect(found, expected[last], 3e-3)
 
     is_packed = can_pack_result(heads)
-    cache, queries = script.call("store", *operands(last, cache), results=2)
-    counters, found, _ = script.call("rows", queries, *operands(last, cache)[5:], counters, results=3)
+    cache, queries = script.call("store", *inputs.store_operands(last, cache), results=2)
+    counters, found, _ = script.call("rows", queries, cache, *inputs.places(last), counters, results=3)
     script.expect(counters, np.zeros((len(last), blocks_per_row(heads))), 0)
     kernels = [
         store_kernel("store", platform, ROWS, heads, scale, rotary_size(heads)),
@@ -233,5 +230,5 @@ CASES = {
 
 
 def compile_case(name, target, dump_to=None):
-    """Its vmfb and its script. The target must have tensor cores."""
+    """Compile a case, and return its vmfb and its script. The target must have tensor cores."""
     return gpu_cases.compile_case(name, target, dump_to, CASES)

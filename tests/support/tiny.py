@@ -32,7 +32,7 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 31}},
 }
-"""Its answers are short, even a random model's."""
+"""A JSON schema whose answers are short, even a random model's."""
 SIZES = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -50,7 +50,7 @@ def further(*values):
 
 
 def random_llama(**settings):
-    """Its weights are large enough for positions to matter, and its norms and biases are random too."""
+    """Return a Llama whose weights are large enough for positions to matter. Its norms and biases are random too."""
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | settings)).eval()
     for name, tensor in model.named_parameters():
@@ -69,7 +69,7 @@ def save_llama(folder, **settings):
 
 
 def save_sentencepiece(folder):
-    """As LLaMA's: it falls back to bytes, starts each word with a space, and adds a BOS."""
+    """Save a tokenizer like LLaMA's: it falls back to bytes, starts each word with a space, and adds a BOS."""
     with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(PROSE.splitlines()),
@@ -110,8 +110,9 @@ def load_transformers(folder):
 
 
 def with_stored_weights(folder, artifact, limit=0.2):
-    """transformers' model, with the artifact's rounded matrices, which must be near its own."""
-    model, stored = load_transformers(folder), StoredMatrices(artifact, read_manifest(artifact))
+    """Load transformers' model with the artifact's rounded matrices, which must be near its own."""
+    model = load_transformers(folder)
+    stored = StoredMatrices(artifact, read_manifest(artifact))
     for name, layer in stored.layers.items():
         weight = model.get_parameter(name).data
         allowed = limit if layer.format.bits == 4 else limit / 5
@@ -121,7 +122,7 @@ def with_stored_weights(folder, artifact, limit=0.2):
 
 
 def offsets(artifact):
-    """Where each tensor starts in the weights file."""
+    """Return where each tensor starts in the weights file."""
     index = rt.ParameterIndex()
     index.load(str(artifact / "weights.irpa"))
     return {name: entry.file_storage[1] for name, entry in index.items()}
@@ -134,9 +135,10 @@ def expected_logits(model, tokens):
 
 
 def logits_in_chunks(model, tokens, rows):
-    """With one row a step, every position reads all the earlier ones from the KV cache."""
+    """Return the logits, computed `rows` tokens to a step. With 1, every earlier position is read from the KV cache."""
     engine = model._instance.engine
-    usual, engine.rows_per_step = engine.rows_per_step, rows
+    usual = engine.rows_per_step
+    engine.rows_per_step = rows
     try:
         return model.logits(tokens)
     finally:
@@ -144,6 +146,6 @@ def logits_in_chunks(model, tokens, rows):
 
 
 def worst_error(found, expected):
-    """The largest relative L2 error of any row."""
+    """Return the largest relative L2 error of any row."""
     assert found.shape == expected.shape
     return (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()

@@ -1,6 +1,7 @@
-"""Guessing and the prefix cache on a compiled model."""
+"""Speculative decoding and the prefix cache on a compiled model."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -38,7 +39,9 @@ def test_guesses_change_no_answer(tiny_artifact, draft, has_draft, settings):
     plain = qcompile.load(tiny_artifact).generate(REPEATING, 200, speculate=False, **settings)
     found = qcompile.load(tiny_artifact, draft=draft if has_draft else None).generate(REPEATING, 200, **settings)
     assert (found.tokens, found.text, found.logprobs) == (plain.tokens, plain.text, plain.logprobs)
-    assert plain.guessed_tokens == 0 < found.accepted_tokens < found.guessed_tokens or "regex" in settings
+    assert plain.guessed_tokens == 0 < found.accepted_tokens < found.guessed_tokens
+    if "regex" in settings:
+        assert re.fullmatch(settings["regex"], found.text)
 
 
 def test_sampling_keeps_the_targets_distribution(tiny, tiny_artifact, draft):

@@ -18,7 +18,8 @@ _HERE = Path(__file__).parent
 
 def install(folder):
     """Builds the driver in `folder`. This process and its children then find one sm_80 card with 2 GiB."""
-    library, flags = folder / "libcuda.so", ["-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so"]
+    library = folder / "libcuda.so"
+    flags = ["-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so"]
     subprocess.run(["cc", *flags, _HERE / "driver.c", "-o", library], check=True)
     ctypes.CDLL(library)
     os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))

@@ -30,7 +30,9 @@ def c_type(type):
 
 class Kernel:
     def __init__(self, name, body):
-        self.name, self.registers, self.pauses = name, {}, 0
+        self.name = name
+        self.registers = {}
+        self.pauses = 0
         body = re.sub(r"(\$\w+):", r"\1:;", body)
         self.lines = [self.statement(" ".join(each.split())) for each in body.split(";") if each.strip()]
 
@@ -140,7 +142,8 @@ class Kernel:
         return f"start_copy(own, {self.address(target)}, {self.address(source)}, {self.read(present, 'u32')});"
 
     def _mov(self, words, result, source):
-        type, parts = words[-1], result if isinstance(result, list) else source
+        type = words[-1]
+        parts = result if isinstance(result, list) else source
         if isinstance(parts, str):
             return self.write(result, type, self.read(source, type))
         part = f"b{bits(type) // len(parts)}"
@@ -156,19 +159,23 @@ class Kernel:
         )
 
     def _shl(self, words, result, value, count, operator="<<"):
-        type, count = words[-1], self.read(count, "u32")
+        type = words[-1]
+        count = self.read(count, "u32")
         return self.write(result, type, f"(__int128){self.read(value, type)} {operator} ({count} < 64 ? {count} : 64)")
 
     def _shr(self, *given):
         return self._shl(*given, ">>")
 
     def _bfe(self, words, result, value, start, length):
-        type, start, length = words[-1], self.read(start, "u32"), self.read(length, "u32")
+        type = words[-1]
+        start = self.read(start, "u32")
+        length = self.read(length, "u32")
         top = f"({type})({self.read(value, type)} << ({bits(type)} - {start} - {length}))"
         return self.write(result, type, f"{top} >> ({bits(type)} - {length})")
 
     def _prmt(self, words, result, low, high, selector):
-        pair, selector = f"((u64){self.read(high, 'b32')} << 32 | {self.read(low, 'b32')})", self.read(selector, "b32")
+        pair = f"((u64){self.read(high, 'b32')} << 32 | {self.read(low, 'b32')})"
+        selector = self.read(selector, "b32")
         picks = [f"(s8)({pair} >> ({selector} >> {4 * at} & 7) * 8) >> ({selector} >> {4 * at} & 8)" for at in range(4)]
         return self.write(result, "b32", " | ".join(f"(u32)(u8)({pick}) << {8 * at}" for at, pick in enumerate(picks)))
 
@@ -179,7 +186,8 @@ class Kernel:
         )
 
     def _setp(self, words, result, left, right, other=None):
-        test, (left, right) = words[0], (self.read(each, words[-1]) for each in (left, right))
+        test = words[0]
+        left, right = (self.read(each, words[-1]) for each in (left, right))
         unordered = f"({left} != {left} || {right} != {right})"
         if test in ("nan", "num"):
             found = "!" * (test == "num") + unordered
@@ -190,7 +198,8 @@ class Kernel:
         )
 
     def _cvt(self, words, result, *operands):
-        target, values = words[-2], [self.read(each, words[-1].replace("bf", "b")) for each in operands]
+        target = words[-2]
+        values = [self.read(each, words[-1].replace("bf", "b")) for each in operands]
         if words[-1] == "bf16":
             values = [f"BITS(u32, f32, (u32){values[0]} << 16)"]
         if target == "bf16x2":

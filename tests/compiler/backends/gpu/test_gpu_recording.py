@@ -4,7 +4,7 @@ import iree.runtime as rt
 import numpy as np
 import pytest
 
-from qcompile.compiler.backends.build import compile_vmfb
+from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
 from qcompile.compiler.backends.gpu.recording import RECORDS_COMMANDS, records_commands
 from qcompile.compiler.backends.gpu.targets import ANY_GPU, GpuTarget
 from qcompile.runtime.artifact.gpu_calls import REUSABLE_COMMANDS
@@ -16,7 +16,7 @@ VECTOR = "tensor<?xf32>"
 
 def compiled(target, results, body):
     source = f"func.func @step(%x: {VECTOR}) -> ({results}) attributes {{{RECORDS_COMMANDS}}} {{\n{body}\n}}"
-    return compile_vmfb(source, GpuTarget(target, ANY_GPU[target]).iree_flags, None)[0]
+    return compile_vmfb(source, iree_flags_for(GpuTarget(target, ANY_GPU[target])), None)[0]
 
 
 def recorded(program, view, *results):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpu_cases import FP16, INT4, INT8, ROWS, plain
 from kernel_harness import kernel_module, spilled_bytes
-from qcompile.compiler.backends.build import IREE_FLAGS, compile_vmfb
+from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
 from qcompile.compiler.backends.common.dispatch_groups import Heads, Output, Projection
 from qcompile.compiler.backends.gpu.targets import GpuTarget
 from qcompile.compiler.backends.gpu.tensor_cores.attention import Rotation, attend_rows_kernel, attend_tiles_kernel
@@ -45,7 +45,7 @@ def block_kernels(format, width, hidden, heads):
 
 
 def compiled_ptx(folder, *block):
-    compile_vmfb(kernel_module(list(block_kernels(*block))), [*TARGET.iree_flags, *IREE_FLAGS], folder)
+    compile_vmfb(kernel_module(list(block_kernels(*block))), iree_flags_for(TARGET), folder)
     text = "".join(path.read_text() for path in folder.glob("*.ptx"))
     return dict(re.findall(r"\.entry (\w+)\((.*?)^}$", text, re.DOTALL | re.MULTILINE))
 

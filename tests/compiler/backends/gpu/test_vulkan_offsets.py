@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpu_runner import Script, run_script
-from qcompile.compiler.backends.build import compile_vmfb
+from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
 from qcompile.compiler.backends.gpu.common.kernel import GpuKernel
 from qcompile.compiler.backends.gpu.targets import GpuTarget
 
@@ -32,4 +32,4 @@ def test_a_tensor_after_one_with_short_rows(gpu_of):
 
     script, numbers = Script(), np.random.default_rng(0).normal(size=(7, 64)).astype(np.float32)
     script.expect(script.call("main", numbers), numbers[:, 0] + numbers[:, 1], 0)
-    run_script(gpu_of("vulkan").open(), compile_vmfb(source, TARGET.iree_flags, None)[0], script)
+    run_script(gpu_of("vulkan").open(), compile_vmfb(source, iree_flags_for(TARGET), None)[0], script)
