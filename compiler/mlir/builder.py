@@ -10,10 +10,13 @@ A generator written with these reads like the loop that it emits::
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
+
+
+_FLOAT_ELEMENTS = ("f16", "bf16", "f32")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Type:
 
     @property
     def is_float(self) -> bool:
-        return self.element in ("f16", "bf16", "f32")
+        return self.element in _FLOAT_ELEMENTS
 
     @property
     def bits(self) -> int:
@@ -39,16 +42,28 @@ class Type:
         return int(self.element.lstrip("bfi"))
 
 
-INDEX, I1, I8, I16, I32, I64 = map(Type, ("index", "i1", "i8", "i16", "i32", "i64"))
-F16, BF16, F32 = map(Type, ("f16", "bf16", "f32"))
+INDEX = Type("index")
+I1 = Type("i1")
+I8 = Type("i8")
+I16 = Type("i16")
+I32 = Type("i32")
+I64 = Type("i64")
+F16 = Type("f16")
+BF16 = Type("bf16")
+F32 = Type("f32")
 
 Operand: TypeAlias = "Value | int | float"
+"""A value, or a Python number that becomes a constant."""
 Index: TypeAlias = "Value | int"
+"""An index or a size, known either at run time or at compile time."""
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """An SSA value. Python numbers and scalars are broadcast to the other operand's type."""
+    """An SSA value. Python numbers and scalars are broadcast to the other operand's type.
+
+    On integers, `//`, `%` and `>>` are unsigned, and comparisons are signed.
+    """
 
     code: Code
     name: str
@@ -58,18 +73,21 @@ class Value:
         return self.name
 
     def like(self, other: Operand) -> Value:
-        """`other`, with this value's type."""
+        """Return `other` with this value's type: a number becomes a constant, and a scalar is broadcast."""
         if not isinstance(other, Value):
             return self.code.constant(other, self.type)
-        return other if other.type == self.type else other.broadcast(self.type.lanes)
+        if other.type == self.type:
+            return other
+        return other.broadcast(self.type.lanes)
 
     def apply(self, op: str, *others: Operand) -> Value:
-        """An elementwise op whose operands and result all have this value's type."""
+        """Emit an elementwise op whose operands and result all have this value's type."""
         operands = ", ".join(str(self.like(operand)) for operand in (self, *others))
         return self.code.value(f"{op} {operands} : {self.type}", self.type)
 
-    def _arith(self, integer: str, floating: str, other: Operand) -> Value:
-        return self.apply(f"arith.{floating if self.type.is_float else integer}", other)
+    def _arith(self, integer_op: str, float_op: str, other: Operand) -> Value:
+        op = float_op if self.type.is_float else integer_op
+        return self.apply(f"arith.{op}", other)
 
     def __add__(self, other: Operand) -> Value:
         return self._arith("addi", "addf", other)
@@ -107,8 +125,8 @@ class Value:
     def __neg__(self) -> Value:
         return self.apply("arith.negf")
 
-    def _compare(self, integer: str, floating: str, other: Operand) -> Value:
-        op = f"arith.cmpf {floating}" if self.type.is_float else f"arith.cmpi {integer}"
+    def _compare(self, integer_predicate: str, float_predicate: str, other: Operand) -> Value:
+        op = f"arith.cmpf {float_predicate}" if self.type.is_float else f"arith.cmpi {integer_predicate}"
         return self.code.value(f"{op}, {self}, {self.like(other)} : {self.type}", I1 * self.type.lanes)
 
     def __lt__(self, other: Operand) -> Value:
@@ -124,22 +142,23 @@ class Value:
         return self._compare("eq", "oeq", other)
 
     def select(self, chosen: Value, otherwise: Operand) -> Value:
-        """`chosen` where this condition holds."""
+        """Return `chosen` where this condition holds, and `otherwise` elsewhere."""
         operands = f"{self}, {chosen}, {chosen.like(otherwise)}"
         return self.code.value(f"arith.select {operands} : {self.type}, {chosen.type}", chosen.type)
 
     def max(self, other: Operand) -> Value:
-        """A compare and a select, which is one instruction; a NaN gives `other`."""
+        """Return the larger value, by a compare and a select, which is one instruction. A NaN gives `other`."""
         return (self > other).select(self, other)
 
     def min(self, other: Operand) -> Value:
+        """Return the smaller value. A NaN gives `other`."""
         return (self < other).select(self, other)
 
     def ceil_div(self, divisor: Index) -> Value:
         return (self + divisor - 1) // divisor
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
-        """`self * factor + addend`, rounded once."""
+        """Return `self * factor + addend`, rounded once."""
         return self.apply("math.fma", factor, addend)
 
     def _cast(self, op: str, target: Type) -> Value:
@@ -150,21 +169,28 @@ class Value:
 
     def to(self, element: Type) -> Value:
         """Convert each element's value. Integers are signed."""
-        source, target = self.type, element * self.type.lanes
+        source = self.type
+        target = element * source.lanes
         if source == target:
             return self
         if "index" in (source.element, target.element):
             return self._cast("arith.index_cast", target)
-        if source.is_float != target.is_float:
-            return self._cast("arith.fptosi" if source.is_float else "arith.sitofp", target)
-        wider, narrower = ("extf", "truncf") if source.is_float else ("extsi", "trunci")
-        return self._cast(f"arith.{wider if target.bits > source.bits else narrower}", target)
+        if source.is_float and not target.is_float:
+            return self._cast("arith.fptosi", target)
+        if target.is_float and not source.is_float:
+            return self._cast("arith.sitofp", target)
+        if target.bits > source.bits:
+            op = "arith.extf" if source.is_float else "arith.extsi"
+        else:
+            op = "arith.truncf" if source.is_float else "arith.trunci"
+        return self._cast(op, target)
 
     def bitcast(self, element: Type) -> Value:
-        """The same bits, as elements of another type."""
+        """Reinterpret the same bits as elements of another type."""
         if not self.type.lanes:
             return self._cast("arith.bitcast", element)
-        return self._cast("vector.bitcast", element * (self.type.lanes * self.type.bits // element.bits))
+        lanes = self.type.lanes * self.type.bits // element.bits
+        return self._cast("vector.bitcast", element * lanes)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes from this vector followed by `other`."""
@@ -173,33 +199,49 @@ class Value:
         return self.code.value(text, self.type * len(lanes))
 
     def split(self, lanes: int) -> list[Value]:
+        """Cut this vector into vectors of `lanes` lanes each."""
         if lanes == self.type.lanes:
             return [self]
         return [self.shuffle(range(start, start + lanes)) for start in range(0, self.type.lanes, lanes)]
 
     def lane(self, index: int) -> Value:
-        scalar = self.type * 0
+        """Extract one lane as a scalar."""
+        scalar = Type(self.type.element)
         return self.code.value(f"vector.extract {self}[{index}] : {scalar} from {self.type}", scalar)
 
     def scalars(self) -> list[Value]:
-        return [self.lane(index) for index in range(self.type.lanes)] or [self]
+        """Extract every lane. A scalar gives a list of itself."""
+        if not self.type.lanes:
+            return [self]
+        return [self.lane(index) for index in range(self.type.lanes)]
+
+
+def comma_separated(items: Iterable[object]) -> str:
+    """Print values or types as a list in MLIR's syntax."""
+    return ", ".join(map(str, items))
 
 
 def vector_of(scalars: Sequence[Value]) -> Value:
+    """Build a vector with one lane for each scalar."""
     type = scalars[0].type * len(scalars)
-    return scalars[0].code.value(f"vector.from_elements {', '.join(map(str, scalars))} : {type}", type)
+    return scalars[0].code.value(f"vector.from_elements {comma_separated(scalars)} : {type}", type)
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
+    """Join vectors end to end, by a balanced tree of shuffles."""
     if len(parts) == 1:
         return parts[0]
-    left, right = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    middle = len(parts) // 2
+    left = concatenate(parts[:middle])
+    right = concatenate(parts[middle:])
     return left.shuffle(range(left.type.lanes + right.type.lanes), right)
 
 
 def _literal(number: float, element: Type) -> str:
+    if not element.is_float:
+        return str(number)
     # Hexadecimal keeps every bit of a float, and can spell infinity.
-    return f"0x{struct.pack('>f', number).hex()}" if element.is_float else str(number)
+    return "0x" + struct.pack(">f", number).hex()
 
 
 class Code:
@@ -207,14 +249,15 @@ class Code:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._count = 0
+        self._name_count = 0
 
     def __str__(self) -> str:
         return "\n".join(self.lines)
 
     def name(self) -> str:
-        self._count += 1
-        return f"%v{self._count}"
+        """Return an SSA name that this function has not used yet."""
+        self._name_count += 1
+        return f"%v{self._name_count}"
 
     def emit(self, line: str) -> None:
         self.lines.append(line)
@@ -226,33 +269,44 @@ class Code:
         return name
 
     def value(self, op: str, result: Type) -> Value:
+        """Emit an op with one result, and return that result as a value of type `result`."""
         return Value(self, self.define(op), result)
 
     def constant(self, number: float, type: Type) -> Value:
+        """Emit a scalar constant, or a vector with `number` in every lane."""
         literal = _literal(number, type)
-        return self.value(f"arith.constant {f'dense<{literal}>' if type.lanes else literal} : {type}", type)
+        if type.lanes:
+            literal = f"dense<{literal}>"
+        return self.value(f"arith.constant {literal} : {type}", type)
 
     def vector(self, numbers: Sequence[int], element: Type = I32) -> Value:
+        """Emit a constant vector with one lane for each number."""
         type = element * len(numbers)
         return self.value(f"arith.constant dense<{list(numbers)}> : {type}", type)
 
     def index(self, index: Index) -> Value:
-        return index.to(INDEX) if isinstance(index, Value) else self.constant(index, INDEX)
+        """Convert a number or an integer value to MLIR's `index` type."""
+        if isinstance(index, Value):
+            return index.to(INDEX)
+        return self.constant(index, INDEX)
 
     def indices(self, indices: Sequence[Index]) -> str:
-        return ", ".join(str(self.index(index)) for index in indices)
+        """Convert each item to `index`, and return the text that goes between an op's brackets."""
+        return comma_separated(self.index(index) for index in indices)
 
     def intrinsic(self, name: str, result: Type, *operands: Value) -> Value:
-        names = ", ".join(map(str, operands))
-        types = ", ".join(str(operand.type) for operand in operands)
+        """Call the LLVM intrinsic `llvm.<name>`."""
+        names = comma_separated(operands)
+        types = comma_separated(operand.type for operand in operands)
         return self.value(f'llvm.call_intrinsic "llvm.{name}"({names}) : ({types}) -> {result}', result)
 
     @contextmanager
     def loop(
         self, start: Index, stop: Index, step: Index = 1, carry: list[Value] | None = None, unroll: int = 0
     ) -> Iterator[Value]:
-        """A counted loop. Assign to the items of `carry` inside; afterwards they hold the results.
+        """Emit an `scf.for`, and yield its index.
 
+        Assign to the items of `carry` inside; afterwards they hold the results.
         `unroll` is a hint to LLVM, for a loop that carries values.
         """
         index = Value(self, self.name(), INDEX)
@@ -261,20 +315,22 @@ class Code:
             with self._region(head):
                 yield index
             return
+
         results = self.name()
-        types = ", ".join(str(value.type) for value in carry)
+        types = comma_separated(value.type for value in carry)
         initial = carry[:]
         carry[:] = [Value(self, self.name(), value.type) for value in initial]
-        bound = ", ".join(f"{inner} = {outer}" for inner, outer in zip(carry, initial, strict=True))
-        with self._region(f"{results}:{len(carry)} = {head} iter_args({bound}) -> ({types})"):
+        iter_args = ", ".join(f"{inner} = {outer}" for inner, outer in zip(carry, initial, strict=True))
+        with self._region(f"{results}:{len(carry)} = {head} iter_args({iter_args}) -> ({types})"):
             yield index
-            self.emit(f"scf.yield {', '.join(map(str, carry))} : {types}")
+            self.emit(f"scf.yield {comma_separated(carry)} : {types}")
         if unroll:
             self.emit(f"{{llvm.loop_annotation = #llvm.loop_annotation<unroll = <count = {unroll} : i32>>}}")
-        carry[:] = [Value(self, f"{results}#{at}", value.type) for at, value in enumerate(initial)]
+        carry[:] = [Value(self, f"{results}#{position}", value.type) for position, value in enumerate(initial)]
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Emit an `scf.if` that has no results and no else branch."""
         with self._region(f"scf.if {condition}"):
             yield
 

@@ -1,22 +1,28 @@
 """Prints a module of either torch-mlir's bindings or IREE's."""
 
-from typing import Any
-
+from qcompile.compiler.mlir.bindings import IrLocation, IrModule, IrOperation
 from qcompile.runtime.artifact.manifest import FORWARD
 
 
-def located_text(module: Any) -> str:
-    """The model's own ops say which module and line they come from. In generated code, locations would be noise."""
-    return "module {\n" + "\n".join(map(_text, module.body.operations)) + "\n}\n"
+def located_text(module: IrModule) -> str:
+    """Print a module, with the source module and line of each of the model's own ops.
+
+    Generated code is printed without locations, which would be noise there.
+    """
+    body = "\n".join(_top_level_text(op) for op in module.body.operations)
+    return f"module {{\n{body}\n}}\n"
 
 
-def place_of(location: Any) -> str:
-    """Such as " in encoder.pool (net.py:12)", or nothing."""
-    module, line = getattr(location, "name_str", ""), getattr(location, "child_loc", None)
-    place = f" in {module}" if module else ""
-    return f"{place} ({line.filename}:{line.start_line})" if line and hasattr(line, "filename") else place
+def place_of(location: IrLocation) -> str:
+    """Describe a location for a message, such as " in encoder.pool (net.py:12)". It may be empty."""
+    module_name = getattr(location, "name_str", "")
+    source_line = getattr(location, "child_loc", None)
+    place = f" in {module_name}" if module_name else ""
+    if source_line and hasattr(source_line, "filename"):
+        place += f" ({source_line.filename}:{source_line.start_line})"
+    return place
 
 
-def _text(op: Any) -> str:
-    is_models = "sym_name" in op.attributes and op.attributes["sym_name"].value.startswith(FORWARD)
-    return str(op.operation.get_asm(enable_debug_info=is_models, use_local_scope=True, assume_verified=True))
+def _top_level_text(op: IrOperation) -> str:
+    is_forward = "sym_name" in op.attributes and op.attributes["sym_name"].value.startswith(FORWARD)
+    return str(op.operation.get_asm(enable_debug_info=is_forward, use_local_scope=True, assume_verified=True))
