@@ -10,7 +10,7 @@ class QcompileError(Exception):
     """Base class. The command line prints these without a traceback."""
 
     results: list[Any] | None = None
-    """If one prompt of a batch failed while it ran: each prompt's result or error."""
+    """Each prompt's result or error, if one prompt of a batch failed while it ran."""
 
 
 class InputError(QcompileError, ValueError):
@@ -38,29 +38,37 @@ class GenerationError(QcompileError):
 
 
 def unsupported(reason: str) -> ModelError:
+    """Return the error for a model that cannot be compiled for this reason."""
     return ModelError(f"this model is not supported: {reason}. docs/models.md lists those that are")
 
 
 def first_line(error: BaseException) -> str:
-    """Enough of a library's error for a message of one line."""
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    """Return enough of a library's error for a message of one line."""
+    line = str(error).strip().partition("\n")[0]
+    return line[:200] or type(error).__name__
 
 
 def choice(option: str, value: object, choices: Collection[str]) -> Any:
-    """The value in lower case, if it is one of the choices."""
-    if str(value).lower() not in choices:
+    """Return `value` in lower case, if it is one of the choices. `option` names the setting in the message.
+
+    The result is untyped so that callers can store it as the `Literal` type that their choices spell out.
+    """
+    name = str(value).lower()
+    if name not in choices:
         raise InputError(f"{option} cannot be {value!r}. Choose from {', '.join(choices)}")
-    return str(value).lower()
+    return name
 
 
 def require(packages: Sequence[str], purpose: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+    """Raise an error that says what to install, unless these optional packages are all there."""
+    missing = [name for name in packages if not importlib.util.find_spec(name)]
+    if missing:
         raise InputError(f"{purpose} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`")
 
 
 @contextmanager
 def compiler_needed(purpose: str = "compiling") -> Iterator[None]:
-    """Explains a missing package on an install that has only the runtime's."""
+    """Explain a failed import inside the block, on an install that has only the runtime's packages."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -72,7 +80,7 @@ def compiler_needed(purpose: str = "compiling") -> Iterator[None]:
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Says which of many inputs is the bad one."""
+    """Prefix any `InputError` from the block with `place`, to say which of many inputs is the bad one."""
     try:
         yield
     except InputError as error:

@@ -3,15 +3,19 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from qcompile.errors import InputError
 
 LARGEST_TEXT_FILE = 256 * 2**20
 
+JsonValue: TypeAlias = Any
+"""Whatever `json.loads` returns and `json.dumps` takes."""
+JsonObject: TypeAlias = dict[str, JsonValue]
+
 
 def read_text(path: Path) -> str:
-    """UTF-8, with or without a byte-order mark, and with any line ending."""
+    """Read a UTF-8 file, with or without a byte-order mark, and with any line ending."""
     try:
         if path.stat().st_size > LARGEST_TEXT_FILE:
             raise InputError(f"{path} is larger than the limit of {LARGEST_TEXT_FILE >> 20} MiB. Split it")
@@ -22,11 +26,12 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8") from error
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path) -> JsonObject:
     return parse_json_object(read_text(path), str(path))
 
 
-def parse_json_object(text: str, origin: str) -> dict[str, Any]:
+def parse_json_object(text: str, origin: str) -> JsonObject:
+    """Parse text that must hold a JSON object. `origin` names its source in messages."""
     try:
         content = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -37,7 +42,7 @@ def parse_json_object(text: str, origin: str) -> dict[str, Any]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A full disk or a kill leaves the file as it was."""
+    """Replace a file's content atomically, so that a full disk or a kill leaves the file as it was."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:

@@ -2,16 +2,19 @@
 
 import logging
 import sys
-from typing import Any
+from typing import NoReturn
 
 from tqdm import tqdm
 
 _LOGGED_INTERVAL_S = 30
 
 
-def progress_bar(label: str, total: int, unit: str, done: int = 0) -> "tqdm[Any]":
-    """In a log file, a bar appears only if its work is long, and seldom."""
-    wait = 0 if sys.stderr.isatty() else _LOGGED_INTERVAL_S
+def progress_bar(label: str, total: int, unit: str, done: int = 0) -> "tqdm[NoReturn]":
+    """Return a bar that the caller updates by hand, with `done` of `total` units already complete.
+
+    If stderr is no terminal, the bar appears only for long work, and is redrawn seldom.
+    """
+    wait_s = 0 if sys.stderr.isatty() else _LOGGED_INTERVAL_S
     return tqdm(
         desc=label,
         total=total,
@@ -19,8 +22,8 @@ def progress_bar(label: str, total: int, unit: str, done: int = 0) -> "tqdm[Any]
         unit=unit,
         unit_scale=total > 10_000,
         leave=False,
-        delay=wait,
-        mininterval=wait or 0.1,
+        delay=wait_s,
+        mininterval=wait_s or 0.1,
         maxinterval=_LOGGED_INTERVAL_S,
         disable=not logging.getLogger("qcompile").isEnabledFor(logging.INFO),
     )

@@ -1,16 +1,14 @@
 """Reads a file of prompts: JSONL or a JSON array with `text` or `messages`, CSV, or one prompt a line."""
 
-import contextlib
 import json
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from qcompile.errors import InputError, located
-from qcompile.files import read_text
+from qcompile.files import JsonObject, read_text
 from qcompile.records import PROMPT_KEYS, Record, find_records, numbered_lines
 from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import Prompt
@@ -21,35 +19,50 @@ _TEXT_SETTINGS = {"system", "regex", "cache_salt"}
 
 @dataclass(frozen=True)
 class Entry:
+    """One usable prompt of a file."""
+
     place: str
-    """Where it stands, for messages."""
-    record: dict[str, Any]
-    """As it was written."""
+    """The file and the position in it, for messages."""
+    record: JsonObject
+    """The record as it was written."""
     prompt: Prompt
-    settings: dict[str, Any]
+    settings: JsonObject
+    """The sampling settings among the record's keys, with names in lower case."""
 
 
 @dataclass(frozen=True)
 class BadLine:
+    """A record that holds no usable prompt."""
+
     record: object
-    """As it was written."""
+    """The record as it was written."""
     error: str
-    """Its place, and why it has no answer."""
+    """A message that gives its place, and why it has no answer."""
 
 
 def make_entry(place: str, record: object) -> Entry:
-    record = {"text": record} if isinstance(record, str) else record
+    """Check a record, which is a string or an object, and split it into its prompt and its settings."""
+    if isinstance(record, str):
+        record = {"text": record}
     with located(place):
         if not isinstance(record, dict):
             raise InputError(f'it holds {type(record).__name__}. Write an object such as {{"text": "..."}}')
         fields = {name.lower(): value for name, value in record.items()}
         if len(fields) < len(record):
             raise InputError("two of its keys differ only in letter case. Keep one")
-        given = [name for name in PROMPT_KEYS if fields.get(name) is not None]
-        if len(given) != 1 or not isinstance(fields[given[0]], str if given == ["text"] else list):
-            raise InputError('it needs either "text" with a string, or "messages" with a list')
+        prompt = _prompt_of(fields)
     settings = {name: value for name, value in fields.items() if name in Settings.__struct_fields__}
-    return Entry(place, record, fields[given[0]], settings)
+    return Entry(place=place, record=record, prompt=prompt, settings=settings)
+
+
+def _prompt_of(fields: JsonObject) -> Prompt:
+    text = fields.get("text")
+    messages = fields.get("messages")
+    if isinstance(text, str) and messages is None:
+        return text
+    if isinstance(messages, list) and text is None:
+        return messages
+    raise InputError('it needs either "text" with a string, or "messages" with a list')
 
 
 def read_prompts(path: Path) -> list[Entry]:
@@ -65,25 +78,30 @@ def read_prompt_lines(path: Path) -> list[Entry | BadLine]:
         records = (Record(f"{path}, line {number}", line) for number, line in numbered_lines(text).items())
     lines = [_read_record(record) for record in islice(records, MOST_PROMPTS + 1)]
     if not 1 <= len(lines) <= MOST_PROMPTS:
-        raise InputError(f"{path} has {'too many' if lines else 0} prompts. Give from 1 to {MOST_PROMPTS:,}")
+        count = "too many" if lines else "0"
+        raise InputError(f"{path} has {count} prompts. Give from 1 to {MOST_PROMPTS:,}")
     entries = [line for line in lines if isinstance(line, Entry)]
     if not entries:
-        _all_good(lines)
+        _all_good(lines)  # Raises the first line's error.
     warn_of_other_keys(entries)
     return lines
 
 
 def read_documents(path: Path) -> list[Entry]:
-    """Each record of a file that has records, or the whole of any other."""
+    """Read text for calibration or evaluation: each record of a file that has records, or the whole of any other."""
     text = read_text(path)
     records = find_records(path, text, search_all_lines=False)
-    documents = [make_entry(str(path), text)] if records is None else _all_good(map(_read_record, records))
+    if records is None:
+        documents = [make_entry(str(path), text)]
+    else:
+        documents = _all_good(_read_record(record) for record in records)
     if not text.strip() or not documents:
         raise InputError(f"{path} is empty. Give some text")
     return documents
 
 
 def _all_good(lines: Iterable[Entry | BadLine]) -> list[Entry]:
+    """Return the entries, or raise the first bad line's error."""
     entries = []
     for line in lines:
         if isinstance(line, BadLine):
@@ -105,19 +123,26 @@ def _read_record(record: Record) -> Entry | BadLine:
 
 
 def _cell_value(column: str, cell: str) -> object:
-    """A setting's cell holds JSON, or a spreadsheet's TRUE or FALSE. A `stop` is one string, or a list of them."""
+    """Convert a CSV cell to its column's type.
+
+    A setting's cell holds JSON, or a spreadsheet's TRUE or FALSE. A `stop` is one string, or a list of them.
+    """
     if column not in Settings.__struct_fields__ or column in _TEXT_SETTINGS:
         return cell
-    if column != "stop" or cell.startswith('["'):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(cell.lower() if cell.isalpha() else cell)
-    return cell
+    if column == "stop" and not cell.startswith('["'):
+        return cell
+    json_text = cell.lower() if cell.isalpha() else cell
+    try:
+        return json.loads(json_text)
+    except (ValueError, RecursionError):
+        return cell
 
 
 def warn_of_other_keys(entries: Sequence[Entry]) -> None:
-    """Data sets bring their own keys, but one could also be a mistyped setting."""
+    """Warn of keys that mean nothing here. Data sets bring their own, but one could also be a mistyped setting."""
     known = {*PROMPT_KEYS, *Settings.__struct_fields__, "id"}
-    if others := sorted({name for entry in entries for name in entry.record if name.lower() not in known}):
-        logging.getLogger("qcompile").warning(
-            "these keys are no settings, and change nothing: %s", ", ".join(others[:10])
-        )
+    keys = {name for entry in entries for name in entry.record}
+    unknown = sorted(name for name in keys if name.lower() not in known)
+    if unknown:
+        shown = ", ".join(unknown[:10])
+        logging.getLogger("qcompile").warning("these keys are no settings, and change nothing: %s", shown)

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,63 +11,77 @@ from qcompile.errors import InputError
 from qcompile.files import LARGEST_TEXT_FILE
 
 PROMPT_KEYS = {"text", "messages"}
-_TELLING_KEYS = {*PROMPT_KEYS, "prompt"}
+_RECORD_KEYS = {*PROMPT_KEYS, "prompt"}
 """A line with one of these is meant as a record or a header, even if it turns out to be a bad one."""
 _DELIMITERS = ",;\t|"
 
 
 class Record(NamedTuple):
+    """One line, item or row of a file, parsed but not yet checked."""
+
     place: str
-    """Where it stands, for messages."""
+    """The file and the position in it, for messages."""
     content: object
     problem: str | None = None
-    """Why it could not be parsed."""
+    """The reason that it could not be parsed, if so."""
     is_row: bool = False
-    """It is a row of CSV, so all its values are strings."""
+    """Whether it is a row of CSV, so that all its values are strings."""
 
 
 def numbered_lines(text: str) -> dict[int, str]:
-    """Those that are not blank."""
+    """Return the lines that are not blank, by their line number from 1."""
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
     return {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
 
 
 def find_records(path: Path, text: str, search_all_lines: bool) -> Iterator[Record] | None:
-    """Tell the format by the file's name or else by its content. None for plain text."""
+    """Return a file's records, or None if it is plain text.
+
+    The format is told by the file's name, or else by its content. One line with a prompt's key makes it JSONL:
+    any line if `search_all_lines`, or else only the first.
+    """
     suffix = path.suffix.lower()
     lines = numbered_lines(text)
-    first = next(iter(lines.values()), "")
-    if suffix in (".csv", ".tsv") or _is_header(first):
-        return _csv_rows(path, text, first)
+    first_line = next(iter(lines.values()), "")
+    if suffix in (".csv", ".tsv") or _is_header(first_line):
+        return _csv_rows(path, text, first_line)
 
-    is_json = suffix in (".json", ".jsonl", ".ndjson")
-    whole = _parsed(text)
-    if isinstance(whole, list) and (is_json or all(isinstance(item, str | dict) for item in whole)):
-        return (Record(f"{path}, item {number}", item) for number, item in enumerate(whole, 1))
-    if isinstance(whole, dict) and len(lines) > 1 and (is_json or _has_prompt_key(whole)):
-        return iter([Record(str(path), whole)])
-    if first.strip() in ("[", "{") and is_json:
-        return iter([_json_record(str(path), text)])  # It spans lines and is broken, so none of it can be trusted.
+    has_json_suffix = suffix in (".json", ".jsonl", ".ndjson")
+    document = _parsed(text)
+    if isinstance(document, list) and (has_json_suffix or all(isinstance(item, str | dict) for item in document)):
+        return (Record(f"{path}, item {number}", item) for number, item in enumerate(document, 1))
+    if isinstance(document, dict) and len(lines) > 1 and (has_json_suffix or _has_prompt_key(document)):
+        return iter([Record(str(path), document)])
+    if first_line.strip() in ("[", "{") and has_json_suffix:
+        # The JSON spans lines and is broken, so none of it can be trusted.
+        return iter([_json_record(str(path), text)])
 
-    searched = lines.values() if search_all_lines else [first]
-    if is_json or any(_has_prompt_key(_parsed(line)) for line in searched) or _are_objects(list(lines.values())):
+    searched_lines = lines.values() if search_all_lines else [first_line]
+    is_jsonl = (
+        has_json_suffix
+        or any(_has_prompt_key(_parsed(line)) for line in searched_lines)
+        or _are_objects(lines.values())
+    )
+    if is_jsonl:
         return (_json_record(f"{path}, line {number}", line) for number, line in lines.items())
     return None
 
 
 def _parsed(text: str) -> object:
-    """An array or an object, or None."""
+    """Return the JSON array or object that `text` holds, or None."""
+    if not text.lstrip().startswith(("{", "[")):
+        return None
     try:
-        return json.loads(text) if text.lstrip().startswith(("{", "[")) else None
+        return json.loads(text)
     except (ValueError, RecursionError):
         return None
 
 
 def _has_prompt_key(content: object) -> bool:
-    return isinstance(content, dict) and not _TELLING_KEYS.isdisjoint(map(str.lower, content))
+    return isinstance(content, dict) and not _RECORD_KEYS.isdisjoint(map(str.lower, content))
 
 
-def _are_objects(lines: list[str]) -> bool:
+def _are_objects(lines: Collection[str]) -> bool:
     return len(lines) > 1 and all(isinstance(_parsed(line), dict) for line in lines)
 
 
@@ -80,7 +94,8 @@ def _json_record(place: str, text: str) -> Record:
         cause = f"{error.msg}, in line {error.lineno}" if "\n" in text else error.msg
     except ValueError:
         cause = "a number is too long"
-    return Record(place, text[:200], f"it is not valid JSON ({cause}). Give one array, or one object a line")
+    problem = f"it is not valid JSON ({cause}). Give one array, or one object a line"
+    return Record(place, content=text[:200], problem=problem)
 
 
 def _column_names(header: str, delimiter: str) -> list[str]:
@@ -88,35 +103,48 @@ def _column_names(header: str, delimiter: str) -> list[str]:
 
 
 def _is_header(line: str) -> bool:
+    """Tell whether a line looks like the header of a CSV file of prompts."""
     for delimiter in _DELIMITERS:
         names = _column_names(line, delimiter)
-        if len(names) > 1 and all(map(str.isidentifier, filter(None, names))) and {*names} & {*_TELLING_KEYS, "id"}:
+        are_identifiers = all(name.isidentifier() for name in names if name)
+        has_known_name = any(name in _RECORD_KEYS or name == "id" for name in names)
+        if len(names) > 1 and are_identifiers and has_known_name:
             return True
     return False
 
 
+def _find_delimiter(path: Path, header: str) -> str:
+    """Return the first delimiter with which the header has a column `text`."""
+    delimiters = _DELIMITERS
+    if path.suffix.lower() == ".tsv":
+        delimiters = "\t" + delimiters
+    for delimiter in delimiters:
+        if "text" in _column_names(header, delimiter):
+            return delimiter
+    raise InputError(
+        f"{path} is CSV, but its first line ({header[:60]!r}) names no column `text`. "
+        "Start with a header, and give the column of prompts that name"
+    )
+
+
 def _csv_rows(path: Path, text: str, header: str) -> Iterator[Record]:
-    delimiters = ("\t" if path.suffix.lower() == ".tsv" else "") + _DELIMITERS
-    delimiter = next((each for each in delimiters if "text" in _column_names(header, each)), None)
-    if delimiter is None:
-        raise InputError(
-            f"{path} is CSV, but its first line ({header[:60]!r}) names no column `text`. "
-            "Start with a header, and give the column of prompts that name"
-        )
+    delimiter = _find_delimiter(path, header)
     csv.field_size_limit(LARGEST_TEXT_FILE)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         names = [name.strip() for name in next(rows)]
-        if len(set(filter(None, names))) < len(list(filter(None, names))):
+        given_names = [name for name in names if name]
+        if len(set(given_names)) < len(given_names):
             raise InputError(f"{path} is CSV with two columns of one name. Rename one")
         for row in rows:
             place = f"{path}, line {reader.line_num}"
-            if any(row[len(names) :]):
+            extra_cells = row[len(names) :]
+            if any(extra_cells):
                 problem = f"this CSV row has {len(row)} cells, and the header {len(names)}. Put its text in quotes"
-                yield Record(place, row, problem)
+                yield Record(place, content=row, problem=problem)
             else:
                 cells = {name: cell for name, cell in zip(names, row, strict=False) if name and cell}
-                yield Record(place, cells, is_row=True)
+                yield Record(place, content=cells, is_row=True)
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: it is not valid CSV ({error}). Check its quotes") from error

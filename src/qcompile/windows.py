@@ -15,26 +15,32 @@ _CHARACTERS_PER_TOKEN = 32  # More than any real text averages. The rest of a la
 
 
 def joined_text(documents: Sequence[Entry], encoder: PromptEncoder) -> str:
-    """Messages are written out with the model's chat template."""
+    """Join documents into one text. Messages are written out with the model's chat template."""
     texts = []
     for document in documents:
-        with located(document.place):
-            texts.append(document.prompt if isinstance(document.prompt, str) else encoder.render(document.prompt))
+        if isinstance(document.prompt, str):
+            texts.append(document.prompt)
+        else:
+            with located(document.place):
+                texts.append(encoder.render(document.prompt))
     return "\n\n".join(texts)
 
 
 def cut_windows(encoder: PromptEncoder, pieces: Sequence[str], each: int, length: int) -> NDArray[np.int64]:
-    """Up to `each` windows from the start of every piece, or one shorter window if there is no more text.
+    """Cut up to `each` windows of `length` tokens from the start of every piece, as `[windows, length]`.
 
+    If all the text does not fill one window, the result is one shorter window.
     Where the tokenizer starts a text with a BOS, that replaces each window's first token, as in llama-perplexity.
     """
+    tokens_per_piece = each * length
     tokens = []
     for piece in pieces:
-        own = encoder.plain_tokens(piece[: each * length * _CHARACTERS_PER_TOKEN])
-        tokens += [*encoder.opening_tokens, *own][: each * length]
+        text_tokens = encoder.plain_tokens(piece[: tokens_per_piece * _CHARACTERS_PER_TOKEN])
+        tokens += [*encoder.opening_tokens, *text_tokens][:tokens_per_piece]
     if len(tokens) < min(FEWEST_TOKENS, length):
         raise InputError(f"the text has only {len(tokens)} tokens. Give at least {FEWEST_TOKENS}, and better thousands")
     length = min(length, len(tokens))
-    windows = np.array(tokens[: len(tokens) // length * length]).reshape(-1, length)
+    count = len(tokens) // length
+    windows = np.array(tokens[: count * length]).reshape(count, length)
     windows[:, : len(encoder.opening_tokens)] = encoder.opening_tokens
     return windows
