@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-
 _FLOAT_ELEMENTS = ("f16", "bf16", "f32")
 
 

@@ -1,8 +1,7 @@
-"""An artifact's source model in transformers, on the same device, with the same prompts and the same sampler."""
+"""Runs an artifact's source model in transformers, on the same device, with the same prompts and sampler."""
 
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import transformers
@@ -15,9 +14,13 @@ from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.jobs import Generation
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+"""The float baselines. The others, `8bit` and `4bit`, are quantized by bitsandbytes."""
+_PADDING = -1
 
 
 class Baseline:
+    """The `measure.Subject` that runs the source model in transformers, at `precision`."""
+
     device_memory_bytes: int | None = None
 
     def __init__(self, plan: BenchmarkPlan, precision: str) -> None:
@@ -26,16 +29,19 @@ class Baseline:
         source = locate(manifest.source.model, manifest.source.revision)
         folder = source.fetch()
         self.size_bytes = sum(shard.stat().st_size for shard in source.fetch_shards(folder))
+
         self._device = torch.device(plan.device or "cpu")
         if self._device.type == "cuda" and not torch.cuda.is_available():
             raise InputError("this torch has no CUDA. Install its CUDA build, or use --device cpu")
-        options: dict[str, Any] = {"dtype": _DTYPES.get(precision, torch.bfloat16), "trust_remote_code": False}
+        options: dict[str, object] = {"dtype": _DTYPES.get(precision, torch.bfloat16), "trust_remote_code": False}
         if precision not in _DTYPES:
             quantization = transformers.BitsAndBytesConfig(**{f"load_in_{precision}": True})
             options |= {"quantization_config": quantization, "device_map": self._device}
+
         torch.set_num_threads(plan.threads)
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+
         start = time.perf_counter()
         try:
             self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
@@ -54,21 +60,24 @@ class Baseline:
 
     @torch.inference_mode()
     def feed(self, jobs: Sequence[Generation]) -> None:
-        """transformers wants a rectangle, so shorter and finished sequences are padded on the left."""
-        fresh = [[] if job.done else job.tokens[job.cached : job.horizon] for job in jobs]
-        width = max(map(len, fresh))
-        tokens = torch.tensor([[-1] * (width - len(each)) + each for each in fresh], device=self._device)
-        self._mask = torch.cat([self._mask, tokens >= 0], dim=1)
+        """Run one forward pass. transformers wants a rectangle, so shorter and finished sequences are left-padded."""
+        new_tokens = [[] if job.done else job.tokens[job.cached : job.horizon] for job in jobs]
+        width = max(len(row) for row in new_tokens)
+        padded = [[_PADDING] * (width - len(row)) + row for row in new_tokens]
+        tokens = torch.tensor(padded, device=self._device)
+        self._mask = torch.cat([self._mask, tokens != _PADDING], dim=1)
+        positions = (self._mask.cumsum(1) - 1).clamp_min(0)
         output = self._model(
             input_ids=tokens.clamp_min(0),
             attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(1) - 1).clamp_min(0)[:, -width:],
+            position_ids=positions[:, -width:],
             cache=self._cache,
             use_cache=True,
             logits_to_keep=1,
         )
         self._cache = output.cache
-        for job, fed, logits in zip(jobs, fresh, output.logits.float().cpu().numpy(), strict=True):
+        batch_logits = output.logits.float().cpu().numpy()
+        for job, fed, logits in zip(jobs, new_tokens, batch_logits, strict=True):
             job.cached += len(fed)
             if fed and job.cached == len(job.tokens):
                 job.receive(logits)

@@ -17,23 +17,34 @@ class _Counter:
     joules_per_count: float
     wraps_at: int = 2**64
 
+    def joules_between(self, old: int, new: int) -> float:
+        """Convert two readings to energy. The counter may have wrapped once between them."""
+        counts = (new - old) % self.wraps_at
+        return counts * self.joules_per_count
 
-def _number(path: Path) -> int:
+
+def _read_number(path: Path) -> int:
     return int(path.read_text())
 
 
-def _rapl() -> list[_Counter]:
-    """Whole packages only: the other zones are parts of one, or overlap it. Reading them often needs root."""
+def _rapl_counters() -> list[_Counter]:
+    """Find the counters of whole CPU packages. Reading them often needs root.
+
+    The other zones are parts of a package, or overlap it.
+    """
     counters = []
     for zone in sorted(POWERCAP.glob("intel-rapl:*")):
         with contextlib.suppress(OSError):
-            if (zone / "name").read_text().startswith("package") and _number(zone / "energy_uj"):
-                read = partial(_number, zone / "energy_uj")
-                counters.append(_Counter("RAPL", read, 1e-6, _number(zone / "max_energy_range_uj")))
+            is_package = (zone / "name").read_text().startswith("package")
+            read = partial(_read_number, zone / "energy_uj")
+            if is_package and read():
+                wraps_at = _read_number(zone / "max_energy_range_uj")
+                counters.append(_Counter(source="RAPL", read=read, joules_per_count=1e-6, wraps_at=wraps_at))
     return counters
 
 
-def _nvml() -> list[_Counter]:
+def _nvml_counters() -> list[_Counter]:
+    """Find the counters of the NVIDIA GPUs that this process uses."""
     try:
         import pynvml
     except ModuleNotFoundError:
@@ -41,22 +52,34 @@ def _nvml() -> list[_Counter]:
     counters = []
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        for gpu in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
             read = partial(pynvml.nvmlDeviceGetTotalEnergyConsumption, gpu)
-            if any(user.pid == os.getpid() for user in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)) and read():
-                counters.append(_Counter("NVML", read, 1e-3))
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+            is_in_use = any(process.pid == os.getpid() for process in processes)
+            if is_in_use and read():
+                counters.append(_Counter(source="NVML", read=read, joules_per_count=1e-3))
     return counters
 
 
 class EnergyMeter:
-    """Make it after the model is loaded. Read it every few minutes at least, before a RAPL counter wraps twice."""
+    """Adds up every energy counter that can be read.
+
+    Make it after the model is loaded. Read it every few minutes at least, before a RAPL counter wraps twice.
+    """
 
     def __init__(self) -> None:
-        self._counters = [*_rapl(), *_nvml()]
-        self._last = [counter.read() for counter in self._counters]
-        self.source = " + ".join(dict.fromkeys(counter.source for counter in self._counters)) or None
+        self._counters = [*_rapl_counters(), *_nvml_counters()]
+        self._last_counts = self._read()
+        sources = dict.fromkeys(counter.source for counter in self._counters)
+        self.source = " + ".join(sources) or None
+        """The kinds of counter, such as "RAPL + NVML", or None if there is none."""
+
+    def _read(self) -> list[int]:
+        return [counter.read() for counter in self._counters]
 
     def joules_since_last_reading(self) -> float:
-        before, self._last = self._last, [counter.read() for counter in self._counters]
-        readings = zip(self._counters, before, self._last, strict=True)
-        return sum((new - old) % counter.wraps_at * counter.joules_per_count for counter, old, new in readings)
+        previous_counts = self._last_counts
+        self._last_counts = self._read()
+        readings = zip(self._counters, previous_counts, self._last_counts, strict=True)
+        return sum(counter.joules_between(old, new) for counter, old, new in readings)

@@ -4,22 +4,26 @@ import contextlib
 import platform
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
+from qcompile.files import JsonObject
 from qcompile.runtime.devices import host
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.version import __version__
 
 _BANDWIDTH_BYTES = 2**30  # More than any CPU's caches.
+_BANDWIDTH_PASSES = 5
 
 
-def hardware() -> dict[str, Any]:
+def hardware() -> JsonObject:
+    """Describe the CPU, the memory and the operating system."""
     return {
         "cpu": host.model(),
         "architecture": host.architecture(),
@@ -30,40 +34,53 @@ def hardware() -> dict[str, Any]:
     }
 
 
-def versions(*others: str) -> dict[str, str]:
-    found = {"qcompile": __version__, "python": platform.python_version()}
-    for package in ("iree-base-runtime", "numpy", *others):
+def versions(*other_packages: str) -> dict[str, str]:
+    """Return the versions of qcompile, Python, the runtime's packages, and any of the others that are installed."""
+    by_name = {"qcompile": __version__, "python": platform.python_version()}
+    for package in ("iree-base-runtime", "numpy", *other_packages):
         with contextlib.suppress(PackageNotFoundError):
-            found[package] = version(package)
-    return found
+            by_name[package] = version(package)
+    return by_name
+
+
+def _best_seconds(one_pass: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(_BANDWIDTH_PASSES):
+        start = time.perf_counter()
+        one_pass()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second when each thread reads its own array from end to end; the best of five passes."""
-    length = min(_BANDWIDTH_BYTES, psutil.virtual_memory().available // 2, host.memory_bytes() // 4) // 4 // threads
-    with ThreadPoolExecutor(threads) as pool:
+    """Measure the bytes read a second when each thread reads its own array from end to end, in the best pass."""
+    total_bytes = min(_BANDWIDTH_BYTES, psutil.virtual_memory().available // 2, host.memory_bytes() // 4)
+    item_bytes = np.dtype(np.float32).itemsize
+    length = total_bytes // item_bytes // threads
+
+    def random_array(seed: int) -> NDArray[np.float32]:
         # The pages differ from each other, so that a hypervisor cannot merge them.
-        arrays = list(pool.map(lambda seed: np.random.default_rng(seed).random(length, np.float32), range(threads)))
-        seconds = []
-        for _ in range(5):
-            start = time.perf_counter()
-            list(pool.map(np.max, arrays))
-            seconds.append(time.perf_counter() - start)
-    return 4 * length * threads / min(seconds)
+        return np.random.default_rng(seed).random(length, np.float32)
+
+    with ThreadPoolExecutor(threads) as pool:
+        arrays = list(pool.map(random_array, range(threads)))
+        seconds = _best_seconds(lambda: list(pool.map(np.max, arrays)))
+    return item_bytes * length * threads / seconds
 
 
 def gpu_bandwidth(memory: GpuMemory, capacity: int) -> float:
-    """Bytes read and written a second when the GPU copies a buffer; the best of five passes."""
+    """Measure the bytes read and written a second when the GPU copies a buffer, in the best pass."""
     size = min(_BANDWIDTH_BYTES, capacity // 32) // 256 * 256
-    source, target, seconds = memory.allocate(size), memory.allocate(size), []
-    for _ in range(5):
-        start = time.perf_counter()
-        memory.copy(source, target)
-        seconds.append(time.perf_counter() - start)
-    return 2 * size / min(seconds)
+    source = memory.allocate(size)
+    target = memory.allocate(size)
+    return 2 * size / _best_seconds(lambda: memory.copy(source, target))
 
 
 def peak_ram() -> int:
-    """Mapped weights count. `getrusage` would also count the parent that started this process."""
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    """Return this process's peak resident memory in bytes, mapped weights included.
+
+    `getrusage` would also count the parent that started this process.
+    """
+    status = Path("/proc/self/status").read_text()
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", status)
     return int(kibibytes) * 1024

@@ -6,13 +6,14 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from qcompile.bench import machine
 from qcompile.bench.energy import EnergyMeter
 from qcompile.bench.samples import Run, Samples
 from qcompile.bench.workload import BenchmarkPlan
 from qcompile.errors import GenerationError
+from qcompile.runtime.artifact.manifest import Build, Manifest
 from qcompile.runtime.artifact.paging import PAGE_SIZE, cache_bytes
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.gpus import find_gpus
@@ -25,13 +26,13 @@ _METER_INTERVAL_S = 10
 
 
 class Subject(Protocol):
-    """Something that runs a model."""
+    """The thing being timed: an artifact, or its source model in transformers."""
 
     jobs: JobMaker
     load_s: float
     size_bytes: int
     device_memory_bytes: int | None
-    """The weights and the KV cache that it holds on its device."""
+    """The size of the weights and the KV cache that it holds on its device."""
 
     def begin(self, jobs: Sequence[Generation]) -> None:
         """Forget the last batch, and take this one."""
@@ -43,28 +44,56 @@ class Subject(Protocol):
         """Give each unfinished job at least one more token."""
 
     def bytes_read(self, lengths: Sequence[int]) -> int:
-        """By one decode step of sequences this long, or 0 if that is not known."""
+        """Return the bytes that one decode step reads for sequences this long, or 0 if that is not known."""
+
+
+class _LayerCache(NamedTuple):
+    """The KV cache of one layer."""
+
+    bytes_per_token: int
+    window: int
+    """The most tokens that attention reads with a sliding window, or 0 without one."""
+
+
+def _weight_bytes_per_step(manifest: Manifest, build: Build) -> int:
+    """Count the weights that one token reads: no embedding table, and only the experts that it is routed to."""
+    total = 0
+    for layer in manifest.model.layers:
+        if build.layer_kernels[layer.name] == "lookup":
+            continue
+        if layer.experts:
+            total += layer.bytes * manifest.model.experts_per_token // layer.experts
+        else:
+            total += layer.bytes
+    return total
 
 
 class _Artifact:
+    """The `Subject` that runs a compiled artifact."""
+
     def __init__(self, plan: BenchmarkPlan) -> None:
         start = time.perf_counter()
-        instance = Instance(plan.folder, plan.threads, plan.context, plan.cache_tokens, plan.device, plan.draft)
-        self._instance = instance
-        self.load_s = time.perf_counter() - start
-        self.jobs, self.size_bytes = instance.jobs, sum(instance.manifest.files.values())
-        info, readers = instance.manifest.model, instance.build.layer_kernels
-        self._weight_bytes = sum(
-            layer.bytes * info.experts_per_token // layer.experts if layer.experts else layer.bytes
-            for layer in info.layers
-            if readers[layer.name] != "lookup"
+        instance = Instance(
+            plan.folder,
+            threads=plan.threads,
+            context=plan.context,
+            cache_tokens=plan.cache_tokens,
+            device=plan.device,
+            draft=plan.draft,
         )
+        self.load_s = time.perf_counter() - start
+
+        manifest = instance.manifest
+        self._instance = instance
+        self.jobs = instance.jobs
+        self.size_bytes = sum(manifest.files.values())
+        kv_cache_bytes = cache_bytes(manifest.model.caches, instance.engine.pool.capacity)
+        self.device_memory_bytes: int | None = manifest.files[instance.build.weights] + kv_cache_bytes
+        self._weight_bytes = _weight_bytes_per_step(manifest, instance.build)
         self._caches = [
-            (cache_bytes([cache], 1) // PAGE_SIZE, window)
-            for cache, window in zip(info.caches, info.windows, strict=True)
+            _LayerCache(bytes_per_token=cache_bytes([cache], 1) // PAGE_SIZE, window=window)
+            for cache, window in zip(manifest.model.caches, manifest.model.windows, strict=True)
         ]
-        cache = cache_bytes(info.caches, instance.engine.pool.capacity)
-        self.device_memory_bytes: int | None = instance.manifest.files[instance.build.weights] + cache
 
     def begin(self, jobs: Sequence[Generation]) -> None:
         for job in jobs:
@@ -82,9 +111,11 @@ class _Artifact:
         _raise_errors(jobs)
 
     def bytes_read(self, lengths: Sequence[int]) -> int:
-        return self._weight_bytes + sum(
-            size * min(each, window or each) for size, window in self._caches for each in lengths
-        )
+        total = self._weight_bytes
+        for cache in self._caches:
+            tokens = sum(min(length, cache.window or length) for length in lengths)
+            total += cache.bytes_per_token * tokens
+        return total
 
 
 def _raise_errors(jobs: Sequence[Generation]) -> None:
@@ -94,9 +125,13 @@ def _raise_errors(jobs: Sequence[Generation]) -> None:
 
 
 def _time_decoding(subject: Subject, jobs: Sequence[Generation], meter: EnergyMeter, run: Run) -> None:
-    """The clock never stops between steps, since a GPU is by then running the next."""
+    """Decode until every job is done, and add the steps' times, energy and bytes to `run`.
+
+    The clock never stops between steps, since a GPU is by then running the next.
+    """
     lengths_by_step = []
-    last_step = last_reading = time.perf_counter()
+    last_step = time.perf_counter()
+    last_reading = last_step
     while lengths := [len(job.tokens) for job in jobs if not job.done]:
         for job in jobs:
             job.horizon = len(job.tokens) + 1  # Room for one step to be queued ahead, as in `generate`.
@@ -112,28 +147,43 @@ def _time_decoding(subject: Subject, jobs: Sequence[Generation], meter: EnergyMe
     run.decode_bytes = sum(map(subject.bytes_read, lengths_by_step))
 
 
+def _time_feeding(subject: Subject, jobs: Sequence[Generation], horizon: int | None = None) -> float:
+    """Feed each prompt up to `horizon`, or else to its end, and return the seconds that it took."""
+    for job in jobs:
+        job.horizon = len(job.tokens) if horizon is None else horizon
+    start = time.perf_counter()
+    subject.feed(jobs)
+    return time.perf_counter() - start
+
+
 def _time_batch(subject: Subject, jobs: Sequence[Generation], depth: int, meter: EnergyMeter) -> Run:
-    """All prompts first and then all answers, so that neither rate has a share of the other's work."""
+    """Time one batch, after filling the KV cache with each prompt's first `depth` tokens.
 
-    def feed(depth: int | None = None) -> float:
-        for job in jobs:
-            job.horizon = len(job.tokens) if depth is None else depth
-        start = time.perf_counter()
-        subject.feed(jobs)
-        return time.perf_counter() - start
-
+    All prompts run first and then all answers, so that neither rate has a share of the other's work.
+    """
     subject.begin(jobs)
     if depth:
-        feed(depth)
+        _time_feeding(subject, jobs, horizon=depth)
     run = Run(prompt_tokens=sum(len(job.tokens) - depth for job in jobs))
-    meter.joules_since_last_reading()
+
+    meter.joules_since_last_reading()  # Discards the energy used so far.
     start = time.perf_counter()
-    run.prefill_s = feed()
+    run.prefill_s = _time_feeding(subject, jobs)
     run.joules = meter.joules_since_last_reading()
     _time_decoding(subject, jobs, meter, run)
-    run.decode_s, run.decoded_tokens = sum(run.step_s), sum(len(job.result().tokens) - 1 for job in jobs)
+
+    run.decode_s = sum(run.step_s)
+    run.decoded_tokens = sum(len(job.result().tokens) - 1 for job in jobs)
     run.first_token_s = [job.first_token_at - start for job in jobs]
     run.request_s = [job.last_token_at - start for job in jobs]
+    return run
+
+
+def _time_run(subject: Subject, plan: BenchmarkPlan, meter: EnergyMeter) -> Run:
+    """Time one pass over all the plan's prompts."""
+    run = Run()
+    for jobs in plan.batches(subject.jobs):
+        run += _time_batch(subject, jobs, plan.depth, meter)
     return run
 
 
@@ -148,17 +198,26 @@ def _measure(plan: BenchmarkPlan, baseline: str | None) -> Samples:
         subject = _Artifact(plan)
     meter = EnergyMeter()
     _time_batch(subject, plan.batches(subject.jobs)[0], plan.depth, meter)  # The warm-up.
-    runs = [
-        sum((_time_batch(subject, jobs, plan.depth, meter) for jobs in plan.batches(subject.jobs)), Run())
-        for _ in range(plan.runs)
-    ]
-    memory = machine.peak_ram(), subject.device_memory_bytes
-    sizes = subject.load_s, subject.size_bytes
-    del subject  # The GPU may have no room for both.
-    return Samples(runs, *sizes, *memory, _bandwidth(plan), meter.source)
+    runs = [_time_run(subject, plan, meter) for _ in range(plan.runs)]
+
+    peak_ram_bytes = machine.peak_ram()
+    load_s = subject.load_s
+    size_bytes = subject.size_bytes
+    device_memory_bytes = subject.device_memory_bytes
+    del subject  # The GPU may have no room for both the model and the buffers that measure its bandwidth.
+    return Samples(
+        runs=runs,
+        load_s=load_s,
+        size_bytes=size_bytes,
+        peak_ram_bytes=peak_ram_bytes,
+        device_memory_bytes=device_memory_bytes,
+        bandwidth_bytes_per_s=_bandwidth(plan),
+        energy_source=meter.source,
+    )
 
 
 def _bandwidth(plan: BenchmarkPlan) -> float:
+    """Measure the memory bandwidth of the plan's device, in bytes a second."""
     target, index = parse_device(plan.device or "cpu")
     if index is None:
         return machine.read_bandwidth(plan.threads)
@@ -167,9 +226,9 @@ def _bandwidth(plan: BenchmarkPlan) -> float:
 
 
 def measure(plan: BenchmarkPlan, baseline: str | None = None) -> Samples:
-    """The artifact, or, given a baseline's precision, its source model in transformers."""
+    """Time the plan's artifact, or, given a baseline's precision, its source model in transformers."""
     try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("spawn")) as process:
             return process.submit(_measure, plan, baseline).result()
     except BrokenProcessPool as error:
         raise GenerationError(

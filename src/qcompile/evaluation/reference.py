@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import io
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -27,19 +27,24 @@ from qcompile.progress import progress_bar
 if TYPE_CHECKING:
     from qcompile.compiler.frontends.language.float_model import FloatModel
     from qcompile.compiler.sources.parameters import Parameter
+    from qcompile.compiler.sources.transformers_types import HfConfig
 
 _WINDOWS_AT_ONCE = 4
+_LOWEST_LOGIT = -6e4  # Within f16's range.
 
 
 class Reference:
+    """The model that an artifact is compared with. It is loaded, and torch imported, only once it has to run."""
+
     def __init__(self, source: ModelSource, adapter: Adapter | None = None) -> None:
-        self._source, self._adapter = source, adapter
+        self._source = source
+        self._adapter = adapter
         self._folder = source.at_hand() or source.fetch()
         self.identity = msgspec.structs.replace(source.describe(self._folder), requested_revision=None)
         self.settings = read_settings(self._folder)
 
     @cached_property
-    def _config(self) -> Any:
+    def _config(self) -> HfConfig:
         from qcompile.compiler.frontends.language.config import load_config
 
         return load_config(self._folder)
@@ -51,8 +56,11 @@ class Reference:
         from qcompile.compiler.sources.lora import merged
 
         checkpoint = Checkpoint(self._source.fetch_shards(self._source.fetch()))
-        found = find_parameters(model := meta_model(self._config), checkpoint, read_scheme(self.settings))
-        return merged(found, self._adapter, model) if self._adapter else found
+        model = meta_model(self._config)
+        parameters = find_parameters(model, checkpoint, read_scheme(self.settings))
+        if self._adapter:
+            return merged(parameters, self._adapter, model)
+        return parameters
 
     @cached_property
     def model(self) -> FloatModel:
@@ -61,23 +69,31 @@ class Reference:
         return FloatModel(self._config, self.parameters)
 
     def _path(self, window: NDArray[np.int64]) -> Path:
-        adapter = [self._adapter.digest] if self._adapter else []
-        key = hashlib.sha256(msgspec.json.encode([self.identity, window.tolist(), *adapter])).hexdigest()
+        inputs: list[object] = [self.identity, window.tolist()]
+        if self._adapter:
+            inputs.append(self._adapter.digest)
+        key = hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()
         return platformdirs.user_cache_path("qcompile") / "reference" / f"{key}.npy"
 
     def logits(self, windows: NDArray[np.int64]) -> Iterator[NDArray[np.float16]]:
-        """Of each window's scored positions. Each row's largest is 0, so f16 is exact where it matters."""
-        if missing := [window for window in windows if self._saved(window) is None]:
+        """Return the logits of each window's scored positions, computing those that are not saved.
+
+        Each row is shifted so that its largest is 0, which makes f16 exact where it matters.
+        """
+        missing = [window for window in windows if not self._is_saved(window)]
+        if missing:
             self._compute(np.array(missing))
         return (np.load(self._path(window)) for window in windows)
 
-    def _saved(self, window: NDArray[np.int64]) -> object:
+    def _is_saved(self, window: NDArray[np.int64]) -> bool:
         try:
-            return np.load(self._path(window), mmap_mode="r")
+            np.load(self._path(window), mmap_mode="r")
         except (OSError, ValueError, EOFError):
-            return None
+            return False
+        return True
 
     def _compute(self, windows: NDArray[np.int64]) -> None:
+        """Run the model in fp32 over these windows, and save their logits."""
         import torch
 
         folder = self._path(windows[0]).parent
@@ -86,16 +102,24 @@ class Reference:
         batches = torch.split(torch.from_numpy(windows), _WINDOWS_AT_ONCE)
         bar = progress_bar("reference", len(batches) * len(self.model.blocks), " blocks")
 
-        def counted(index: int, run: Any, hidden: torch.Tensor) -> Any:
+        def count_block(
+            index: int, block: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor
+        ) -> torch.Tensor:
             bar.update()
-            return run(hidden)
+            return block(hidden)
 
-        with bar, torch.no_grad(), self.model.watched(None, counted):
+        length = windows.shape[1]
+        last_positions = length - scored(length).start
+        with bar, torch.no_grad(), self.model.watched(None, count_block):
             for batch in batches:
-                last = windows.shape[1] - scored(windows.shape[1]).start
-                for window, logits in zip(batch, self.model.logits(batch, last)[:, :-1], strict=True):
+                batch_logits = self.model.logits(batch, last_positions)[:, :-1]  # No token follows the last.
+                for window, logits in zip(batch, batch_logits, strict=True):
                     if not logits.isfinite().all():
                         raise ModelError(f"{self._source.name} gives NaN or infinity in fp32. Use another copy")
-                    content = io.BytesIO()
-                    np.save(content, (logits - logits.amax(-1, keepdim=True)).clamp_min(-6e4).half().numpy())
-                    write_whole(self._path(window.numpy()), content.getvalue())
+                    shifted = logits - logits.amax(-1, keepdim=True)
+                    self._save(window.numpy(), shifted.clamp_min(_LOWEST_LOGIT).half().numpy())
+
+    def _save(self, window: NDArray[np.int64], logits: NDArray[np.float16]) -> None:
+        content = io.BytesIO()
+        np.save(content, logits)
+        write_whole(self._path(window), content.getvalue())
