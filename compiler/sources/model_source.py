@@ -1,9 +1,8 @@
-"""Finds a model's files, in a local folder or on the Hugging Face hub."""
+"""Finds a model, in a local folder or on the Hugging Face hub."""
 
 import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,104 +10,17 @@ from pathlib import Path
 import huggingface_hub
 
 from qcompile.aliases import ALIASES
+from qcompile.compiler.sources.model_files import SMALL_FILES, files_in, find_shards, weight_patterns
 from qcompile.errors import InputError, ModelError
-from qcompile.files import read_json_object
 from qcompile.runtime.artifact.manifest import Source
 
-VOCABULARY_FILES = (
-    *("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt"),
-    *("spiece.model", "sentencepiece.bpe.model"),
-)
-TOKENIZER_FILES = (
-    *VOCABULARY_FILES,
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "additional_chat_templates/*.jinja", "chat_template.json", "processor_config.json"),
-)
-"""Names and glob patterns."""
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", "quantize_config.json", "quant_config.json", "adapter_config.json"),
-    *TOKENIZER_FILES,
-    *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
-]
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_TRAINING_STATES = {
-    "*.distcp": "FSDP's sharded state. Merge it with `accelerate merge-weights`",
-    "pytorch_model_fsdp_0": "FSDP's sharded state. Merge it with `accelerate merge-weights`",
-    "pytorch_model_fsdp.bin": "FSDP's full state. Rename it to pytorch_model.bin",
-    "global_step*": "DeepSpeed's state. Convert it with the zero_to_fp32.py that DeepSpeed saves",
-    "adapter_model.*": "only an adapter. Name its model, and add --lora",
-}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-
-def files_in(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
-
-
-def copy_tokenizer_files(source: Path, target: Path) -> None:
-    for path in files_in(source, TOKENIZER_FILES):
-        copied = target / path.relative_to(source)
-        copied.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, copied)
-
-
-def _indexed_shards(folder: Path, weights: str) -> list[str]:
-    index = folder / f"{weights}.index.json"
-    if not index.is_file():
-        return []
-    shards = read_json_object(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise ModelError(f"{index} has no usable weight_map. Download or copy it again")
-    return sorted(set(shards.values()))
-
-
-def _shard_pattern(weights: str) -> str:
-    return weights.replace(".", "-*-of-*.")
-
-
-def _find_shards(folder: Path, weights: str) -> list[Path]:
-    """Find the whole file, or else the index's shards, or else the one full set of numbered shards.
-
-    An index that names no file of the folder is left over from an earlier save.
-    """
-    if (folder / weights).is_file():
-        return [folder / weights]
-    indexed = [folder / name for name in _indexed_shards(folder, weights)]
-    if any(shard.is_file() for shard in indexed):
-        return indexed
-    numbered = files_in(folder, [_shard_pattern(weights)])
-    totals = {shard.stem.rpartition("-")[2].lstrip("0") for shard in numbered}
-    if numbered and totals != {str(len(numbered))}:
-        raise ModelError(
-            f"{folder} has shards such as {numbered[0].name}, but neither one full set of them nor an index that "
-            "names them. Download or copy it again"
-        )
-    return numbered
-
-
-def _weight_patterns(folder: Path) -> Iterator[list[str]]:
-    """What to ask the hub for, until it has some of it."""
-    for weights in _WEIGHT_FILES:
-        yield [weights]
-        if indexed := _indexed_shards(folder, weights):
-            yield indexed
-        yield [_shard_pattern(weights)]
-    if (folder / "quantize_config.json").is_file():
-        yield ["gptq_model-*"]
-
-
-def _missing_weights(folder: Path) -> ModelError:
-    for weights in _WEIGHT_FILES:
-        if indexed := _indexed_shards(folder, weights):
-            return ModelError(f"{folder} lacks the shard {indexed[0]}. Download or copy it again")
-    for pattern, advice in _TRAINING_STATES.items():
-        if any(folder.glob(pattern)):
-            return ModelError(f"{folder} has no weights that transformers loads: it holds {advice}")
-    return ModelError(f"{folder} has no weights. It needs {' or '.join(_WEIGHT_FILES)}, whole or sharded")
 
 
 @dataclass(frozen=True)
 class LocalModel:
+    """A model in a folder, as `save_pretrained` writes it."""
+
     folder: Path
     revision = None
 
@@ -117,40 +29,34 @@ class LocalModel:
         return self.folder.name
 
     def at_hand(self) -> Path | None:
-        """The folder with the config, if that needs no download."""
+        """Return the folder if it has a config."""
         return self.folder if (self.folder / "config.json").is_file() else None
 
     def fetch(self) -> Path:
-        """The folder, with the config and the tokenizer in it."""
-        if not self.at_hand():
-            is_adapter = (self.folder / "adapter_config.json").is_file()
-            remedy = (
-                "It is an adapter: name its model, and add --lora"
-                if is_adapter
-                else "Give a folder that `save_pretrained` wrote"
-            )
-            raise ModelError(f"{self.folder} has no config.json. {remedy}")
-        return self.folder
+        """Return the folder with the config and the tokenizer, or refuse a folder without a config."""
+        if self.at_hand():
+            return self.folder
+        if (self.folder / "adapter_config.json").is_file():
+            remedy = "It is an adapter: name its model, and add --lora"
+        else:
+            remedy = "Give a folder that `save_pretrained` wrote"
+        raise ModelError(f"{self.folder} has no config.json. {remedy}")
 
     def fetch_shards(self, folder: Path) -> list[Path]:
-        for weights in _WEIGHT_FILES:
-            shards = _find_shards(folder, weights)
-            if missing := [shard.name for shard in shards if not shard.is_file()]:
-                raise ModelError(f"{folder} lacks the shard {missing[0]}. Download or copy it again")
-            if shards:
-                return shards
-        if (folder / "quantize_config.json").is_file() and len(named := files_in(folder, ["gptq_model-*"])) == 1:
-            return named  # AutoGPTQ names its file after the settings.
-        raise _missing_weights(folder)
+        """Return the files with the weights. `folder` is the result of `fetch`."""
+        return find_shards(folder)
 
     def describe(self, folder: Path) -> Source:
-        files = [*files_in(folder, _SMALL_FILES), *self.fetch_shards(folder)]
-        # The change time also catches a file that was replaced and given its old modification time.
-        stats = {os.path.relpath(file, folder): file.stat() for file in files}
-        marks = {name: f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}" for name, stat in stats.items()}
-        return Source(str(folder), None, None, marks)
+        """Identify the model for the manifest, by the size and the times of each of its files."""
+        fingerprints = {}
+        for file in [*files_in(folder, SMALL_FILES), *find_shards(folder)]:
+            stat = file.stat()
+            # The change time also catches a file that was replaced and given its old modification time.
+            fingerprints[os.path.relpath(file, folder)] = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+        return Source(model=str(folder), requested_revision=None, revision=None, files=fingerprints)
 
     def change_since(self, old: Source) -> str | None:
+        """Say how the model differs from `old`, or return None if it does not."""
         new = self.describe(self.fetch())
         if new.model != old.model:
             return f"the model changed from {old.model} to {new.model}"
@@ -160,6 +66,8 @@ class LocalModel:
 
 @dataclass(frozen=True)
 class HubModel:
+    """A model on the hub. Its files go to the hub's local cache, in a snapshot folder named after the commit."""
+
     repository: str
     revision: str | None
 
@@ -168,43 +76,55 @@ class HubModel:
         return self.repository.rpartition("/")[2]
 
     def at_hand(self, file: str = "config.json") -> Path | None:
-        found = huggingface_hub.try_to_load_from_cache(self.repository, file, revision=self.revision)
-        return Path(found).parent if isinstance(found, str) else None
+        """Return the snapshot's folder if `file` is already cached. This never uses the network."""
+        cached = huggingface_hub.try_to_load_from_cache(self.repository, file, revision=self.revision)
+        return Path(cached).parent if isinstance(cached, str) else None
 
     def download(self, files: list[str]) -> Path:
+        """Download the files that match these glob patterns, and return the snapshot's folder."""
         with self._explained():
-            return Path(
-                huggingface_hub.snapshot_download(self.repository, revision=self.revision, allow_patterns=files)
-            )
+            folder = huggingface_hub.snapshot_download(self.repository, revision=self.revision, allow_patterns=files)
+            return Path(folder)
 
     def fetch(self) -> Path:
-        """The snapshot's folder, without the weights yet: an unsupported model is refused before they come."""
-        return LocalModel(self.download(_SMALL_FILES)).fetch()
+        """Download the config and the tokenizer, and return the snapshot's folder.
+
+        The weights are left for `fetch_shards`, so that an unsupported model is refused before they come.
+        """
+        folder = self.download(list(SMALL_FILES))
+        return LocalModel(folder).fetch()
 
     def fetch_shards(self, folder: Path) -> list[Path]:
-        snapshot = replace(self, revision=folder.name)
-        for patterns in _weight_patterns(folder):
+        """Download the weights of the commit that `fetch` got, in the first form that the hub has them."""
+        same_commit = replace(self, revision=folder.name)
+        for patterns in weight_patterns(folder):
             if not all((folder / name).is_file() for name in patterns):
-                snapshot.download(patterns)
+                same_commit.download(patterns)
             if files_in(folder, patterns):
                 break
-        return LocalModel(folder).fetch_shards(folder)
+        return find_shards(folder)
 
     def describe(self, folder: Path) -> Source:
-        return Source(self.repository, self.revision, folder.name, {})
+        """Identify the model for the manifest, by its commit."""
+        return Source(model=self.repository, requested_revision=self.revision, revision=folder.name, files={})
 
     def change_since(self, old: Source) -> str | None:
-        """Judged from the hub's local cache alone, so that the answer is instant, and the same offline."""
+        """Say how the model differs from `old`, or return None if it does not.
+
+        Only the hub's local cache is asked, so that the answer is instant, and the same offline.
+        """
         if old.model != self.repository:
             return f"the model changed from {old.model} to {self.repository}"
         if old.requested_revision != self.revision:
             return f"the revision changed from {old.requested_revision or 'main'} to {self.revision or 'main'}"
-        if (snapshot := self.at_hand()) and snapshot.name != old.revision:
+        snapshot = self.at_hand()
+        if snapshot and snapshot.name != old.revision:
             return f"the model's commit changed from {old.revision} to {snapshot.name}"
         return None
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn the errors of the hub's client into `ModelError`s with a remedy."""
         from huggingface_hub import errors  # Slow to import, and a cached compile never gets here.
 
         name = self.repository
@@ -228,6 +148,7 @@ ModelSource = LocalModel | HubModel
 
 
 def locate(model: str | Path, revision: str | None) -> ModelSource:
+    """Decide whether `model` names a folder, an alias or a hub id. Nothing is downloaded."""
     path = Path(model).expanduser()
     if str(model) and path.is_dir():
         if revision:
@@ -237,4 +158,5 @@ def locate(model: str | Path, revision: str | None) -> ModelSource:
         raise ModelError(f"{model} is a file. Give the folder that holds config.json and the weights")
     if isinstance(model, Path) or not _HUB_ID.fullmatch(model):
         raise ModelError(f"there is no folder {str(model)!r}. Give a local folder, a hub id or an alias")
-    return HubModel(ALIASES.get(model.lower(), model), revision)
+    repository = ALIASES.get(model.lower(), model)
+    return HubModel(repository, revision)

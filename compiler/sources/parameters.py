@@ -16,12 +16,15 @@ class Codes(Protocol):
     """A matrix that was quantized elsewhere."""
 
     @property
-    def matrix(self) -> PackedMatrix: ...
+    def matrix(self) -> PackedMatrix:
+        """The matrix's shape and format."""
 
     @property
-    def order(self) -> Tensor | None: ...
+    def order(self) -> Tensor | None:
+        """The input that each stored column belongs to, or None if the columns are in order."""
 
-    def read(self) -> QuantizedWeight: ...
+    def read(self) -> QuantizedWeight:
+        """Read the codes, scales and zero points."""
 
 
 @dataclass(frozen=True)
@@ -31,31 +34,42 @@ class Parameter:
     name: str
     shape: tuple[int, ...]
     source: Callable[[], Tensor]
+    """Reads the tensor, unchecked."""
     matrix: PackedMatrix | None = None
-    """None for a tensor that is stored as it is."""
+    """How the matrix is packed, or None for a tensor that is stored as it is."""
     imported: Codes | None = None
+    """The codes that the model came with, which are stored without being quantized again."""
     dtype: torch.dtype = torch.float32
-    """In which the graph uses it."""
+    """The type in which the graph uses the tensor."""
     is_constant: bool = False
-    """The model's code made it, so it may hold infinities."""
+    """Whether the model's code made the tensor. Such a tensor may hold infinities."""
     is_transposed: bool = False
-    """The model has it as `[inputs, outputs]`."""
+    """Whether the model has the matrix as `[inputs, outputs]`."""
 
     @classmethod
     def of(cls, name: str, tensor: Tensor, is_constant: bool = False) -> "Parameter":
-        return cls(name, tuple(tensor.shape), tensor.detach, dtype=tensor.dtype, is_constant=is_constant)
+        """Wrap a tensor that is already in memory."""
+        return cls(
+            name=name, shape=tuple(tensor.shape), source=tensor.detach, dtype=tensor.dtype, is_constant=is_constant
+        )
 
     def derived(self, suffix: str, change: Callable[[Tensor], Tensor]) -> "Parameter":
+        """Return a parameter that applies `change` to this one as it is read, with `suffix` added to its name."""
         shape = tuple(change(torch.empty(self.shape, device="meta")).shape)
         return replace(self, name=self.name + suffix, shape=shape, source=lambda: change(self.source()))
 
     @property
     def bytes(self) -> int:
-        return self.matrix.bytes if self.matrix else self.dtype.itemsize * math.prod(self.shape)
+        """The size of the entry in the weights file."""
+        if self.matrix:
+            return self.matrix.bytes
+        return self.dtype.itemsize * math.prod(self.shape)
 
     def read(self) -> Tensor:
-        """In the checkpoint's own float type."""
-        return self.source() if self.is_constant else finite(self.name, self.source())
+        """Read the tensor in the checkpoint's own float type, and refuse weights that are not finite."""
+        tensor = self.source()
+        return tensor if self.is_constant else finite(self.name, tensor)
 
     def values(self) -> Tensor:
+        """Read the tensor as the graph uses it: contiguous, and in `dtype`."""
         return self.read().to(self.dtype).contiguous()

@@ -16,7 +16,7 @@ def by_name(templates: object) -> dict[str, str]:
     if isinstance(templates, str):
         templates = {"default": templates}
     elif isinstance(templates, list):
-        templates = {each.get("name"): each.get("template") for each in templates if isinstance(each, dict)}
+        templates = {entry.get("name"): entry.get("template") for entry in templates if isinstance(entry, dict)}
     if not isinstance(templates, dict):
         return {}
     return {name: source for name, source in templates.items() if source and isinstance(source, str)}
@@ -30,11 +30,12 @@ def parse_templates(content: str, origin: str = "--chat-template") -> dict[str, 
             raise InputError(
                 f'{origin} is JSON without a default "chat_template". Give a Jinja file, such as chat_template.jinja'
             )
-    elif _JSON_STRING.fullmatch(content):  # It was cut out of such a file, with its quotes and escapes.
+    elif _JSON_STRING.fullmatch(content):  # The template was cut out of a JSON file, with its quotes and escapes.
         templates = {"default": json.loads(content, strict=False)}
     else:
         templates = {"default": content}
-    ChatTemplate(templates["default"], {}, templates.get("tool_use"))  # A syntax error shows before the compile.
+    # Parse them, so that a syntax error shows before the compile.
+    ChatTemplate(templates["default"], {}, templates.get("tool_use"))
     if "messages" not in templates["default"]:
         raise InputError(f"the chat template {origin} never uses `messages`. Give a Jinja template that does")
     return templates

@@ -1,11 +1,11 @@
-"""Holds the rewritten graph against transformers, so that no model compiles and then gives wrong logits.
+"""Checks the rewritten graph against transformers, so that no model compiles and then gives wrong logits.
 
 Two short sequences go through the graph as one step with shuffled rows. That shows a wrong rewrite, and any layer
 that mixes tokens outside attention. Both sides skip the blocks that repeat an earlier one's ops.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,65 +18,105 @@ from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops import definitions as ops
 from qcompile.errors import ModelError, QcompileError, first_line, unsupported
 
-_LENGTH = 8
+_SEQUENCE_LENGTH = 8
 _TOLERANCE = 2e-3
+"""The largest relative error of one token's logits."""
+
+
+class _BlockEnds(NamedTuple):
+    """The hidden state as it leaves a block, and as it enters."""
+
+    output: Node
+    input: Node
 
 
 @torch.no_grad()
 def check_graph(skeleton: Skeleton, model: FloatModel, vocabulary: int) -> None:
-    random, repeats = torch.Generator().manual_seed(0), _repeated_blocks(skeleton.graph, model.blocks)
-    tokens, order = (
-        torch.randint(vocabulary, (2, _LENGTH), generator=random),
-        torch.randperm(2 * _LENGTH, generator=random),
-    )
-    places = order % _LENGTH, order // _LENGTH, torch.tensor([[0], [1]]), order.argsort(), torch.tensor([_LENGTH])
+    """Raise a `ModelError` unless the graph gives transformers' logits on random tokens."""
+    repeated = _repeated_blocks(skeleton.graph, model.blocks)
+    shortcuts = {ends.output: ends.input for ends in repeated.values()}
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(vocabulary, (2, _SEQUENCE_LENGTH), generator=generator)
+    row_order = torch.randperm(2 * _SEQUENCE_LENGTH, generator=generator)
 
-    def unless_repeated(index: int, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        return hidden if index in repeats else run(hidden)
+    def run_unless_repeated(index: int, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        return hidden if index in repeated else run(hidden)
 
     try:
-        with model.watched(None, unless_repeated):
-            expected = model.logits(tokens, _LENGTH).flatten(0, 1)
-        found = run_graph(skeleton, [each.int() for each in (tokens.flatten()[order], *places)], dict(repeats.values()))
+        with model.watched(observe=None, around=run_unless_repeated):
+            expected = model.logits(tokens, _SEQUENCE_LENGTH).flatten(0, 1)
+        actual = run_graph(skeleton, _step_inputs(tokens, row_order), shortcuts)
     except QcompileError:
         raise
     except Exception as error:  # The model's code raises errors of all kinds.
         raise unsupported(f"it cannot be checked against transformers ({first_line(error)})") from error
     if not expected.isfinite().all():
         raise ModelError("this model gives NaN or infinity in fp32. The checkpoint is damaged: use another")
-    errors = (found.double() - expected).norm(dim=1) / expected.double().norm(dim=1).clamp_min(1e-30)
-    if not (worst := errors.max()) < _TOLERANCE:
+
+    distances = (actual.double() - expected).norm(dim=1)
+    magnitudes = expected.double().norm(dim=1).clamp_min(1e-30)
+    worst_error = (distances / magnitudes).max()
+    if not worst_error < _TOLERANCE:  # NaN fails too.
         raise unsupported(
-            f"its logits would differ from transformers' by {worst:.1%}, most likely because a layer other than "
+            f"its logits would differ from transformers' by {worst_error:.1%}, most likely because a layer other than "
             "attention mixes its tokens, or because it counts positions in its own way"
         )
 
 
-def _repeated_blocks(graph: Graph, blocks: Sequence[str]) -> dict[int, tuple[Node, Node]]:
-    """The output and the input of each block that nothing but its weights sets apart from an earlier one."""
-    members = [
-        [node for node in graph.nodes if f"{node.meta.get(MODULE_PATH)}.".startswith(f"{block}.")] for block in blocks
-    ]
-    kinds, repeats = set(), {}
-    for index, nodes in enumerate(members):
-        own, earlier = set(nodes), set(members[index - 1] if index else [])
-        outputs = [node for node in nodes if node.target != ops.cache_write and not own.issuperset(node.users)]
-        sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in own)
-        inputs = [node for node in sources if node in earlier and sizes(node)]
-        kind = _kind(nodes)
-        is_chained = len(inputs) == len(outputs) == 1 and own.issuperset(inputs[0].users)
-        if kind in kinds and is_chained and sizes(inputs[0]) == sizes(outputs[0]):
-            repeats[index] = outputs[0], inputs[0]
-        kinds.add(kind)
-    return repeats
+def _step_inputs(tokens: Tensor, row_order: Tensor) -> list[Tensor]:
+    """Return the inputs of one step that takes both sequences' tokens in `row_order`, and gives logits in theirs."""
+    shuffled_tokens = tokens.flatten()[row_order]
+    positions = row_order % _SEQUENCE_LENGTH
+    sequences = row_order // _SEQUENCE_LENGTH
+    page_table = torch.tensor([[0], [1]])
+    logit_rows = row_order.argsort()
+    context = torch.tensor([_SEQUENCE_LENGTH])
+    return [tensor.int() for tensor in (shuffled_tokens, positions, sequences, page_table, logit_rows, context)]
 
 
-def _kind(nodes: Sequence[Node]) -> str:
-    """Floats are left out: some models have a scale that differs in each block."""
-    numbers = {node: at for at, node in enumerate(nodes)}
+def _repeated_blocks(graph: Graph, blocks: Sequence[str]) -> dict[int, _BlockEnds]:
+    """Find the blocks that nothing but their weights sets apart from an earlier one, by their indices."""
+    repeated: dict[int, _BlockEnds] = {}
+    seen_structures: set[str] = set()
+    previous_nodes: list[Node] = []
+    for index, block in enumerate(blocks):
+        nodes = [node for node in graph.nodes if _is_in_module(node, block)]
+        structure = _structure(nodes)
+        if structure in seen_structures and (ends := _block_ends(nodes, previous_nodes)):
+            repeated[index] = ends
+        seen_structures.add(structure)
+        previous_nodes = nodes
+    return repeated
 
-    def settings(node: Node) -> Any:
-        arguments: Any = map_arg(node.args, numbers.get)
-        return [each for each in arguments if not isinstance(each, float)]
 
-    return repr([(node.target, sizes(node), settings(node)) for node in nodes])
+def _is_in_module(node: Node, path: str) -> bool:
+    return f"{node.meta.get(MODULE_PATH)}.".startswith(f"{path}.")
+
+
+def _block_ends(nodes: Sequence[Node], previous_nodes: Sequence[Node]) -> _BlockEnds | None:
+    """Return a block's ends if it can be skipped: it alone reads one tensor of the block before, and gives one alike."""
+    inside = set(nodes)
+    previous = set(previous_nodes)
+    outputs = [node for node in nodes if node.target != ops.cache_write and not inside.issuperset(node.users)]
+    operands = {operand for node in nodes for operand in node.all_input_nodes}
+    inputs = [node for node in operands - inside if node in previous and sizes(node)]
+    if len(inputs) != 1 or len(outputs) != 1:
+        return None
+    ends = _BlockEnds(output=outputs[0], input=inputs[0])
+    if inside.issuperset(ends.input.users) and sizes(ends.input) == sizes(ends.output):
+        return ends
+    return None
+
+
+def _structure(nodes: Sequence[Node]) -> str:
+    """Describe a block's ops, shapes and wiring, so that blocks which differ only in their weights get the same text.
+
+    Float arguments are left out: some models have a scale that differs in each block.
+    """
+    numbers = {node: number for number, node in enumerate(nodes)}
+    lines = []
+    for node in nodes:
+        arguments = map_arg(node.args, numbers.get)
+        kept_arguments = [argument for argument in arguments if not isinstance(argument, float)]
+        lines.append((node.target, sizes(node), kept_arguments))
+    return repr(lines)

@@ -1,7 +1,6 @@
 """Reads a model's config, and refuses what plainly cannot be compiled before any weight is fetched."""
 
 from pathlib import Path
-from typing import Any
 
 import transformers
 from transformers.models.auto.modeling_auto import (
@@ -9,8 +8,9 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
+from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import ModelError, unsupported
-from qcompile.files import read_json_object
+from qcompile.files import JsonObject, read_json_object
 
 _OTHER_MEDIA = {
     "whisper": "transcribes speech, which its decoder cannot do without the encoder",
@@ -20,22 +20,23 @@ _OTHER_MEDIA = {
     "musicgen": "makes audio",
     "musicgen_melody": "makes audio",
 }
-"""Types that transformers lists among its causal language models."""
+"""What each model type does that transformers lists as a causal language model, though it is no text generator."""
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM", "RewardModel")
+_STATEFUL_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 
 
-def load_config(folder: Path) -> Any:
+def load_config(folder: Path) -> HfConfig:
+    """Read the config.json in `folder`, and raise a `ModelError` if it shows that the model is not supported."""
     settings = read_json_object(folder / "config.json")
-    settings.pop("quantization_config", None)  # `imports/schemes.py` reads it.
+    settings.pop("quantization_config", None)  # `sources/prequantized/schemes.py` reads it.
     model_type = settings.get("model_type")
     if "AutoModelForCausalLM" in (settings.get("auto_map") or {}) and not _is_built_in(settings):
         raise unsupported("it needs its own code (auto_map), which qcompile does not run")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         raise unsupported(f"transformers {transformers.__version__} has no model type {model_type!r}")
     try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(
-            transformers.PreTrainedConfig._decode_special_floats(settings)
-        )
+        config_class = transformers.CONFIG_MAPPING[model_type]
+        config = config_class.from_dict(transformers.PreTrainedConfig._decode_special_floats(settings))
     except Exception as error:  # transformers' validators raise errors of several kinds.
         cause = " ".join(str(error).split())
         raise ModelError(f"transformers rejects {folder / 'config.json'} ({cause}). Correct it") from error
@@ -44,11 +45,12 @@ def load_config(folder: Path) -> Any:
             f"this model is no text generator: it {purpose} ({model_type}). Use qcompile.compile_module or "
             'torch.compile(backend="qcompile") on it or its parts, from Python: see docs/modules.md'
         )
-    _check_layers(config.get_text_config(decoder=True), transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    _check_layers(config.get_text_config(decoder=True), model_class)
     return config
 
 
-def _other_purpose(config: Any) -> str | None:
+def _other_purpose(config: HfConfig) -> str | None:
     """Say what the model is or does, unless it continues text from text alone."""
     model_type = config.model_type
     if model_type in _OTHER_MEDIA:
@@ -66,18 +68,20 @@ def _other_purpose(config: Any) -> str | None:
     return None
 
 
-def _is_built_in(settings: dict[str, Any]) -> bool:
-    """Whether transformers has since gained the very class that the model brought with it."""
+def _is_built_in(settings: JsonObject) -> bool:
+    """Return whether transformers has since gained the very class that the model brought with it."""
     name = str(settings["auto_map"]["AutoModelForCausalLM"]).rpartition(".")[2]
     return bool(name == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(settings.get("model_type"))))
 
 
-def _check_layers(text: Any, model_class: Any) -> None:
-    kinds = set(getattr(text, "layer_types", None) or [])
-    if kinds & {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}:
+def _check_layers(text_config: HfConfig, model_class: type[HfModel]) -> None:
+    """Refuse a model whose layers mix tokens in any way but through transformers' attention interface."""
+    layer_types = set(getattr(text_config, "layer_types", None) or [])
+    if layer_types & _STATEFUL_LAYERS:
         raise unsupported("it has state-space, recurrent or convolutional layers")
     if not model_class._can_set_attn_implementation():
         raise unsupported("it computes attention in code of its own, and not through transformers' attention interface")
-    heads, kv_heads = (vars(text).get(name) for name in ("num_attention_heads", "num_key_value_heads"))
+    heads = vars(text_config).get("num_attention_heads")
+    kv_heads = vars(text_config).get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(kv_heads, int) and (kv_heads < 1 or heads % kv_heads):
         raise ModelError("num_attention_heads is no multiple of num_key_value_heads. Correct config.json")

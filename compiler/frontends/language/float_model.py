@@ -1,9 +1,9 @@
 """transformers' model in fp32, with each matrix read from the checkpoint only while it is used."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,120 +11,195 @@ from torch.utils._pytree import tree_map_only
 
 from qcompile.compiler.frontends.language.tensors import is_experts, meta_model, set_tensor
 from qcompile.compiler.sources.parameters import Parameter
+from qcompile.compiler.sources.transformers_types import HfConfig, HfModel, HfModule
 
 Observer = Callable[[str, Tensor, Tensor], None]
 """Takes a matrix's stored name, the rows or tokens that it was given, and its result."""
 AroundBlock = Callable[[int, Callable[[Tensor], Tensor], Tensor], Tensor]
 """Takes a block's index, the block and its input, and returns its output."""
 
+_TorchArgument: TypeAlias = Any
+"""An argument of whichever torch function is being intercepted."""
+_BlockResult = Tensor | tuple[Tensor, *tuple[object, ...]]
+"""The hidden state, which some models' blocks return as the first item of a tuple."""
+
 _WEIGHTS_AT_ONCE = 2**26
+"""How many weights of a matrix are converted to fp32 at a time."""
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As a 1 x 1 convolution, which torch gives to oneDNN. On AMD CPUs that is nearly twice as fast as its matmul."""
+    """Compute `rows @ weight.T + bias` in fp32.
+
+    It runs as a 1 x 1 convolution, which torch gives to oneDNN. On AMD CPUs that is nearly twice as fast as its matmul.
+    """
     image = rows.reshape(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
-    parts = torch.split(weight, max(1, _WEIGHTS_AT_ONCE // weight.shape[1]))
-    found = [nn.functional.conv2d(image, part.float()[:, :, None, None]).permute(0, 2, 3, 1) for part in parts]
-    product = (torch.cat(found, -1) if found[1:] else found[0]).reshape(*rows.shape[:-1], -1)
+    outputs_at_once = max(1, _WEIGHTS_AT_ONCE // weight.shape[1])
+    products = []
+    for chunk in torch.split(weight, outputs_at_once):
+        convolved = nn.functional.conv2d(image, chunk.float()[:, :, None, None])
+        products.append(convolved.permute(0, 2, 3, 1))
+    product = torch.cat(products, -1) if len(products) > 1 else products[0]
+    product = product.reshape(*rows.shape[:-1], -1)
     return product if bias is None else product + bias
 
 
+def _observe_nothing(name: str, operand: Tensor, result: Tensor) -> None:
+    pass
+
+
+def _run_block(index: int, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    return run(hidden)
+
+
 class Unread(Tensor):
-    """Stands for a parameter. Whatever the model's code does with it reads it, and then lets it go."""
+    """A tensor without data that stands for a parameter. Each op on it reads the parameter, and then lets it go."""
 
     parameter: Parameter
     observe: Observer
 
     @classmethod
-    def of(cls, parameter: Parameter, observe: Observer = lambda *_: None) -> "Unread":
+    def of(cls, parameter: Parameter, observe: Observer = _observe_nothing) -> "Unread":
+        """Make the stand-in. `observe` sees each use of it as a linear layer's or an embedding's matrix."""
         tensor: Unread = Tensor._make_wrapper_subclass(cls, parameter.shape, dtype=parameter.dtype)
-        tensor.parameter, tensor.observe = parameter, observe
+        tensor.parameter = parameter
+        tensor.observe = observe
         return tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.linear and isinstance(weight := args[1], Unread):
-            operand, result = args[0], linear(args[0], weight.parameter.read(), *args[2:], **kwargs or {})
-        elif func is torch.addmm and isinstance(weight := args[2], Unread) and not kwargs:
-            operand, result = args[1], linear(args[1], weight.parameter.read().T, args[0])
-        elif func is nn.functional.embedding and isinstance(weight := args[1], Unread):
-            operand, result = args[0], weight.parameter.read()[args[0]].float()
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[_TorchArgument] = (),
+        kwargs: Mapping[str, _TorchArgument] | None = None,
+    ) -> object:
+        """Run and observe linear layers and embeddings, without converting their whole matrix to fp32."""
+        kwargs = kwargs or {}
+        if func is nn.functional.linear and isinstance(args[1], Unread):
+            operand, weight, *optional_bias = args
+            result = linear(operand, weight.parameter.read(), *optional_bias, **kwargs)
+        elif func is torch.addmm and isinstance(args[2], Unread) and not kwargs:  # transformers' Conv1D.
+            bias, operand, weight = args
+            result = linear(operand, weight.parameter.read().T, bias)
+        elif func is nn.functional.embedding and isinstance(args[1], Unread):
+            operand, weight, *_ = args
+            result = weight.parameter.read()[operand].float()
         else:
             with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs or {})
+                return func(*args, **kwargs)
         weight.observe(weight.parameter.name, operand, result)
         return result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Unread, lambda each: each.parameter.values(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[_TorchArgument] = (),
+        kwargs: Mapping[str, _TorchArgument] | None = None,
+    ) -> object:
+        """Run any other op on the parameters' values."""
+        values, keywords = tree_map_only(Unread, lambda unread: unread.parameter.values(), (args, kwargs or {}))
+        return func(*values, **keywords)
 
 
-class _Stack:
+class _ExpertStack:
     """The experts' matrices, in the checkpoint's type until one is taken."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
 
-    def __getitem__(self, index: Any) -> Tensor:
-        return self._tensor[index].float()
+    def __getitem__(self, expert: int | Tensor) -> Tensor:
+        return self._tensor[expert].float()
 
 
-def _with_stacks(module: Any, forward: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
-    """Reads each stack once for all the experts."""
-    unread = {name: each for name, each in module._parameters.items() if isinstance(each, Unread)}
-    module._parameters |= {name: _Stack(each.parameter.read()) for name, each in unread.items()}
+def _forward_experts(module: HfModule, forward: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    """Run a mixture of experts, reading each stack of matrices once and not once for each expert."""
+    unread = {name: tensor for name, tensor in module._parameters.items() if isinstance(tensor, Unread)}
+    module._parameters |= {name: _ExpertStack(tensor.parameter.read()) for name, tensor in unread.items()}
     try:
-        return forward(*arguments, **options)
+        return forward(*args, **kwargs)
     finally:
         module._parameters |= unread
 
 
+def _block_paths(model: HfModel) -> list[str]:
+    """Name the model's blocks: the members of the first `ModuleList` in its decoder, or else anywhere in it."""
+    paths = {module: path for path, module in model.named_modules()}
+    for module in (*model.get_decoder().modules(), *model.modules()):
+        if isinstance(module, nn.ModuleList):
+            return [paths[block] for block in module]
+    return []
+
+
 class FloatModel:
-    def __init__(self, config: Any, parameters: Mapping[str, Parameter]) -> None:
-        text = config.get_text_config()
+    """The unquantized model, for checks, calibration and evaluation. `watched` opens its blocks and matrices."""
+
+    def __init__(self, config: HfConfig, parameters: Mapping[str, Parameter]) -> None:
         # transformers' default attention silently leaves out a soft cap.
-        self._model = model = meta_model(config, "eager" if getattr(text, "attn_logit_softcapping", None) else None)
-        self._observe: Observer = lambda *_: None
-        self._around: AroundBlock = lambda _, run, hidden: run(hidden)
-        self._after_hidden: list[tuple[Any, ...] | None] = []
-        """What else the last block that ran gave, if it gave a tuple."""
+        has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        attention = "eager" if has_soft_cap else None
+        self._model = meta_model(config, attention)
+        self._observe: Observer = _observe_nothing
+        self._around: AroundBlock = _run_block
+        self._has_run_a_block = False
+        self._extra_results: tuple[object, ...] | None = None
+        """What the last block that ran returned after its hidden state, or None if it returned no tuple."""
+
         for name, parameter in parameters.items():
             is_small = len(parameter.shape) < 2
-            tensor = parameter.values() if is_small else Unread.of(parameter, lambda *seen: self._observe(*seen))
-            set_tensor(model, name, tensor)
-        for module in filter(is_experts, model.modules()):
-            module.forward = partial(_with_stacks, module, module.forward)
-        decoder, names = model.get_decoder(), {module: name for name, module in model.named_modules()}
-        lists = [each for each in (*decoder.modules(), *model.modules()) if isinstance(each, nn.ModuleList)]
-        self.blocks: list[str] = [names[block] for block in (lists[0] if lists else [])]
-        for index, block in enumerate(map(model.get_submodule, self.blocks)):
-            block.forward = partial(self._block, index, block.forward)
+            tensor = parameter.values() if is_small else Unread.of(parameter, self._notify_observer)
+            set_tensor(self._model, name, tensor)
+        for module in self._model.modules():
+            if is_experts(module):
+                module.forward = partial(_forward_experts, module, module.forward)
 
-    def _block(self, index: int, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        def run(hidden: Tensor) -> Tensor:
-            found = forward(hidden, *arguments[1:], **options)
-            self._after_hidden = [found[1:] if isinstance(found, tuple) else None]
-            result: Tensor = found[0] if isinstance(found, tuple) else found
-            return result
-
-        given = arguments[0] if arguments else options.pop("hidden_states")
-        hidden = self._around(index, run, given)
-        if not self._after_hidden:
-            run(given)
-        return hidden if self._after_hidden[0] is None else (hidden, *self._after_hidden[0])
+        self.blocks = _block_paths(self._model)
+        """The module path of each block, in order."""
+        for index, path in enumerate(self.blocks):
+            block = self._model.get_submodule(path)
+            block.forward = partial(self._forward_block, index, block.forward)
 
     @contextmanager
     def watched(self, observe: Observer | None, around: AroundBlock) -> Iterator[None]:
-        usual = self._observe, self._around
-        self._observe, self._around = observe or self._observe, around
+        """Call `observe` after each use of a matrix, and `around` in place of each block, until the context ends."""
+        previous_observe = self._observe
+        previous_around = self._around
+        self._observe = observe or previous_observe
+        self._around = around
         try:
             yield
         finally:
-            self._observe, self._around = usual
+            self._observe = previous_observe
+            self._around = previous_around
 
     def logits(self, windows: Tensor, last: int) -> Tensor:
-        """Of each window's last positions, as `[windows, last, vocabulary]`."""
+        """Return the logits of each window's `last` positions, as `[windows, last, vocabulary]`."""
         logits: Tensor = self._model(input_ids=windows, use_cache=False, logits_to_keep=last).logits
         return logits[:, -last:]
+
+    def _notify_observer(self, name: str, operand: Tensor, result: Tensor) -> None:
+        self._observe(name, operand, result)
+
+    def _forward_block(
+        self, index: int, forward: Callable[..., _BlockResult], *args: object, **kwargs: object
+    ) -> _BlockResult:
+        """Give a block to the `AroundBlock` hook as a function of the hidden state alone."""
+
+        def run(hidden: Tensor) -> Tensor:
+            result = forward(hidden, *args[1:], **kwargs)
+            self._has_run_a_block = True
+            if isinstance(result, tuple):
+                self._extra_results = result[1:]
+                return result[0]
+            self._extra_results = None
+            return result
+
+        block_input = args[0] if args else kwargs.pop("hidden_states")
+        assert isinstance(block_input, Tensor)
+        hidden = self._around(index, run, block_input)
+        if not self._has_run_a_block:  # The hook skipped it, but only a run shows the form of a block's result.
+            run(block_input)
+        if self._extra_results is None:
+            return hidden
+        return (hidden, *self._extra_results)

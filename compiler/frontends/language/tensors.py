@@ -2,10 +2,9 @@
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
@@ -17,20 +16,27 @@ from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.prequantized.matrix import import_matrix
 from qcompile.compiler.sources.prequantized.schemes import Scheme
+from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import ModelError, first_line, unsupported
 
 _PEFT_PARTS = {"base_layer", "lora_A", "lora_B", "lora_embedding_A", "modules_to_save", "ia3_l", "prompt_encoder"}
+_FSDP_PARTS = {"_flat_param", "flat_param"}
 
 
-def meta_model(config: Any, attention: str | None = None, experts: str = "eager") -> Any:
-    """Its parameters have no data. Its buffers have the values that transformers computes when it loads a model."""
+def meta_model(config: HfConfig, attention: str | None = None, experts: str = "eager") -> HfModel:
+    """Build the model in fp32, with parameters that have no data.
+
+    Its buffers have the values that transformers computes when it loads a model. `attention` and `experts` name
+    implementations that are registered with transformers.
+    """
     try:
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention, trust_remote_code=False
             ).eval()
         for parameter in model.parameters():
-            parameter.requires_grad_(False)._is_hf_initialized = True
+            parameter.requires_grad_(False)
+            parameter._is_hf_initialized = True  # So that `initialize_weights` fills only the buffers.
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 setattr(module, name, torch.zeros_like(buffer, device="cpu"))
@@ -46,138 +52,213 @@ def meta_model(config: Any, attention: str | None = None, experts: str = "eager"
 
 
 def is_experts(module: torch.nn.Module) -> bool:
-    """Whether it goes through transformers' interface for mixtures of experts."""
+    """Return whether the module goes through transformers' interface for mixtures of experts."""
     return hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated")
 
 
 def set_tensor(model: torch.nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the model's parameter or buffer of this name, without making `tensor` an `nn.Parameter`."""
     path, _, key = name.rpartition(".")
     module = model.get_submodule(path)
-    (module._parameters if key in module._parameters else module._buffers)[key] = tensor  # type: ignore[assignment]
+    if key in module._parameters:
+        module._parameters[key] = tensor  # type: ignore[assignment]
+    else:
+        module._buffers[key] = tensor
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _SavedTensor:
+    """One of the model's tensors, as the checkpoint provides it."""
+
     keys: tuple[str, ...]
     """The checkpoint's tensors that it is made of."""
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
 
-def _saved_tensors(model: Any, checkpoint: Checkpoint) -> dict[str, _Saved]:
-    """By their names in the model. transformers' own rules rename them, and stack or split them."""
-    rules, state = [] if checkpoint.held else get_model_conversion_mapping(model), model.state_dict()
-    renamings, converters = (
-        [rule for rule in rules if isinstance(rule, kind)] for kind in (loading.WeightRenaming, loading.WeightConverter)
-    )
-    saved, parts = {}, dict[str, dict[str, str]]()
-    for key in sorted(checkpoint.shapes, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if name not in state:
-            name, pattern = key, None
-        if pattern:
-            parts.setdefault(name, {})[key] = pattern
-        elif name in state:
-            is_float = state[name].is_floating_point()
-            read = partial(checkpoint.read if is_float else checkpoint.read_any, key)
-            saved[name] = _Saved((key,), checkpoint.shapes[key], read)
+def find_parameters(model: HfModel, checkpoint: Checkpoint, scheme: Scheme | None) -> dict[str, Parameter]:
+    """Return the model's parameters, and the buffers that the checkpoint has, by name.
 
-    def convert(first: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
-        rule = copy.deepcopy(next(each for each in converters if set(each.source_patterns) & {*parts[first].values()}))
-        for key, pattern in parts[first].items():
-            rule.add_tensor(first, key, pattern, partial(read, key))
-        try:
-            found = rule.convert(first, model=model, config=model.config)
-        except (RuntimeError, ValueError, LookupError) as error:
-            cause = first_line(error)
-            raise ModelError(f"the parts of {first} do not fit together ({cause}). Use another copy") from error
-        return {name: each[0] if isinstance(each, list) else each for name, each in found.items()}
-
-    def converted(first: str, name: str) -> Tensor:
-        return convert(first, checkpoint.read)[name]
-
-    for first, keys in parts.items():
-        for name, empty in convert(first, lambda key: torch.empty(checkpoint.shapes[key], device="meta")).items():
-            saved[name] = _Saved(tuple(keys), tuple(empty.shape), partial(converted, first, name))
-    return saved
-
-
-def find_parameters(model: Any, checkpoint: Checkpoint, scheme: Scheme | None) -> dict[str, Parameter]:
-    """The model's parameters, and the buffers that the checkpoint has, by name. Tied tensors share one.
-
-    A tied tensor may be saved under either name. If it is saved under both with different values, the two
-    are not tied after all, as in transformers.
+    Tied tensors get the same `Parameter.name`. A tied tensor may be saved under either name. If it is saved under
+    both with different values, the two are not tied after all, as in transformers.
     """
     saved = _saved_tensors(model, checkpoint)
     _refuse_training_state(checkpoint, saved)
     tensors = dict(model.named_parameters(remove_duplicate=False))
-    tensors |= {name: each for name, each in model.named_buffers(remove_duplicate=False) if name in saved}
+    tensors |= {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in saved}
 
-    parameters: dict[str, Parameter] = {}
-    aliases: dict[int, list[str]] = {}
+    prequantized = _prequantized_parameters(tensors, checkpoint, scheme) if scheme else {}
+    tied_names: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
-        if scheme and tensor.ndim == 2 and (imported := import_matrix(checkpoint, scheme, name, *tensor.shape)):
-            parameters[name] = Parameter(name, tuple(tensor.shape), imported.dequantize, imported=imported)
-        else:
-            aliases.setdefault(id(tensor), []).append(name)
-    imported_layers = tuple(name.removesuffix("weight") for name in parameters)
-    if scheme and not parameters:
-        raise ModelError(
-            f"config.json says that this checkpoint is quantized ({scheme.method}), but it has no such tensors. "
-            "Use the config that belongs to these weights"
-        )
-    for names in aliases.values():
-        parameters |= _tied(names, tensors[names[0]], saved, checkpoint)
+        if name not in prequantized:
+            tied_names.setdefault(id(tensor), []).append(name)
+    parameters = dict(prequantized)
+    for names in tied_names.values():
+        parameters |= _tied_parameters(names, tensors[names[0]], saved, checkpoint)
 
-    used = {key for name in tensors if name in saved for key in saved[name].keys}
-    matrices = (name for name, shape in checkpoint.shapes.items() if len(shape) == 2)
-    if unused := [name for name in matrices if name not in used and not name.startswith(imported_layers)]:
-        message = "config.json has no use for %d matrices of the checkpoint, such as %s: they are left out"
-        logging.getLogger("qcompile").warning(message, len(unused), unused[0])
+    used_keys = {key for name in tensors if name in saved for key in saved[name].keys}
+    _warn_of_unused_matrices(checkpoint, used_keys, prequantized)
     return {name: parameters[name] for name in tensors}
 
 
-def _refuse_training_state(checkpoint: Checkpoint, saved: Mapping[str, _Saved]) -> None:
-    known = {key for each in saved.values() for key in each.keys}
-    for key in (key for key in checkpoint.shapes if key not in known):
+def _saved_tensors(model: HfModel, checkpoint: Checkpoint) -> dict[str, _SavedTensor]:
+    """Return the checkpoint's tensors by their names in the model.
+
+    transformers' own rules rename them, and stack or split them.
+    """
+    rules = [] if checkpoint.held else get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    state = model.state_dict()
+
+    saved: dict[str, _SavedTensor] = {}
+    patterns_by_target: dict[str, dict[str, str]] = {}
+    for key in sorted(checkpoint.shapes, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if name not in state:
+            name = key
+            pattern = None
+        if pattern:
+            patterns_by_target.setdefault(name, {})[key] = pattern
+        elif name in state:
+            read = checkpoint.read if state[name].is_floating_point() else checkpoint.read_any
+            saved[name] = _SavedTensor(keys=(key,), shape=checkpoint.shapes[key], read=partial(read, key))
+
+    for target, patterns in patterns_by_target.items():
+        converter = next(rule for rule in converters if set(rule.source_patterns) & set(patterns.values()))
+        conversion = _Conversion(model=model, converter=converter, target=target, patterns=patterns)
+        saved |= conversion.results(checkpoint)
+    return saved
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """One use of a transformers rule that stacks or splits a checkpoint's tensors into one or more of the model's."""
+
+    model: HfModel
+    converter: loading.WeightConverter
+    target: str
+    """The name of the first tensor that it makes."""
+    patterns: dict[str, str]
+    """For each of the checkpoint's keys that it takes, the rule's source pattern that matched."""
+
+    def results(self, checkpoint: Checkpoint) -> dict[str, _SavedTensor]:
+        """Return the tensors that it makes, by name. Their shapes come from a run without data."""
+
+        def without_data(key: str) -> Tensor:
+            return torch.empty(checkpoint.shapes[key], device="meta")
+
+        def read(name: str) -> Tensor:
+            return self._run(checkpoint.read)[name]
+
+        return {
+            name: _SavedTensor(keys=tuple(self.patterns), shape=tuple(tensor.shape), read=partial(read, name))
+            for name, tensor in self._run(without_data).items()
+        }
+
+    def _run(self, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.patterns.items():
+            converter.add_tensor(self.target, key, pattern, partial(read, key))
+        try:
+            converted = converter.convert(self.target, model=self.model, config=self.model.config)
+        except (RuntimeError, ValueError, LookupError) as error:
+            cause = first_line(error)
+            raise ModelError(f"the parts of {self.target} do not fit together ({cause}). Use another copy") from error
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+
+def _refuse_training_state(checkpoint: Checkpoint, saved: Mapping[str, _SavedTensor]) -> None:
+    """Refuse a checkpoint that still has PEFT's layers or FSDP's flat parameters."""
+    known_keys = {key for tensor in saved.values() for key in tensor.keys}
+    for key in checkpoint.shapes:
+        if key in known_keys:
+            continue
         parts = set(key.split("."))
         if parts & _PEFT_PARTS:
             raise ModelError(
                 f"the checkpoint has unmerged PEFT layers, such as {key}. "
                 "Save it after merge_and_unload, or save the adapter alone and give it to --lora"
             )
-        if parts & {"_flat_param", "flat_param"}:
+        if parts & _FSDP_PARTS:
             raise ModelError(f"the checkpoint has FSDP's flat parameters, such as {key}. Save its full state dict")
 
 
-def _tied(
-    names: list[str], tensor: Tensor, saved: Mapping[str, _Saved], checkpoint: Checkpoint
+def _prequantized_parameters(
+    tensors: Mapping[str, Tensor], checkpoint: Checkpoint, scheme: Scheme
 ) -> dict[str, Parameter]:
-    shape, found = tuple(tensor.shape), [saved[name] for name in names if name in saved]
-    if not found:
-        module = names[0].rpartition(".")[0]
-        if renamed := [key for key in checkpoint.shapes if f"{module}." in key and key not in saved]:
-            raise ModelError(
-                f"the checkpoint has no tensor {names[0]}, but it has {renamed[0]}. "
-                "Use the config that belongs to these weights, or save the model without what wraps or alters it"
+    """Return a parameter for each matrix that the checkpoint holds as codes and scales."""
+    parameters = {}
+    for name, tensor in tensors.items():
+        if tensor.ndim != 2:
+            continue
+        outputs, inputs = tensor.shape
+        imported = import_matrix(checkpoint, scheme, name, outputs, inputs)
+        if imported:
+            parameters[name] = Parameter(
+                name=name, shape=(outputs, inputs), source=imported.dequantize, imported=imported
             )
-        hint = ', or set "tie_word_embeddings" to true if it is tied' if "head" in names[0] else ""
-        raise ModelError(f"the checkpoint has no tensor {names[0]}. Use a complete checkpoint{hint}")
-    for each in found:
-        if each.shape != shape and len(each.shape) == 1 and (len(shape) > 1 or each.shape == (0,)):
-            raise ModelError(
-                f"{each.keys[0]} is flat or empty, as DeepSpeed's ZeRO-3 and FSDP keep it during training. "
-                "Gather the full state before saving, or convert it with zero_to_fp32.py"
-            )
-        if each.shape != shape:
-            raise ModelError(
-                f"{each.keys[0]} has shape {list(each.shape)}, but config.json implies {list(shape)}. "
-                "Use the config that belongs to these weights"
-            )
+    if not parameters:
+        raise ModelError(
+            f"config.json says that this checkpoint is quantized ({scheme.method}), but it has no such tensors. "
+            "Use the config that belongs to these weights"
+        )
+    return parameters
+
+
+def _tied_parameters(
+    names: list[str], tensor: Tensor, saved: Mapping[str, _SavedTensor], checkpoint: Checkpoint
+) -> dict[str, Parameter]:
+    """Return a parameter for each of the names that the model has for `tensor`. Most tensors have one."""
+    shape = tuple(tensor.shape)
+    copies = [saved[name] for name in names if name in saved]
+    if not copies:
+        raise _missing_tensor(names[0], saved, checkpoint)
+    for saved_copy in copies:
+        _check_shape(saved_copy, shape)
+
+    first = copies[0]
     parameters = {}
     for name in names:
-        own = saved.get(name, found[0])
-        is_tied = own is found[0] or torch.equal(own.read(), found[0].read())
-        own_name, read = (names[0], found[0].read) if is_tied else (name, own.read)
-        parameters[name] = Parameter(own_name, shape, read, dtype=tensor.dtype)
+        saved_copy = saved.get(name, first)
+        if saved_copy is first or torch.equal(saved_copy.read(), first.read()):
+            parameters[name] = Parameter(name=names[0], shape=shape, source=first.read, dtype=tensor.dtype)
+        else:
+            parameters[name] = Parameter(name=name, shape=shape, source=saved_copy.read, dtype=tensor.dtype)
     return parameters
+
+
+def _missing_tensor(name: str, saved: Mapping[str, _SavedTensor], checkpoint: Checkpoint) -> ModelError:
+    module = name.rpartition(".")[0]
+    lookalikes = [key for key in checkpoint.shapes if f"{module}." in key and key not in saved]
+    if lookalikes:
+        return ModelError(
+            f"the checkpoint has no tensor {name}, but it has {lookalikes[0]}. "
+            "Use the config that belongs to these weights, or save the model without what wraps or alters it"
+        )
+    hint = ', or set "tie_word_embeddings" to true if it is tied' if "head" in name else ""
+    return ModelError(f"the checkpoint has no tensor {name}. Use a complete checkpoint{hint}")
+
+
+def _check_shape(saved: _SavedTensor, expected: tuple[int, ...]) -> None:
+    if saved.shape == expected:
+        return
+    is_flattened = len(saved.shape) == 1 and len(expected) > 1
+    if is_flattened or saved.shape == (0,):
+        raise ModelError(
+            f"{saved.keys[0]} is flat or empty, as DeepSpeed's ZeRO-3 and FSDP keep it during training. "
+            "Gather the full state before saving, or convert it with zero_to_fp32.py"
+        )
+    raise ModelError(
+        f"{saved.keys[0]} has shape {list(saved.shape)}, but config.json implies {list(expected)}. "
+        "Use the config that belongs to these weights"
+    )
+
+
+def _warn_of_unused_matrices(checkpoint: Checkpoint, used_keys: set[str], prequantized: Collection[str]) -> None:
+    prequantized_layers = tuple(name.removesuffix("weight") for name in prequantized)
+    matrices = [key for key, shape in checkpoint.shapes.items() if len(shape) == 2]
+    unused = [key for key in matrices if key not in used_keys and not key.startswith(prequantized_layers)]
+    if unused:
+        message = "config.json has no use for %d matrices of the checkpoint, such as %s: they are left out"
+        logging.getLogger("qcompile").warning(message, len(unused), unused[0])

@@ -4,16 +4,16 @@ import copy
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import sentencepiece
 import transformers
 
 from qcompile.compiler.sources.adapter import Adapter
-from qcompile.compiler.sources.model_source import VOCABULARY_FILES, copy_tokenizer_files
+from qcompile.compiler.sources.model_files import VOCABULARY_FILES, copy_tokenizer_files
 from qcompile.compiler.sources.templates import by_name, parse_templates
+from qcompile.compiler.sources.transformers_types import HfConfig, HfTokenizer
 from qcompile.errors import ModelError, first_line
-from qcompile.files import read_json_object, read_text
+from qcompile.files import JsonObject, JsonValue, read_json_object, read_text
 from qcompile.runtime.artifact.manifest import CHAT_TEMPLATE, TOKENIZER, TextInfo
 from qcompile.runtime.text.chat_template import TOOL_TEMPLATE
 
@@ -23,32 +23,35 @@ _UNUSED_SETTINGS = ("split_special_tokens", "sanitize_control_tokens")
 
 def save_text_assets(
     source: Path,
-    config: Any,
+    config: HfConfig,
     chat_template: str | None,
     folder: Path,
     adapter: Adapter | None = None,
     model_name: str | None = None,
 ) -> TextInfo:
-    """Write them to `folder`. An adapter's files come before the model's, and `chat_template` before both."""
+    """Write the tokenizer and the chat templates to `folder`, and return the rest for the manifest.
+
+    An adapter's files take precedence over the model's in `source`, and `chat_template` over both.
+    """
     folders = [adapter.folder, source] if adapter else [source]
     generation = _generation_settings(source)
     eos_ids = _as_list(generation.get("eos_token_id")) or _eos_ids_of(config)
     if adapter:
-        eos_ids += _as_list(_optional_json(adapter.folder / "generation_config.json").get("eos_token_id"))
+        adapter_generation = _optional_json(adapter.folder / "generation_config.json")
+        eos_ids += _as_list(adapter_generation.get("eos_token_id"))
 
     special_tokens = {}
-    if tokenizer := _find_tokenizer(folders, config, model_name or str(source)):
-        backend = tokenizer.backend_tokenizer
-        backend.no_truncation()
-        backend.no_padding()
-        (folder / TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
+    tokenizer = _find_tokenizer(folders, config, model_name or str(source))
+    if tokenizer:
+        _save_tokenizer(tokenizer, folder)
         eos_ids += _as_list(tokenizer.eos_token_id)  # A fine-tune often changes only this one.
         special_tokens = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
         _warn_of_limits(tokenizer, config)
     else:
         _log.warning("the model has no tokenizer: the artifact will take and give token ids only")
 
-    _save_templates(parse_templates(chat_template) if chat_template else _find_templates(folders), folder)
+    templates = parse_templates(chat_template) if chat_template else _find_templates(folders)
+    _save_templates(templates, folder)
     return TextInfo(
         eos_ids=list(dict.fromkeys(eos_ids)),
         special_tokens=special_tokens,
@@ -57,29 +60,32 @@ def save_text_assets(
     )
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
+def _optional_json(path: Path) -> JsonObject:
     return read_json_object(path) if path.is_file() else {}
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: JsonValue) -> list[JsonValue]:
+    """Return the values of a setting that may be absent, one value or several."""
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _generation_settings(source: Path) -> dict[str, Any]:
-    """Older checkpoints have them in config.json."""
-    own_file = source / "generation_config.json"
-    return read_json_object(own_file if own_file.is_file() else source / "config.json")
+def _generation_settings(source: Path) -> JsonObject:
+    """Read generation_config.json, or else config.json, where older checkpoints have these settings."""
+    path = source / "generation_config.json"
+    if not path.is_file():
+        path = source / "config.json"
+    return read_json_object(path)
 
 
-def _eos_ids_of(config: Any) -> list[int]:
-    text = config.get_text_config(decoder=True)
-    return _as_list(getattr(config, "eos_token_id", None)) or _as_list(getattr(text, "eos_token_id", None))
+def _eos_ids_of(config: HfConfig) -> list[int]:
+    text_config = config.get_text_config(decoder=True)
+    return _as_list(getattr(config, "eos_token_id", None)) or _as_list(getattr(text_config, "eos_token_id", None))
 
 
-def _find_tokenizer(folders: list[Path], config: Any, model_name: str) -> Any:
-    """Load the first vocabulary, with the settings of any folder before it. None if there is no vocabulary."""
+def _find_tokenizer(folders: list[Path], config: HfConfig, model_name: str) -> HfTokenizer | None:
+    """Load the tokenizer of the first folder that has a vocabulary, with the settings of any folder before it."""
     config = copy.copy(config)
     config._name_or_path = model_name  # transformers knows some hub models whose files name the wrong class.
     for index, folder in enumerate(folders):
@@ -94,7 +100,8 @@ def _find_tokenizer(folders: list[Path], config: Any, model_name: str) -> Any:
     return None
 
 
-def _load_tokenizer(folder: Path, config: Any, origin: Path) -> Any:
+def _load_tokenizer(folder: Path, config: HfConfig, origin: Path) -> HfTokenizer:
+    """Load the fast tokenizer in `folder`. Messages name `origin`, the folder that its vocabulary came from."""
     try:
         if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
             sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))  # transformers accepts half of one.
@@ -111,26 +118,38 @@ def _load_tokenizer(folder: Path, config: Any, origin: Path) -> Any:
         ) from error
 
 
-def _warn_of_limits(tokenizer: Any, config: Any) -> None:
+def _save_tokenizer(tokenizer: HfTokenizer, folder: Path) -> None:
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    (folder / TOKENIZER).write_text(backend.to_str(), encoding="utf-8")
+
+
+def _warn_of_limits(tokenizer: HfTokenizer, config: HfConfig) -> None:
     for setting in _UNUSED_SETTINGS:
         if getattr(tokenizer, setting, False):
             _log.warning("the tokenizer's %s is not applied: a special token's text always becomes that token", setting)
-    rows = getattr(config.get_text_config(decoder=True), "vocab_size", len(tokenizer))
-    if len(tokenizer) > rows:
+    vocabulary = getattr(config.get_text_config(decoder=True), "vocab_size", len(tokenizer))
+    if len(tokenizer) > vocabulary:
         message = "the tokenizer has %d tokens and the model %d: a prompt with one of the others will be refused"
-        _log.warning(message, len(tokenizer), rows)
+        _log.warning(message, len(tokenizer), vocabulary)
 
 
 def _find_templates(folders: list[Path]) -> dict[str, str]:
-    """Take the first folder's that has any, in transformers' order: Jinja files, the tokenizer's, the processor's."""
+    """Return the chat templates of the first folder that has any, by name.
+
+    Within a folder the order is transformers': Jinja files, the tokenizer's config, the processor's.
+    """
     for folder in folders:
         files = {path.stem: path for path in (folder / TOOL_TEMPLATE).parent.glob("*.jinja")}
         if (folder / CHAT_TEMPLATE).is_file():
             files.setdefault("default", folder / CHAT_TEMPLATE)
-        if templates := by_name({name: read_text(path) for name, path in files.items()}):
+        templates = by_name({name: read_text(path) for name, path in files.items()})
+        if templates:
             return templates
         for name in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
-            if templates := by_name(_optional_json(folder / name).get("chat_template")):
+            templates = by_name(_optional_json(folder / name).get("chat_template"))
+            if templates:
                 return templates
     return {}
 
@@ -146,11 +165,15 @@ def _save_templates(templates: dict[str, str], folder: Path) -> None:
             (folder / file).write_text(templates[name], encoding="utf-8")
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, int | float]:
-    """As in transformers, a model is greedy unless it says `do_sample`, and then has a top-k of 50."""
+def _sampling_defaults(generation: JsonObject) -> dict[str, int | float]:
+    """Return the model's default sampling settings.
+
+    As in transformers, a model is greedy unless it says `do_sample`, and then has a top-k of 50.
+    """
     defaults: dict[str, int | float] = {}
     names = ["repetition_penalty"]
     if generation.get("do_sample"):
         defaults = {"temperature": 1.0, "top_k": 50}
         names += ["temperature", "top_k", "top_p", "min_p"]
-    return defaults | {name: generation[name] for name in names if generation.get(name) is not None}
+    stated = {name: generation[name] for name in names if generation.get(name) is not None}
+    return defaults | stated
