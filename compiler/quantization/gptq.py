@@ -1,7 +1,6 @@
 """GPTQ, by Brevitas: columns are rounded one by one, and those still to come make up for each one's error."""
 
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from brevitas.graph.gptq import GPTQ
@@ -14,49 +13,65 @@ from qcompile.errors import CompileError
 from qcompile.runtime.artifact.formats import WeightFormat
 
 _DAMPING = 0.1
+"""The fraction of its mean that is added to the Hessian's diagonal: GPTQ's `percdamp`."""
+_COVARIANCE_BLOCK = 1024
 _COLUMNS_PER_BAND = 128
 _BLOCKS_PER_BAND = 8
 _SINGULAR = "GPTQ cannot invert the covariance of a layer's inputs. Use other text, or --method awq"
 
 
-class _OnFixedGrid(GPTQ):  # type: ignore[misc]
-    """Brevitas would quantize a whole grouped matrix again for each column. This rounds the one column.
+def gptq(weight: Tensor, format: WeightFormat, inputs: Tensor) -> QuantizedWeight:
+    """Quantize `weight` so as to keep its product with the calibration rows `inputs`.
 
-    The scales are chosen beforehand, so columns can go in order of importance and still be stored in their own.
+    The scales are chosen beforehand, so columns can be rounded in order of importance (GPTQ's `act_order`, with
+    static groups) and still be stored in their own order.
     """
+    hessian = _covariance(inputs).div_(len(inputs))
+    importance = hessian.diagonal().clone()
+    grid = _fit_in_chunks(weight, format, importance)
 
-    def __init__(self, columns: Tensor, grids: list[Grid], hessian: Tensor) -> None:
-        layer: Any = nn.Linear(len(columns), columns.shape[1], bias=False, device="meta")
-        layer.weight = nn.Parameter(columns.T, requires_grad=False)
-        layer.weight_quant = SimpleNamespace(requires_quant_input=False)
-        options = {"act_order": False, "len_parallel_layers": 1, "create_weight_orig": False}
-        super().__init__(layer, "", num_blocks=_BLOCKS_PER_BAND, **options)
-        self.H, self._columns, self._grids = hessian[None], columns, grids
-        self.codes: list[Tensor] = []
-        self.values: list[Tensor] = []
+    order = importance.argsort(descending=True, stable=True)
+    columns = weight.T.contiguous()[order]
+    column_codes = _round_in_bands(columns, _column_grids(grid, order), _upper_factor(hessian, order))
+    codes = column_codes[order.argsort()].T.contiguous()
+    return grid.weight(in_groups(codes, format))
 
-    def get_quant_weights(self, inside: int, block_start: int, orders: list[Tensor]) -> Tensor:
-        grid = self._grids[block_start + inside]
-        self.codes.append(grid.encode(self._columns[block_start + inside]))
-        self.values.append(grid.decode(self.codes[-1]))
-        return self.values[-1][None]
+
+def _fit_in_chunks(weight: Tensor, format: WeightFormat, importance: Tensor) -> Grid:
+    """Choose the scale and the zero point of each group of the matrix, a few rows at a time."""
+    grids = [fit_grid(in_groups(chunk, format), format, importance) for chunk in row_chunks(weight)]
+    scale = torch.cat([grid.scale for grid in grids])
+    zero_point = torch.cat([grid.zero_point for grid in grids])
+    return Grid(format, scale, zero_point)
+
+
+def _column_grids(grid: Grid, order: Tensor) -> list[Grid]:
+    """Return the grid of each column in `order`, with a scale and a zero point for each row."""
+    scales = grid.scale[..., 0].T.contiguous()
+    zero_points = grid.zero_point[..., 0].T.contiguous()
+    groups = (order // grid.format.group_size).tolist()
+    return [Grid(grid.format, scales[group], zero_points[group]) for group in groups]
 
 
 def _covariance(inputs: Tensor) -> Tensor:
-    """`inputs.T @ inputs`, of which only one triangle of blocks is multiplied out."""
-    width, step = inputs.shape[1], 1024
-    columns, product = inputs.T.contiguous(), torch.empty(width, width)
-    for start in range(0, width, step):
-        band = linear(columns[start:], columns[start : start + step]).T
-        product[start : start + step, start:], product[start:, start : start + step] = band, band.T
+    """Return `inputs.T @ inputs`. Only one triangle of blocks is multiplied out, and then mirrored."""
+    columns = inputs.T.contiguous()
+    width = len(columns)
+    product = torch.empty(width, width)
+    for start in range(0, width, _COVARIANCE_BLOCK):
+        block = slice(start, start + _COVARIANCE_BLOCK)
+        strip = linear(columns[start:], columns[block]).T
+        product[block, start:] = strip
+        product[start:, block] = strip.T
     return product
 
 
 def _upper_factor(hessian: Tensor, order: Tensor) -> Tensor:
-    """The upper triangular `R` for which `R @ R.T` is the damped covariance, in the given order."""
+    """Return the upper triangular `R` for which `R @ R.T` is the damped Hessian, with its columns in `order`."""
     backwards = order.flip(0)
     hessian = hessian[backwards[:, None], backwards]
-    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean().clamp_min(1e-20))
+    diagonal = hessian.diagonal()
+    diagonal.add_(_DAMPING * diagonal.mean().clamp_min(1e-20))
     lower, failed = torch.linalg.cholesky_ex(hessian)
     if failed:
         raise CompileError(_SINGULAR)
@@ -65,17 +80,19 @@ def _upper_factor(hessian: Tensor, order: Tensor) -> Tensor:
 
 
 def _round_in_bands(columns: Tensor, grids: list[Grid], factor: Tensor) -> Tensor:
-    """Brevitas rounds a band of columns at a time, after the errors of the earlier bands are carried into it.
+    """Return each column's codes. Brevitas rounds a band at a time, after the earlier bands' errors are carried in.
 
-    That gives the codes of one pass over the whole matrix, without inverting its whole covariance. With `E` the
-    errors so far, a band's weights move by `E @ R[:start, band] @ inverse(R[band, band])`.
+    That gives the codes of one pass over the whole matrix, without inverting its whole Hessian. With `E` the errors
+    so far and `R` the `factor`, a band's weights move by `E @ R[:start, band] @ inverse(R[band, band])`.
     """
-    errors, codes = torch.empty_like(columns), []
+    errors = torch.empty_like(columns)
+    codes: list[Tensor] = []
     for start in range(0, len(columns), _COLUMNS_PER_BAND):
         band = slice(start, start + _COLUMNS_PER_BAND)
-        own = factor[band, band]
-        carry = torch.linalg.solve_triangular(own, factor[:start, band], upper=True, left=False)
-        solver = _OnFixedGrid(columns[band].addmm(carry.T, errors[:start]), grids[band], own @ own.T)
+        band_factor = factor[band, band]
+        carry = torch.linalg.solve_triangular(band_factor, factor[:start, band], upper=True, left=False)
+        compensated = columns[band].addmm(carry.T, errors[:start])
+        solver = _FixedGridGPTQ(compensated, grids[band], hessian=band_factor @ band_factor.T)
         solver.single_layer_update(percdamp=0)
         if not solver.codes:  # Brevitas only warns.
             raise CompileError(_SINGULAR)
@@ -84,15 +101,34 @@ def _round_in_bands(columns: Tensor, grids: list[Grid], factor: Tensor) -> Tenso
     return torch.stack(codes)
 
 
-def gptq(weight: Tensor, format: WeightFormat, inputs: Tensor) -> QuantizedWeight:
-    """`inputs` are rows that the matrix multiplies."""
-    hessian = _covariance(inputs).div_(len(inputs))
-    importance = hessian.diagonal().clone()
-    parts = [fit_grid(in_groups(chunk, format), format, importance) for chunk in row_chunks(weight)]
-    grid = Grid(format, torch.cat([each.scale for each in parts]), torch.cat([each.zero_point for each in parts]))
-    scales, points = (each[..., 0].T.contiguous() for each in (grid.scale, grid.zero_point))
+class _FixedGridGPTQ(GPTQ):  # type: ignore[misc]
+    """Brevitas' solver, rounding each column on a grid that is given.
 
-    order = importance.argsort(descending=True, stable=True)
-    grids = [Grid(format, scales[group], points[group]) for group in (order // format.group_size).tolist()]
-    codes = _round_in_bands(weight.T.contiguous()[order], grids, _upper_factor(hessian, order))
-    return grid.weight(in_groups(codes[order.argsort()].T.contiguous(), format))
+    Left to itself, Brevitas would quantize a whole grouped matrix again for each column.
+    """
+
+    def __init__(self, columns: Tensor, grids: list[Grid], hessian: Tensor) -> None:
+        inputs, outputs = columns.shape
+        layer = nn.Linear(inputs, outputs, bias=False, device="meta")
+        layer.weight = nn.Parameter(columns.T, requires_grad=False)  # The solver updates `columns` through this.
+        layer.weight_quant = SimpleNamespace(requires_quant_input=False)  # type: ignore[assignment]
+        super().__init__(
+            layer, "", num_blocks=_BLOCKS_PER_BAND, act_order=False, len_parallel_layers=1, create_weight_orig=False
+        )
+        self.H = hessian[None]
+        self._columns = columns
+        self._grids = grids
+        self.codes: list[Tensor] = []
+        """The codes of each column that has been rounded."""
+        self.values: list[Tensor] = []
+        """The values that those codes stand for."""
+
+    def get_quant_weights(self, index_in_block: int, block_start: int, orders: list[Tensor]) -> Tensor:
+        """Round the column that the solver has reached, and return its values."""
+        column = block_start + index_in_block
+        grid = self._grids[column]
+        codes = grid.encode(self._columns[column])
+        values = grid.decode(codes)
+        self.codes.append(codes)
+        self.values.append(values)
+        return values[None]

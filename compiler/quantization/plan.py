@@ -1,7 +1,7 @@
 """Everything that is decided before the weights are written: widths, rescaling, and what calibration finds."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from qcompile.runtime.artifact.recipe import Recipe
 
 
 def plan_without_text(skeleton: Skeleton, recipe: Recipe) -> QuantizationPlan:
+    """Plan from the weights alone: widen the matrices that are usually sensitive, and equalize the 4-bit ones."""
     if recipe.imported:
         return QuantizationPlan(Rescaling())
     links = find_links(skeleton.graph, skeleton.ends)
@@ -30,16 +31,20 @@ def plan_without_text(skeleton: Skeleton, recipe: Recipe) -> QuantizationPlan:
 def plan_with_text(
     skeleton: Skeleton, model: FloatModel, recipe: Recipe, find_windows: Callable[[], Tensor], saved: SavedWork
 ) -> QuantizationPlan:
+    """Plan with calibration text, resuming from `saved`. `find_windows` gives its tokens, `[windows, length]`."""
     links = find_links(skeleton.graph, skeleton.ends)
-    spare = widths.spare_bytes(skeleton, recipe.bits_per_weight) if recipe.bits_per_weight else None
-    windows = saved.once("text", lambda: {"windows": find_windows()})["windows"]
+    # This refuses too small a budget before any time goes into the text.
+    spare_bytes = widths.spare_bytes(skeleton, recipe.bits_per_weight) if recipe.bits_per_weight else None
+    text = saved.once("text", lambda: {"windows": find_windows()})
+    windows = text["windows"]
 
-    if spare is None:
-        wide = widths.usually_sensitive(links)
+    if spare_bytes is None:
+        to_widen = widths.usually_sensitive(links)
     else:
-        errors = saved.once("errors", lambda: _measured_errors(model, windows, skeleton, links))
-        wide = widths.best_value(widths.narrow_matrices(skeleton), {k: float(v) for k, v in errors.items()}, spare)
-    widths.widen(skeleton, wide)
+        measured = saved.once("errors", lambda: _measured_errors(model, windows, skeleton, links))
+        errors = {name: float(error) for name, error in measured.items()}
+        to_widen = widths.best_value(widths.narrow_matrices(skeleton), errors, spare_bytes)
+    widths.widen(skeleton, to_widen)
 
     if not recipe.calibrates_blocks:
         return QuantizationPlan(_equalized(skeleton, links))
@@ -47,28 +52,41 @@ def plan_with_text(
 
     calibrate(model, windows, skeleton, links, recipe, saved)
     results = saved.results()
-    quantized = (name for name, each in skeleton.matrices.items() if each.format.is_quantized)
-    if missed := [name for name in quantized if name not in results.shapes and name not in skeleton.pinned]:
-        logging.getLogger("qcompile").warning("rounded to the nearest, without calibration: %s", some_of(missed))
+    _warn_of_uncalibrated(skeleton, results.shapes)
     factors = {name: results.read(name).clone() for name in results.shapes if name.endswith((ROWS, COLUMNS))}
-    return QuantizationPlan(Rescaling(factors), results)
+    return QuantizationPlan(Rescaling(factors), calibrated=results)
+
+
+def _warn_of_uncalibrated(skeleton: Skeleton, calibrated: Collection[str]) -> None:
+    quantized = [name for name, matrix in skeleton.matrices.items() if matrix.format.is_quantized]
+    missed = [name for name in quantized if name not in calibrated and name not in skeleton.pinned]
+    if missed:
+        logging.getLogger("qcompile").warning("rounded to the nearest, without calibration: %s", some_of(missed))
 
 
 def _equalized(skeleton: Skeleton, links: Sequence[Link]) -> Rescaling:
-    rescaling, matrices = Rescaling(), skeleton.matrices
+    """Return the rescaling that evens out the columns of the 4-bit matrices."""
+    rescaling = Rescaling()
+    matrices = skeleton.matrices
     for link in links:
-        if narrow := [name for name in link.sinks if matrices[name].format.bits == 4]:
-            rescaling.add(link, equalizing_factors(link, (skeleton.stored[name].read() for name in narrow)))
+        narrow_sinks = [name for name in link.sinks if matrices[name].format.bits == 4]
+        if narrow_sinks:
+            weights = (skeleton.stored[name].read() for name in narrow_sinks)  # One is in memory at a time.
+            rescaling.add(link, equalizing_factors(link, weights))
     return rescaling
 
 
 def _measured_errors(
     model: FloatModel, windows: Tensor, skeleton: Skeleton, links: Sequence[Link]
 ) -> dict[str, Tensor]:
-    rescaling, matrices = _equalized(skeleton, links), widths.narrow_matrices(skeleton)
+    """Estimate the KL divergence that each matrix adds if it stays at 4 bits."""
+    rescaling = _equalized(skeleton, links)
+    matrices = widths.narrow_matrices(skeleton)
 
     def error_of(name: str) -> Tensor:
         rescaled = rescaling.apply(name, skeleton.stored[name].values())
-        return rescaling.apply(name, rounding_error(rescaled, matrices[name].format), power=-1)
+        error = rounding_error(rescaled, matrices[name].format)
+        return rescaling.apply(name, error, power=-1)
 
-    return {name: torch.tensor(error) for name, error in added_divergence(model, windows, matrices, error_of).items()}
+    divergences = added_divergence(model, windows, matrices, error_of)
+    return {name: torch.tensor(divergence) for name, divergence in divergences.items()}

@@ -12,15 +12,47 @@ from qcompile.files import write_whole
 
 
 class SavedWork:
-    """Each file appears whole or not at all. Work that was done for another `key` is discarded."""
+    """A folder from which an interrupted calibration resumes.
+
+    Each file appears whole or not at all. Work that was done for another `key` is discarded.
+    """
 
     def __init__(self, folder: Path, key: bytes) -> None:
-        self.folder, self._key, self._key_file = folder, key, folder / "key.json"
+        self.folder = folder
+        self._key = key
+        self._key_file = folder / "key.json"
         if not self._key_file.is_file() or self._key_file.read_bytes() != key:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def once(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Return the tensors saved as `name`, computing and saving them first if there are none."""
+        if not self._path(name).exists():
+            self._save(name, compute())
+        return safetensors.torch.load_file(self._path(name))
+
+    @property
+    def blocks_done(self) -> int:
+        return len(self._block_files())
+
+    def save_block(self, results: dict[str, Tensor], hidden: Tensor) -> None:
+        """Save the next block's results and its output. Only the last block's output is kept."""
+        index = self.blocks_done
+        self._save(f"hidden-{index}", {"hidden": hidden.contiguous()})
+        self._save(f"block-{index}", results)
+        self._path(f"hidden-{index - 1}").unlink(missing_ok=True)
+
+    def hidden(self) -> Tensor:
+        """Read the last finished block's output."""
+        path = self._path(f"hidden-{self.blocks_done - 1}")
+        return safetensors.torch.load_file(path)["hidden"]
+
+    def results(self) -> Checkpoint:
+        """Return the results of all finished blocks."""
+        return Checkpoint(self._block_files())
+
     def _save(self, name: str, tensors: dict[str, Tensor]) -> None:
-        if not self._key_file.exists():  # Only now, so that a refused recipe leaves nothing behind.
+        # The folder is made with its first file, so that a refused recipe leaves nothing behind.
+        if not self._key_file.exists():
             self.folder.mkdir(exist_ok=True)
             write_whole(self._key_file, self._key)
         write_whole(self._path(name), safetensors.torch.save(tensors))
@@ -28,27 +60,5 @@ class SavedWork:
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
-    def once(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        if not self._path(name).exists():
-            self._save(name, compute())
-        return safetensors.torch.load_file(self._path(name))
-
-    def _blocks(self) -> list[Path]:
+    def _block_files(self) -> list[Path]:
         return sorted(self.folder.glob("block-*.safetensors"))
-
-    @property
-    def blocks_done(self) -> int:
-        return len(self._blocks())
-
-    def save_block(self, results: dict[str, Tensor], hidden: Tensor) -> None:
-        index = self.blocks_done
-        self._save(f"hidden-{index}", {"hidden": hidden.contiguous()})
-        self._save(f"block-{index}", results)
-        self._path(f"hidden-{index - 1}").unlink(missing_ok=True)
-
-    def hidden(self) -> Tensor:
-        """The last finished block's output."""
-        return safetensors.torch.load_file(self._path(f"hidden-{self.blocks_done - 1}"))["hidden"]
-
-    def results(self) -> Checkpoint:
-        return Checkpoint(self._blocks())

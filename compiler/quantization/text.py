@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,15 @@ from qcompile.runtime.text.prompts import PromptEncoder
 from qcompile.windows import cut_windows, joined_text
 
 WINDOWS = 16
+_PLAIN_SAMPLING = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+"""The settings that sample from the model's probabilities as they stand."""
 
 
 def windows_from(documents: Sequence[Entry], encoder: PromptEncoder, length: int) -> NDArray[np.int64]:
-    """One window from each sixteenth of the text."""
+    """Cut the documents into `WINDOWS` equal pieces, and return a window of `length` tokens from each."""
     text = joined_text(documents, encoder)
-    pieces = [text[at * len(text) // WINDOWS : (at + 1) * len(text) // WINDOWS] for at in range(WINDOWS)]
+    boundaries = [index * len(text) // WINDOWS for index in range(WINDOWS + 1)]
+    pieces = [text[start:end] for start, end in pairwise(boundaries)]
     with located("--calibration"):
         windows = cut_windows(encoder, pieces, 1, length)
     if len(windows) < WINDOWS // 2:
@@ -30,17 +34,19 @@ def windows_from(documents: Sequence[Entry], encoder: PromptEncoder, length: int
 
 
 def written_windows(artifact: Path, length: int) -> NDArray[np.int64]:
-    """Each window goes on from a token of its own, sampled as the model's probabilities stand."""
-    instance = Instance(artifact, None, length, WINDOWS * length)
-    start, vocabulary = instance.jobs.encoder.opening_tokens, instance.manifest.model.vocabulary
-    if length < len(start) + 2:
+    """Have the model in `artifact` write `WINDOWS` windows of `length` tokens, each from a random first token."""
+    instance = Instance(artifact, threads=None, context=length, cache_tokens=WINDOWS * length)
+    opening = instance.jobs.encoder.opening_tokens
+    if length < len(opening) + 2:
         raise InputError(f"a context of {length} tokens is too short to calibrate. Drop the options that need it")
-    settings = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+    vocabulary = instance.manifest.model.vocabulary
+    first_tokens = np.random.default_rng(0).integers(vocabulary, size=WINDOWS)
     jobs = [
-        instance.jobs.generation([*start, token], settings, {"max_new_tokens": length, "seed": seed})
-        for seed, token in enumerate(np.random.default_rng(0).integers(vocabulary, size=WINDOWS))
+        instance.jobs.generation([*opening, token], _PLAIN_SAMPLING, {"max_new_tokens": length, "seed": seed})
+        for seed, token in enumerate(first_tokens)
     ]
     with progress_bar("write text", WINDOWS * length, " tokens") as bar:
         for _ in instance.engine.run(jobs):
-            bar.update(sum(len(job.tokens) for job in jobs) - bar.n)
+            written = sum(len(job.tokens) for job in jobs)
+            bar.update(written - bar.n)
     return np.array([job.tokens for job in jobs])

@@ -3,9 +3,7 @@
 import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
-from typing import Any
 
 import iree.runtime as rt
 import numpy as np
@@ -15,7 +13,7 @@ from numpy.typing import NDArray
 from qcompile.compiler.quantization.rescaling import Rescaling
 from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.parameters import Parameter
-from qcompile.compiler.weights.layout import QuantizedWeight, pack_float, pack_quantized
+from qcompile.compiler.weights.layout import PackedMatrix, QuantizedWeight, pack_float, pack_quantized
 from qcompile.compiler.weights.rounding import quantize, rows_per_chunk
 from qcompile.errors import CompileError, ModelError
 from qcompile.progress import progress_bar
@@ -24,20 +22,26 @@ from qcompile.runtime.artifact.formats import WeightFormat
 
 @dataclass(frozen=True)
 class QuantizationPlan:
+    """What is done to the tensors on their way into the weights file, besides rounding to the nearest."""
+
     rescaling: Rescaling
     calibrated: Checkpoint = field(default_factory=lambda: Checkpoint([]))
-    """Entries that are ready to be stored."""
+    """The entries that calibration has already quantized and packed."""
 
 
 def write_weights(path: Path, parameters: Collection[Parameter], plan: QuantizationPlan) -> None:
-    bar = progress_bar("quantize", sum(each.bytes for each in parameters), "B")
+    """Write an IREE parameter archive with an entry for each parameter."""
+    total_bytes = sum(parameter.bytes for parameter in parameters)
+    bar = progress_bar("quantize", total_bytes, "B")
     # IREE writes an archive from sources that all exist at once, so they wait in a file and not in memory.
     with bar, tempfile.TemporaryFile(dir=path.parent) as spool:
-        index, handle = rt.ParameterIndex(), rt.FileHandle.wrap_fd(spool.fileno())
+        index = rt.ParameterIndex()
+        handle = rt.FileHandle.wrap_fd(spool.fileno())
         for parameter in parameters:
             start = spool.tell()
             for chunk in _chunks(parameter, plan):
-                bar.update(spool.write(np.ascontiguousarray(chunk).view(np.uint8).data))
+                written = spool.write(np.ascontiguousarray(chunk).view(np.uint8).data)
+                bar.update(written)
             index.add_from_file_handle(parameter.name, handle, spool.tell() - start, offset=start)
         spool.flush()
         path.touch()  # IREE would create it with mode 0640, whatever the umask.
@@ -48,30 +52,45 @@ def write_weights(path: Path, parameters: Collection[Parameter], plan: Quantizat
             raise CompileError(f"cannot write {path.name} ({cause}). Check the free disk space") from error
 
 
-def _check_range(name: str, stored: NDArray[Any], format: WeightFormat) -> NDArray[Any]:
-    if not np.isfinite(stored).all():
-        raise ModelError(f"{name} has values too large for {format.precision}. Use --precision bf16 or fp32")
-    return stored
-
-
 def packed_codes(name: str, weight: QuantizedWeight, format: WeightFormat) -> NDArray[np.int32]:
+    """Pack quantized rows of the matrix `name`, and refuse them if a scale has overflowed."""
     _check_range(name, weight.scale, format)
     return pack_quantized(weight, format)
 
 
-def _chunks(parameter: Parameter, plan: QuantizationPlan) -> Iterator[NDArray[Any]]:
-    name, matrix = parameter.name, parameter.matrix
-    if name in plan.calibrated.shapes:
-        yield plan.calibrated.read_any(name).numpy()
-    elif not matrix:
-        yield plan.rescaling.apply(name, parameter.values()).flatten().view(torch.uint8).numpy()
+def _check_range(name: str, stored: np.ndarray, format: WeightFormat) -> None:
+    if not np.isfinite(stored).all():
+        raise ModelError(f"{name} has values too large for {format.precision}. Use --precision bf16 or fp32")
+
+
+def _chunks(parameter: Parameter, plan: QuantizationPlan) -> Iterator[np.ndarray]:
+    """Yield the content of the parameter's entry, in one or more pieces."""
+    if parameter.name in plan.calibrated.shapes:
+        yield plan.calibrated.read_any(parameter.name).numpy()
+    elif not parameter.matrix:
+        values = plan.rescaling.apply(parameter.name, parameter.values())
+        yield values.flatten().view(torch.uint8).numpy()
     elif parameter.imported:
-        yield pack_quantized(parameter.imported.read(), matrix.format)
+        yield pack_quantized(parameter.imported.read(), parameter.matrix.format)
     else:
-        tensor, format, step = parameter.read(), matrix.format, rows_per_chunk(matrix.inputs)
-        for own, first in product(tensor if matrix.experts else [tensor], range(0, matrix.outputs, step)):
-            rows = plan.rescaling.apply(name, own[first : first + step].float().contiguous(), first)
-            if format.is_quantized:
-                yield packed_codes(name, quantize(rows, format), format)
-            else:
-                yield _check_range(name, pack_float(rows.numpy(), format), format)
+        yield from _rounded_chunks(parameter, parameter.matrix, plan.rescaling)
+
+
+def _rounded_chunks(parameter: Parameter, matrix: PackedMatrix, rescaling: Rescaling) -> Iterator[np.ndarray]:
+    """Rescale, round and pack a matrix, or each expert's in turn, a few rows at a time."""
+    tensor = parameter.read()
+    weights = tensor.unbind() if matrix.experts else (tensor,)
+    chunk_rows = rows_per_chunk(matrix.inputs)
+    for weight in weights:
+        for first_row in range(0, matrix.outputs, chunk_rows):
+            rows = weight[first_row : first_row + chunk_rows].float().contiguous()
+            rows = rescaling.apply(parameter.name, rows, first_row)
+            yield _packed_rows(parameter.name, rows, matrix.format)
+
+
+def _packed_rows(name: str, rows: torch.Tensor, format: WeightFormat) -> np.ndarray:
+    if format.is_quantized:
+        return packed_codes(name, quantize(rows, format), format)
+    packed = pack_float(rows.numpy(), format)
+    _check_range(name, packed, format)
+    return packed

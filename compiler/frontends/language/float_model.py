@@ -19,7 +19,7 @@ AroundBlock = Callable[[int, Callable[[Tensor], Tensor], Tensor], Tensor]
 """Takes a block's index, the block and its input, and returns its output."""
 
 _TorchArgument: TypeAlias = Any
-"""An argument of whichever torch function is being intercepted."""
+"""An argument of whichever torch function or `forward` is being intercepted."""
 _BlockResult = Tensor | tuple[Tensor, *tuple[object, ...]]
 """The hidden state, which some models' blocks return as the first item of a tuple."""
 
@@ -182,7 +182,7 @@ class FloatModel:
         self._observe(name, operand, result)
 
     def _forward_block(
-        self, index: int, forward: Callable[..., _BlockResult], *args: object, **kwargs: object
+        self, index: int, forward: Callable[..., _BlockResult], *args: _TorchArgument, **kwargs: _TorchArgument
     ) -> _BlockResult:
         """Give a block to the `AroundBlock` hook as a function of the hidden state alone."""
 
@@ -196,7 +196,6 @@ class FloatModel:
             return result
 
         block_input = args[0] if args else kwargs.pop("hidden_states")
-        assert isinstance(block_input, Tensor)
         hidden = self._around(index, run, block_input)
         if not self._has_run_a_block:  # The hook skipped it, but only a run shows the form of a block's result.
             run(block_input)

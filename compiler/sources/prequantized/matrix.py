@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qcompile.compiler.sources.checkpoint import Checkpoint, finite
-from qcompile.compiler.sources.prequantized.readers import LAYOUTS, Parts, SavedLayer
+from qcompile.compiler.sources.prequantized.readers import READERS, Parts, SavedLayer
 from qcompile.compiler.sources.prequantized.schemes import Scheme
 from qcompile.compiler.weights.layout import PackedMatrix, QuantizedWeight
 from qcompile.compiler.weights.rounding import dequantize, in_groups
@@ -21,62 +21,83 @@ _SCALE_TYPES: dict[torch.dtype, ScaleType] = {torch.float16: "fp16", torch.bfloa
 
 @dataclass(frozen=True)
 class ImportedMatrix:
+    """A quantized matrix of a checkpoint, which is read only while it is needed."""
+
     name: str
     matrix: PackedMatrix
     order: Tensor | None
     """The input of each stored column, where the checkpoint's groups are scattered over the inputs."""
-    parts: Callable[[], Parts]
+    read_parts: Callable[[], Parts]
 
     def read(self) -> QuantizedWeight:
+        """Read the codes, scales and zero points, with the columns in their stored order."""
         format = self.matrix.format
         with _reading(self.name):
-            parts = self.parts()
-            codes = in_groups(parts.codes() if self.order is None else parts.codes()[:, self.order], format)
-        middle = torch.full(parts.scale.shape, 2 ** (format.bits - 1) * format.is_integer)
-        points = middle if parts.zero_point is None else parts.zero_point
-        return QuantizedWeight(codes.numpy(), finite(self.name, parts.scale.float()).numpy(), points.float().numpy())
+            parts = self.read_parts()
+            codes = parts.read_codes()
+            if self.order is not None:
+                codes = codes[:, self.order]
+            codes = in_groups(codes, format)
+        scale = finite(self.name, parts.scale.float())
+        zero_point = parts.zero_point
+        if zero_point is None:
+            symmetric_zero_point = 2 ** (format.bits - 1) if format.is_integer else 0
+            zero_point = torch.full(scale.shape, symmetric_zero_point)
+        return QuantizedWeight(codes=codes.numpy(), scale=scale.numpy(), zero_point=zero_point.float().numpy())
 
     def dequantize(self) -> Tensor:
+        """Return the matrix in fp32, with the columns in the model's order."""
         values = dequantize(self.read(), self.matrix.format, self.matrix.inputs)
         return values if self.order is None else values[:, self.order.argsort()]
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, ValueError, LookupError, TypeError, ZeroDivisionError) as error:
-        cause = str(error).partition("\n")[0][:120]
-        raise ModelError(f"the tensors of {name} do not fit together ({cause}). Download or copy them again") from error
 
 
 def import_matrix(
     checkpoint: Checkpoint, scheme: Scheme, name: str, outputs: int, inputs: int
 ) -> ImportedMatrix | None:
-    """None if the checkpoint left this layer in floats."""
-    layer = SavedLayer(checkpoint, scheme, name.removesuffix("weight"), outputs, inputs)
-    marker, reader = LAYOUTS[scheme.layout]
-    if not layer.has(marker):
+    """Find the quantized matrix for the model's weight `name`, or return None if the checkpoint left it in floats."""
+    prefix = name.removesuffix("weight")
+    layer = SavedLayer(checkpoint=checkpoint, scheme=scheme, prefix=prefix, outputs=outputs, inputs=inputs)
+    reader = READERS[scheme.layout]
+    if not layer.has(reader.marker):
         return None
     with _reading(name):
-        parts = reader(layer)
+        parts = reader.read(layer)
+    return ImportedMatrix(
+        name=name,
+        matrix=PackedMatrix(_format_of(name, layer, parts), outputs, inputs),
+        order=_column_order(name, parts),
+        read_parts=partial(reader.read, layer),
+    )
+
+
+def _format_of(name: str, layer: SavedLayer, parts: Parts) -> WeightFormat:
+    """Choose the format that holds the layer's codes, scales and zero points exactly."""
     is_symmetric = parts.zero_point is None or bool((parts.zero_point == 2 ** (layer.bits - 1)).all())
     zero_point: ZeroPoint = "none" if is_symmetric else "int"
     scale_type = _SCALE_TYPES.get(parts.scale.dtype, "fp32")
-    if parts.group_size == inputs:
-        format = WeightFormat.per_row(scheme.precision, inputs, zero_point, scale_type)
-    elif parts.group_size % 8 == 0:
-        format = WeightFormat(scheme.precision, parts.group_size, zero_point, scale_type)
-    else:
+    if parts.group_size == layer.inputs:
+        return WeightFormat.per_row(layer.scheme.precision, layer.inputs, zero_point, scale_type)
+    if parts.group_size % 8:
         raise ModelError(f"{name} has groups of {parts.group_size}, which is no multiple of 8. Use the original model")
-    return ImportedMatrix(name, PackedMatrix(format, outputs, inputs), _order(name, parts), partial(reader, layer))
+    return WeightFormat(layer.scheme.precision, parts.group_size, zero_point, scale_type)
 
 
-def _order(name: str, parts: Parts) -> Tensor | None:
+def _column_order(name: str, parts: Parts) -> Tensor | None:
+    """Return the order of the inputs that makes each group contiguous, or None if they already are."""
     if parts.group_of_input is None:
         return None
-    groups, order = parts.group_of_input.sort(stable=True)
-    in_order = torch.arange(len(order))
-    if (groups != in_order // parts.group_size).any():
+    sorted_groups, order = parts.group_of_input.sort(stable=True)
+    identity = torch.arange(len(order))
+    if (sorted_groups != identity // parts.group_size).any():
         raise ModelError(f"the g_idx of {name} gives groups of unequal sizes. Use the original model")
-    return None if torch.equal(order, in_order) else order
+    return None if torch.equal(order, identity) else order
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Turn what torch raises on tensors that contradict each other into a `ModelError`."""
+    try:
+        yield
+    except (RuntimeError, ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        cause = str(error).partition("\n")[0][:120]
+        raise ModelError(f"the tensors of {name} do not fit together ({cause}). Download or copy them again") from error

@@ -4,6 +4,8 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.prequantized.schemes import Layout, Scheme
 from qcompile.compiler.weights.layout import NF4_VALUES, ceil_div
 from qcompile.errors import ModelError
-from qcompile.runtime.artifact.formats import PRECISION_BITS
+from qcompile.runtime.artifact.formats import WeightFormat
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where each of eight neighbouring outputs lies in its word."""
@@ -20,15 +22,18 @@ _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 @dataclass(frozen=True)
 class SavedLayer:
+    """One linear layer of a quantized checkpoint."""
+
     checkpoint: Checkpoint
     scheme: Scheme
     prefix: str
+    """The start of its tensors' names, up to and including the last dot."""
     outputs: int
     inputs: int
 
     @property
     def bits(self) -> int:
-        return PRECISION_BITS[self.scheme.precision]
+        return WeightFormat(self.scheme.precision).bits
 
     @property
     def group_size(self) -> int:
@@ -39,12 +44,14 @@ class SavedLayer:
         return ceil_div(self.inputs, self.group_size)
 
     def words(self, codes: int) -> int:
+        """Return how many 32-bit words this many codes take."""
         return ceil_div(codes * self.bits, 32)
 
     def has(self, key: str) -> bool:
         return self.prefix + key in self.checkpoint.shapes
 
     def read(self, key: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Read one of the layer's tensors, and check its shape and dtype where they are given."""
         name = self.prefix + key
         if not self.has(key):
             raise ModelError(f"the checkpoint has no tensor {name}. Use a complete checkpoint")
@@ -56,7 +63,7 @@ class SavedLayer:
         return tensor
 
     def unpack(self, words: Tensor, count: int) -> Tensor:
-        """Along the last axis, with the first code in the lowest bits."""
+        """Split 32-bit words into `count` codes along the last axis. A word's first code is in its lowest bits."""
         codes = torch.empty(words.shape, dtype=torch.int32).copy_(words).view(torch.uint8)
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
@@ -65,78 +72,111 @@ class SavedLayer:
 
 @dataclass(frozen=True)
 class Parts:
-    codes: Callable[[], Tensor]
-    """Unsigned, `[outputs, inputs]`."""
+    """A quantized layer in the form that all formats share."""
+
+    read_codes: Callable[[], Tensor]
+    """Reads the codes, which are unsigned and `[outputs, inputs]`."""
     scale: Tensor
-    """`[outputs, groups]`, as is the zero point."""
+    """The scales, `[outputs, groups]`."""
     zero_point: Tensor | None
+    """The unsigned zero points, `[outputs, groups]`, or None if the layer is symmetric."""
     group_size: int
     group_of_input: Tensor | None = None
+    """GPTQ's `g_idx`: the group that each input belongs to, if the checkpoint says."""
 
 
 def _gptq(layer: SavedLayer) -> Parts:
-    words = layer.read("qzeros", layer.groups, layer.words(layer.outputs), dtype=torch.int32)
+    """Read GPTQ's tensors. Codes are packed along the inputs, and zero points along the outputs."""
+    zero_words = layer.read("qzeros", layer.groups, layer.words(layer.outputs), dtype=torch.int32)
     if layer.scheme.layout == "gptq":
         # It stores each zero point minus one. GPTQModel subtracts from whole words, so a 0 borrows from its neighbour.
-        words = words + (0x11111111 if layer.bits == 4 else 0x01010101)
-    shape = layer.words(layer.inputs), layer.outputs
+        one_in_each_code = 0x11111111 if layer.bits == 4 else 0x01010101
+        zero_words = zero_words + one_in_each_code
+
+    def read_codes() -> Tensor:
+        words = layer.read("qweight", layer.words(layer.inputs), layer.outputs, dtype=torch.int32)
+        return layer.unpack(words.T, layer.inputs)
+
     return Parts(
-        lambda: layer.unpack(layer.read("qweight", *shape, dtype=torch.int32).T, layer.inputs),
-        layer.read("scales", layer.groups, layer.outputs).T,
-        layer.unpack(words, layer.outputs).T,
-        layer.group_size,
-        layer.read("g_idx", layer.inputs) if layer.has("g_idx") else None,
+        read_codes=read_codes,
+        scale=layer.read("scales", layer.groups, layer.outputs).T,
+        zero_point=layer.unpack(zero_words, layer.outputs).T,
+        group_size=layer.group_size,
+        group_of_input=layer.read("g_idx", layer.inputs) if layer.has("g_idx") else None,
     )
 
 
 def _awq(layer: SavedLayer) -> Parts:
-    def by_output(key: str, rows: int) -> Tensor:
+    """Read AWQ's GEMM tensors. Codes and zero points are packed along the outputs, interleaved within a word."""
+
+    def read_by_output(key: str, rows: int) -> Tensor:
         words = layer.read(key, rows, layer.words(layer.outputs), dtype=torch.int32)
         nibbles = layer.unpack(words, 8 * words.shape[1]).reshape(rows, -1, 8)
-        return nibbles[..., _AWQ_NIBBLES].flatten(1).T[: layer.outputs]
+        in_order = nibbles[..., _AWQ_NIBBLES].flatten(1)
+        return in_order.T[: layer.outputs]
 
-    scale = layer.read("scales", layer.groups, layer.outputs).T
-    return Parts(lambda: by_output("qweight", layer.inputs), scale, by_output("qzeros", layer.groups), layer.group_size)
-
-
-def _per_group(layer: SavedLayer, key: str) -> Tensor:
-    """From one value for the matrix, for each row, for each group, or for each block of rows and inputs."""
-    tensor, height = layer.read(key), layer.scheme.rows_per_scale
-    if tensor.numel() == 1:
-        return tensor.reshape(1, 1).expand(layer.outputs, layer.groups)
-    if tensor.shape != (layer.outputs,) or layer.groups > 1:
-        layer.checkpoint.check_shape(layer.prefix + key, (ceil_div(layer.outputs, height), layer.groups))
-    return tensor.reshape(-1, layer.groups).repeat_interleave(height, 0)[: layer.outputs]
-
-
-def _scattered_groups(layer: SavedLayer) -> Tensor | None:
-    groups = layer.read("weight_g_idx", layer.inputs) if layer.has("weight_g_idx") else None
-    return None if groups is None or (groups == -1).all() else groups
-
-
-def _packed(layer: SavedLayer) -> Parts:
-    """compressed-tensors' words. They hold each signed code plus half the range, which is our unsigned one."""
-    points = None
-    if layer.has("weight_zero_point") and layer.read("weight_zero_point").dtype == torch.int32:
-        words = layer.read("weight_zero_point", layer.words(layer.outputs), layer.groups)
-        points = layer.unpack(words.T, layer.outputs).T
-    elif layer.has("weight_zero_point"):
-        points = _per_group(layer, "weight_zero_point").int() + 2 ** (layer.bits - 1)
-    shape = layer.outputs, layer.words(layer.inputs)
     return Parts(
-        lambda: layer.unpack(layer.read("weight_packed", *shape, dtype=torch.int32), layer.inputs),
-        _per_group(layer, "weight_scale"),
-        points,
-        layer.group_size,
-        _scattered_groups(layer),
+        read_codes=partial(read_by_output, "qweight", layer.inputs),
+        scale=layer.read("scales", layer.groups, layer.outputs).T,
+        zero_point=read_by_output("qzeros", layer.groups),
+        group_size=layer.group_size,
     )
 
 
-def _signed_bytes(layer: SavedLayer) -> Tensor:
-    return layer.read("weight", layer.outputs, layer.inputs, dtype=torch.int8).view(torch.uint8) ^ 0x80
+def _per_group(layer: SavedLayer, key: str) -> Tensor:
+    """Read scales or zero points as `[outputs, groups]`.
+
+    The checkpoint may have one for the matrix, for each row, for each group, or for each block of rows and inputs.
+    """
+    tensor = layer.read(key)
+    if tensor.numel() == 1:
+        return tensor.reshape(1, 1).expand(layer.outputs, layer.groups)
+    rows_per_scale = layer.scheme.rows_per_scale
+    is_one_per_row = tensor.shape == (layer.outputs,) and layer.groups == 1
+    if not is_one_per_row:
+        row_blocks = ceil_div(layer.outputs, rows_per_scale)
+        layer.checkpoint.check_shape(layer.prefix + key, (row_blocks, layer.groups))
+    return tensor.reshape(-1, layer.groups).repeat_interleave(rows_per_scale, 0)[: layer.outputs]
 
 
-def _fp8_bytes(layer: SavedLayer) -> Tensor:
+def _group_of_input(layer: SavedLayer) -> Tensor | None:
+    """Read compressed-tensors' `g_idx`, unless it is absent or left at -1."""
+    if not layer.has("weight_g_idx"):
+        return None
+    groups = layer.read("weight_g_idx", layer.inputs)
+    return None if (groups == -1).all() else groups
+
+
+def _packed(layer: SavedLayer) -> Parts:
+    """Read compressed-tensors' words. They hold each signed code plus half the range, which is our unsigned one."""
+    if not layer.has("weight_zero_point"):
+        zero_point = None
+    elif layer.read("weight_zero_point").dtype == torch.int32:
+        zero_words = layer.read("weight_zero_point", layer.words(layer.outputs), layer.groups)
+        zero_point = layer.unpack(zero_words.T, layer.outputs).T
+    else:
+        zero_point = _per_group(layer, "weight_zero_point").int() + 2 ** (layer.bits - 1)
+
+    def read_codes() -> Tensor:
+        words = layer.read("weight_packed", layer.outputs, layer.words(layer.inputs), dtype=torch.int32)
+        return layer.unpack(words, layer.inputs)
+
+    return Parts(
+        read_codes=read_codes,
+        scale=_per_group(layer, "weight_scale"),
+        zero_point=zero_point,
+        group_size=layer.group_size,
+        group_of_input=_group_of_input(layer),
+    )
+
+
+def _int8_codes(layer: SavedLayer) -> Tensor:
+    """Read signed bytes as unsigned codes, which are 128 greater."""
+    signed = layer.read("weight", layer.outputs, layer.inputs, dtype=torch.int8)
+    return signed.view(torch.uint8) ^ 0x80
+
+
+def _fp8_codes(layer: SavedLayer) -> Tensor:
     codes = layer.read("weight", layer.outputs, layer.inputs, dtype=torch.float8_e4m3fn).view(torch.uint8)
     if (codes & 0x7F).max() == 0x7F:
         raise ModelError(f"{layer.prefix}weight contains NaN. The checkpoint is damaged: use another copy")
@@ -144,52 +184,74 @@ def _fp8_bytes(layer: SavedLayer) -> Tensor:
 
 
 def _bytes(layer: SavedLayer) -> Parts:
-    """A byte for each weight, from compressed-tensors or Quark."""
-    is_fp8 = layer.scheme.precision == "fp8"
-    has_points = layer.has("weight_zero_point") and not is_fp8
+    """Read a layer with a byte for each weight, from compressed-tensors or Quark."""
+    is_integer = WeightFormat(layer.scheme.precision).is_integer
+    read_codes = _int8_codes if is_integer else _fp8_codes
+    scale = _per_group(layer, "weight_scale")
+    zero_point = None
+    if is_integer and layer.has("weight_zero_point"):
+        zero_point = _per_group(layer, "weight_zero_point").int() + 128
     return Parts(
-        lambda: _fp8_bytes(layer) if is_fp8 else _signed_bytes(layer),
-        _per_group(layer, "weight_scale"),
-        _per_group(layer, "weight_zero_point").int() + 128 if has_points else None,
-        layer.group_size,
-        _scattered_groups(layer),
+        read_codes=partial(read_codes, layer),
+        scale=scale,
+        zero_point=zero_point,
+        group_size=layer.group_size,
+        group_of_input=_group_of_input(layer),
     )
 
 
 def _bnb_int8(layer: SavedLayer) -> Parts:
+    """Read bitsandbytes' LLM.int8() tensors. `SCB` has each row's largest magnitude."""
     if layer.has("weight_format") and layer.read("weight_format").any():
         raise ModelError(f"{layer.prefix}weight lies in a GPU's tiles. Save it again with a newer bitsandbytes")
-    return Parts(
-        lambda: _signed_bytes(layer), layer.read("SCB", layer.outputs).float()[:, None] / 127, None, layer.inputs
-    )
+    scale = layer.read("SCB", layer.outputs).float()[:, None] / 127
+    return Parts(read_codes=partial(_int8_codes, layer), scale=scale, zero_point=None, group_size=layer.inputs)
 
 
 def _bnb_nf4(layer: SavedLayer) -> Parts:
-    """Blocks run over the flattened matrix. Their scales may be quantized in turn, with a table of 256."""
-    state = json.loads(layer.read("weight.quant_state.bitsandbytes__nf4", dtype=torch.uint8).numpy().tobytes())
+    """Read bitsandbytes' NF4 tensors.
+
+    Its blocks run over the flattened matrix, so they are cut into groups that never cross a row. Their scales may be
+    quantized in turn ("double quantization"), with a table of 256.
+    """
+    state_bytes = layer.read("weight.quant_state.bitsandbytes__nf4", dtype=torch.uint8)
+    state = json.loads(state_bytes.numpy().tobytes())
     if not torch.allclose(layer.read("weight.quant_map", 16).float(), torch.tensor(NF4_VALUES)):
         raise ModelError(f"{layer.prefix}weight has a table that is not NF4's. Use the original model")
-    block, count = state["blocksize"], layer.outputs * layer.inputs
-    scale = layer.read("weight.absmax", ceil_div(count, block))
+    block_size = state["blocksize"]
+    weight_count = layer.outputs * layer.inputs
+
+    block_scales = layer.read("weight.absmax", ceil_div(weight_count, block_size))
     if layer.has("weight.nested_absmax"):
-        outer = layer.read("weight.nested_absmax").repeat_interleave(state["nested_blocksize"])[: len(scale)]
-        scale = layer.read("weight.nested_quant_map", 256)[scale.int()] * outer + state["nested_offset"]
-    size = math.gcd(block, layer.inputs)
+        nested_scales = layer.read("weight.nested_absmax").repeat_interleave(state["nested_blocksize"])
+        table = layer.read("weight.nested_quant_map", 256)
+        block_scales = table[block_scales.int()] * nested_scales[: len(block_scales)] + state["nested_offset"]
+    group_size = math.gcd(block_size, layer.inputs)
+    group_scales = block_scales.repeat_interleave(block_size // group_size)[: weight_count // group_size]
 
-    def codes() -> Tensor:
+    def read_codes() -> Tensor:
         pairs = layer.read("weight").flatten().view(torch.uint8)
-        return torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()[:count].reshape(layer.outputs, layer.inputs)
+        codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()
+        return codes[:weight_count].reshape(layer.outputs, layer.inputs)
 
-    return Parts(codes, scale.repeat_interleave(block // size)[: count // size].reshape(layer.outputs, -1), None, size)
+    scale = group_scales.reshape(layer.outputs, -1)
+    return Parts(read_codes=read_codes, scale=scale, zero_point=None, group_size=group_size)
 
 
-LAYOUTS: dict[Layout, tuple[str, Callable[[SavedLayer], Parts]]] = {
-    "gptq": ("qweight", _gptq),
-    "gptq_v2": ("qweight", _gptq),
-    "awq": ("qweight", _awq),
-    "packed": ("weight_packed", _packed),
-    "bytes": ("weight_scale", _bytes),
-    "bnb_int8": ("SCB", _bnb_int8),
-    "bnb_nf4": ("weight.absmax", _bnb_nf4),
+class LayoutReader(NamedTuple):
+    """How to recognize and read a quantized layer of one layout."""
+
+    marker: str
+    """The tensor that only a quantized layer has."""
+    read: Callable[[SavedLayer], Parts]
+
+
+READERS: dict[Layout, LayoutReader] = {
+    "gptq": LayoutReader("qweight", _gptq),
+    "gptq_v2": LayoutReader("qweight", _gptq),
+    "awq": LayoutReader("qweight", _awq),
+    "packed": LayoutReader("weight_packed", _packed),
+    "bytes": LayoutReader("weight_scale", _bytes),
+    "bnb_int8": LayoutReader("SCB", _bnb_int8),
+    "bnb_nf4": LayoutReader("weight.absmax", _bnb_nf4),
 }
-"""The tensor that only a quantized layer has, and the reader of such a layer."""
