@@ -1,4 +1,4 @@
-"""Holds a compiled module against eager PyTorch on its example, so that none compiles and then gives wrong results.
+"""Checks a compiled module against eager PyTorch on its example, so that none compiles and then gives wrong results.
 
 It takes two steps, so that the rounding of the weights cannot hide a mistake, nor be taken for one:
 
@@ -13,13 +13,13 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 import torch
 from torch import Tensor
 
-from qcompile.compiler.frontends.modules.export import Example
+from qcompile.compiler.frontends.modules.export import Example, PyTree
 from qcompile.compiler.frontends.modules.interpreter import GraphRunner
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.errors import ArtifactError, CompileError, DeviceError, InputError, first_line
@@ -35,11 +35,17 @@ _ABSOLUTE_TOLERANCE = 1e-6
 _NOISES = (2, 4, *[8] * 22)
 """The strength of each noisy run. They stop once the difference is explained, which mostly takes one or two."""
 _MOVED_PER_OUTLIER = 200
-"""Of that many values that noise moves, one may still be off: it can lie at a jump that no noisy run crossed."""
+"""One in this many values that noise moves may still be off: it can lie at a jump that no noisy run crossed."""
 
 
 class _CannotCheck(Exception):
     """torch itself gives no result to compare with."""
+
+
+class _NamedResult(NamedTuple):
+    name: str
+    """What messages call it, such as `result[0]['logits']`."""
+    value: Tensor
 
 
 @torch.no_grad()
@@ -57,25 +63,31 @@ def _check(example: Example, skeleton: Skeleton, folder: Path, manifest: Manifes
     assert signature
     with _in_torch("it fails on its example"):
         inputs = _flat_inputs(signature, example)
-        if any(each.isnan().any() for each in inputs):
+        if any(tensor.isnan().any() for tensor in inputs):
             raise _CannotCheck("its example holds NaN. Give real values")
-        names, expected = _eager_results(signature, example.cloned())
+        eager = _eager_results(signature, example.cloned())
+    names = [result.name for result in eager]
+    eager_values = [result.value for result in eager]
+
     with _in_torch("its graph does not run in torch"):
         graph = GraphRunner(skeleton, inputs, is_rounded=False)
         exact = graph.results()
-    if difference := _difference(names, exact, expected, graph, exact):
+    difference = _difference(names, actual=exact, expected=eager_values, graph=graph, noiseless=exact)
+    if difference:
         raise _refusal(manifest, "once its graph is rewritten", difference)
 
     graph = GraphRunner(skeleton, inputs, is_rounded=True)
     with _in_torch("it fails with rounded weights"):
         rounded = graph.results()
-    for target, found in _results_of_builds(folder, manifest, inputs):
-        if difference := _difference(names, found, rounded, graph, rounded):
+    for target, built in _results_of_builds(folder, manifest, inputs):
+        difference = _difference(names, actual=built, expected=rounded, graph=graph, noiseless=rounded)
+        if difference:
             raise _refusal(manifest, f"as built for {target}", difference)
 
 
 @contextmanager
 def _in_torch(failure: str) -> Iterator[None]:
+    """Turn any error into a `_CannotCheck` that gives `failure` as the reason."""
     try:
         yield
     except _CannotCheck:
@@ -92,30 +104,32 @@ def _refusal(manifest: Manifest, when: str, difference: str) -> CompileError:
 
 
 def _flat_inputs(signature: Signature, example: Example) -> list[Tensor]:
+    """Return the example's tensors in the order of the entry point's arguments."""
     given = Call(signature, example.args, example.kwargs).given
-    return [given[at] for at in range(len(given))]
+    return [given[index] for index in range(len(given))]
 
 
-def _eager_results(signature: Signature, example: Example) -> tuple[list[str], list[Tensor]]:
-    """The name and the value of each of the entry point's results."""
+def _eager_results(signature: Signature, example: Example) -> list[_NamedResult]:
+    """Call the module, and return its results and the arguments that it changed, in the entry point's order."""
     returned = example.module(*example.args, **example.kwargs)
-    results = {index: (name, value) for index, name, value in _leaves("result", signature.result, returned)}
+    results = dict(_leaves("result", signature.result, returned))
     inputs = _flat_inputs(signature, example)
-    results |= {index: ("a changed argument", inputs[at]) for at, index in signature.updates.items()}
-    ordered = [results[index] for index in range(len(results))]
-    return [name for name, _ in ordered], [torch.as_tensor(value) for _, value in ordered]
+    for input_index, result_index in signature.updates.items():
+        results[result_index] = _NamedResult("a changed argument", inputs[input_index])
+    return [results[index] for index in range(len(results))]
 
 
-def _leaves(name: str, tree: Tree, value: Any) -> Iterator[tuple[int, str, Any]]:
+def _leaves(name: str, tree: Tree, value: PyTree) -> Iterator[tuple[int, _NamedResult]]:
+    """Yield each array of `value`, with its index among the entry point's results."""
     if isinstance(tree, Array):
-        yield tree.index, name, value
+        yield tree.index, _NamedResult(name, torch.as_tensor(value))
     elif isinstance(tree, Items):
-        for at, item in enumerate(tree.items):
-            yield from _leaves(f"{name}[{at}]", item, value[at])
+        for index, item in enumerate(tree.items):
+            yield from _leaves(f"{name}[{index}]", item, value[index])
     elif isinstance(tree, Fields):
         for key, field in tree.fields.items():
-            own = value[key] if isinstance(value, Mapping) else getattr(value, key)
-            yield from _leaves(f"{name}[{key!r}]", field, own)
+            field_value = value[key] if isinstance(value, Mapping) else getattr(value, key)
+            yield from _leaves(f"{name}[{key!r}]", field, field_value)
 
 
 def _results_of_builds(folder: Path, manifest: Manifest, inputs: list[Tensor]) -> Iterator[tuple[str, list[Tensor]]]:
@@ -123,8 +137,9 @@ def _results_of_builds(folder: Path, manifest: Manifest, inputs: list[Tensor]) -
     assert manifest.signature
     for build in manifest.builds:
         target = f"{build.options.target} ({build.options.cpu or build.options.architecture})"
+        with_this_build = msgspec.structs.replace(manifest, builds=[build])
         try:
-            loaded = LoadedBuild(folder, msgspec.structs.replace(manifest, builds=[build]), choose_threads(None), None)
+            loaded = LoadedBuild(folder, with_this_build, choose_threads(None), None)
         except (ArtifactError, DeviceError) as error:
             _log.warning("the build for %s is not checked against PyTorch, since this machine cannot run it", target)
             _log.debug("%s", error)
@@ -139,37 +154,42 @@ def _results_of_builds(folder: Path, manifest: Manifest, inputs: list[Tensor]) -
 
 def _difference(
     names: Sequence[str],
-    found: Sequence[Tensor],
+    *,
+    actual: Sequence[Tensor],
     expected: Sequence[Tensor],
     graph: GraphRunner,
     noiseless: Sequence[Tensor],
 ) -> str | None:
     """Describe a value that is further off than rounding explains. `noiseless` has the graph's own results."""
-    for name, one, other in zip(names, found, expected, strict=True):
-        if one.shape != other.shape:
-            return f"{name} has shape {list(one.shape)} instead of {list(other.shape)}"
-    comparisons = {at: _Comparison(*pair) for at, pair in enumerate(zip(found, expected, strict=True))}
-    noises = iter(_NOISES)
-    while comparisons := {at: each for at, each in comparisons.items() if not each.agrees()}:
-        if (noise := next(noises, None)) is None:
-            at = min(comparisons)
-            return f"{names[at]} {comparisons[at].describe()}"
+    for name, result, reference in zip(names, actual, expected, strict=True):
+        if result.shape != reference.shape:
+            return f"{name} has shape {list(result.shape)} instead of {list(reference.shape)}"
+
+    comparisons = {index: _Comparison(actual[index], expected[index]) for index in range(len(names))}
+    unexplained = _disagreeing(comparisons)
+    for noise in _NOISES:
+        if not unexplained:
+            break
         with _in_torch("it fails with a little noise in its values"):
             noisy = graph.results(noise)
-        for at, comparison in comparisons.items():
-            comparison.allow_for(noisy[at], noiseless[at])
-    return None
+        for index, comparison in unexplained.items():
+            comparison.allow_for(noisy[index], noiseless[index])
+        unexplained = _disagreeing(unexplained)
+    if not unexplained:
+        return None
+    first = min(unexplained)
+    return f"{names[first]} {unexplained[first].describe()}"
 
 
 class _Comparison:
     """One result against what it should be. Where that is NaN or infinite, any value will do."""
 
-    def __init__(self, found: Tensor, expected: Tensor) -> None:
-        self._found = found
+    def __init__(self, actual: Tensor, expected: Tensor) -> None:
+        self._actual = actual
         self._expected = expected
         self._is_float = expected.is_floating_point()
         values = expected.double()
-        self._error = _distance(found, expected).where(values.isfinite(), 0)
+        self._error = _distance(actual, expected).where(values.isfinite(), 0)
         self._spread = torch.zeros_like(values)
         """How far noise has moved each value."""
         self._tolerance = torch.zeros_like(values)
@@ -179,6 +199,7 @@ class _Comparison:
             self._tolerance = relative * (magnitudes + magnitudes.mean()) + _ABSOLUTE_TOLERANCE
 
     def allow_for(self, noisy: Tensor, noiseless: Tensor) -> None:
+        """Widen each value's allowance by how far a noisy run moved it."""
         moved = _distance(noisy, noiseless)
         if not self._is_float:  # An index that can change at all can change to any other.
             moved = moved.masked_fill(moved > 0, torch.inf)
@@ -189,16 +210,24 @@ class _Comparison:
         return self._error > self._tolerance + 2 * self._spread + typical_spread
 
     def agrees(self) -> bool:
-        return bool(self._is_wrong().sum() <= (self._spread > self._tolerance).sum() // _MOVED_PER_OUTLIER)
+        """Return whether the noise so far explains all differences, but for a few outliers."""
+        moved_count = (self._spread > self._tolerance).sum()
+        return bool(self._is_wrong().sum() <= moved_count // _MOVED_PER_OUTLIER)
 
     def describe(self) -> str:
+        """Say how many values are wrong, and give the worst."""
         is_wrong = self._is_wrong()
         worst = int(self._error.where(is_wrong, 0).argmax())
-        found, expected = (float(each.flatten()[worst]) for each in (self._found, self._expected))
+        actual = float(self._actual.flatten()[worst])
+        expected = float(self._expected.flatten()[worst])
         count = f"{int(is_wrong.sum())} of {is_wrong.numel()} values"
-        return f"is off in {count}, such as {found:.6g} instead of {expected:.6g}"
+        return f"is off in {count}, such as {actual:.6g} instead of {expected:.6g}"
+
+
+def _disagreeing(comparisons: Mapping[int, _Comparison]) -> dict[int, _Comparison]:
+    return {index: comparison for index, comparison in comparisons.items() if not comparison.agrees()}
 
 
 def _distance(one: Tensor, other: Tensor) -> Tensor:
-    """Infinite where either is not finite."""
+    """Return the absolute difference, which is infinite where either value is not finite."""
     return (one.double() - other.double()).abs().nan_to_num(torch.inf, torch.inf)
