@@ -234,7 +234,9 @@ def _lora_scale(settings: JsonObject, path: str, rank: int) -> float:
         raise ModelError(f"the adapter's lora_alpha or alpha_pattern is not valid ({error}). Correct it") from error
 
 
-def _read_merged(base: Parameter, checkpoint: Checkpoint, parts: _PartKeys, scale: float, is_transposed: bool) -> Tensor:
+def _read_merged(
+    base: Parameter, checkpoint: Checkpoint, parts: _PartKeys, scale: float, is_transposed: bool
+) -> Tensor:
     tensors = {part: checkpoint.read(key).float() for part, key in parts.items() if part != _WHOLE}
     weight = base.source().float()
     if is_transposed:

@@ -94,7 +94,7 @@ def _is_in_module(node: Node, path: str) -> bool:
 
 
 def _block_ends(nodes: Sequence[Node], previous_nodes: Sequence[Node]) -> _BlockEnds | None:
-    """Return a block's ends if it can be skipped: it alone reads one tensor of the block before, and gives one alike."""
+    """Return a block's ends if it can be skipped: it alone reads one tensor of the last block, and gives one alike."""
     inside = set(nodes)
     previous = set(previous_nodes)
     outputs = [node for node in nodes if node.target != ops.cache_write and not inside.issuperset(node.users)]
