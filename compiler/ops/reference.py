@@ -6,7 +6,7 @@ Each function takes the op and its tensor operands.
 from collections.abc import Callable
 from functools import reduce
 
-from qcompile.compiler.mlir.builder import F16, F32, I8, I16, I32, INDEX, Code, Index, Type, Value
+from qcompile.compiler.mlir.builder import I32, INDEX, Code, Value
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import (
     Tensor,
@@ -19,51 +19,22 @@ from qcompile.compiler.mlir.tensors import (
 )
 from qcompile.compiler.ops.calls import Operation
 from qcompile.compiler.ops.reference_attention import cache_write, paged_attention
-from qcompile.compiler.weights.layout import NF4_VALUES, PANEL, PackedMatrix
-from qcompile.compiler.weights.numbers import FP8_UNIT, decode_fp8, decode_scale, round_to_fp8
-
-
-def _field(weights: Tensor, row: Value, group: Value, offset: Index, bits: int) -> Value:
-    """A row's item in an array of 16 that starts at word `offset` of its record."""
-    bit = row % PANEL * bits
-    word = weights.at(row // PANEL, group, bit // 32 + offset)
-    return word if bits == 32 else (word >> (bit % 32).to(I32)) & ((1 << bits) - 1)
-
-
-def _weight(matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) -> Value:
-    """One element of a packed matrix, as a float."""
-    format = matrix.format
-    if not format.is_quantized:
-        return weights.at(row // PANEL, column, row % PANEL).to(F32)
-    group, inside = column // format.group_size, column % format.group_size
-    scale_bits = _field(weights, row, group, matrix.scale_offset, format.scale_bits)
-    scale = decode_scale(scale_bits.to(Type(f"i{format.scale_bits}")), format.scale_type)
-    if format.precision == "fp8":
-        return decode_fp8(_field(weights, row, group, inside * (PANEL // 4), 8).to(I8)) * (scale * FP8_UNIT)
-    word = weights.at(row // PANEL, group, inside // (32 // format.bits) * PANEL + row % PANEL)
-    shift = inside % 4 * 8 + inside // 4 % 2 * 4 if format.bits == 4 else inside % 4 * 8
-    code = ((word >> shift.to(I32)) & ((1 << format.bits) - 1)).to(F32)
-    if format.precision == "nf4":
-        value = code.like(NF4_VALUES[0])
-        for index, entry in enumerate(NF4_VALUES[1:], 1):
-            value = code.equals(index).select(code.like(entry), value)
-        return value * scale
-    if format.zero_point == "none":
-        return (code - (1 << format.bits - 1)) * scale
-    point = _field(weights, row, group, matrix.zero_point_offset, matrix.zero_point_bits)
-    return (code - (point if format.zero_point == "int" else point.to(I16).bitcast(F16)).to(F32)) * scale
+from qcompile.compiler.weights.codecs import weight_codec
+from qcompile.compiler.weights.layout import PANEL
+from qcompile.compiler.weights.numbers import round_to_fp8
 
 
 def _matmul(op: Operation, rows: Tensor, weights: Tensor, experts: Tensor | None = None) -> Tensor:
     code, matrix = rows.code, op.matrix
+    codec = weight_codec(matrix.format)
     zeros = filled(code, [*rows.sizes[:-1], matrix.outputs], 0.0)
     if not experts:
-        dense = tabulate(code, [matrix.inputs, matrix.outputs], lambda k, n: _weight(matrix, weights, n, k))
+        dense = tabulate(code, [matrix.inputs, matrix.outputs], lambda k, n: codec.load(matrix, weights, n, k))
         return generic("...k,kn->...n", [rows, dense], zeros, lambda x, w, total: total + x * w)
 
     def add_product(x: Value, total: Value) -> Value:
         row, output, column = (loop_index(code, at) for at in (1, 2, 3))
-        return total + x * _weight(
+        return total + x * codec.load(
             matrix, weights, experts.at(row).to(INDEX) * (matrix.panels * PANEL) + output, column
         )
 
@@ -104,9 +75,10 @@ def _mix_slots(op: Operation, rows: Tensor, places: Tensor, shares: Tensor) -> T
 
 def _embedding(op: Operation, tokens: Tensor, weights: Tensor) -> Tensor:
     code, matrix = tokens.code, op.matrix
+    codec = weight_codec(matrix.format)
 
     def look_up(token: Value) -> Value:
-        return _weight(
+        return codec.load(
             matrix, weights, token.to(INDEX).max(0).min(matrix.outputs - 1), loop_index(code, len(tokens.type.shape))
         )
 

@@ -4,7 +4,7 @@ from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Value
 from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.tensors import Tensor, define_tensor, empty, filled, generic, loop_index, tabulate
 from qcompile.compiler.ops.calls import Operation
-from qcompile.compiler.weights.numbers import cache_step, decode_cached, encode_cached
+from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES
 
 
@@ -28,6 +28,7 @@ def cache_write(
     op: Operation, cache: Tensor, key: Tensor, value: Tensor, positions: Tensor, sequences: Tensor, table: Tensor
 ) -> Tensor:
     code, shape, size = cache.code, op.cache, op.cache.head_size
+    codec = cache_codec(shape)
     items = shape.width // PAGE_SIZE  # Of one key or value: its channels, then the bytes of any scale.
     vectors = code.index(positions.sizes[0]) * (2 * shape.heads)
     count = vectors * items
@@ -47,10 +48,10 @@ def cache_write(
         vector, item = index // items, index % items
         number = given(vector, item.min(size - 1))
         if not shape.is_quantized:
-            return number.to(cache.type.element)
-        step = cache_step(largest.at(vector), shape)
+            return codec.encode(number)
+        step = codec.scale_for(largest.at(vector))
         scale_byte = (step.bitcast(I32) >> ((item.max(size) - size) * 8).to(I32)).to(I8)
-        return (item < size).select(encode_cached(number, step, shape), scale_byte)
+        return (item < size).select(codec.encode(number / step), scale_byte)
 
     def coordinate(index: Value, axis: Value) -> Value:
         (row, head, is_value), item = locate(index // items), index % items
@@ -91,7 +92,7 @@ def paged_attention(
         # Later positions may hold anything, so they read the row's own instead; their weight is zero.
         position = position.min(positions.at(row).to(INDEX))
         half = table.at(sequences.at(row), position // PAGE_SIZE), head // (heads // shape.heads), code.index(is_value)
-        number = decode_cached(cache.at(*half, _cache_index(half[2], position, channel, size)), shape)
+        number = cache_codec(shape).decode(cache.at(*half, _cache_index(half[2], position, channel, size)))
         if not shape.is_quantized:
             return number
         first, bits = position % PAGE_SIZE * SCALE_BYTES + shape.scale_offset, code.constant(0, I32)

@@ -16,12 +16,13 @@ from qcompile.compiler.sources.prequantized.schemes import Scheme
 from qcompile.compiler.sources.templates import parse_templates
 from qcompile.errors import InputError, choice
 from qcompile.files import read_text
-from qcompile.runtime.artifact.formats import FLOAT_PRECISIONS, PRECISION_BITS, Precision, ZeroPoint
+from qcompile.runtime.artifact.formats import PRECISIONS, Precision, ZeroPoint
 from qcompile.runtime.artifact.manifest import architectures_by_target
-from qcompile.runtime.artifact.paging import CacheFormat
+from qcompile.runtime.artifact.paging import CACHE_FORMATS, CacheFormat
 from qcompile.runtime.artifact.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache, default_head
 from qcompile.version import __version__
 
+_DEFAULT_PRECISION = "int4"
 _LARGEST_GROUP = 4096
 _WORDS = {
     "method": "{}",
@@ -41,7 +42,7 @@ def _digest(text: str) -> str:
 
 @dataclass(frozen=True)
 class RecipeOptions:
-    """As the caller gave them. None is the default."""
+    """The options that decide the weights, as the caller gave them. None stands for the default."""
 
     precision: str | None = None
     group_size: int | None = None
@@ -59,23 +60,28 @@ class RecipeOptions:
 
 
 def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
-    """`scheme` is that of a checkpoint that is already quantized."""
-    precision = given.precision and choice("--precision", given.precision, PRECISION_BITS)
+    """Check the options, and fill in their defaults. `scheme` is that of a checkpoint that is already quantized."""
+    requested = _optional_precision("--precision", given.precision)
     if scheme:
-        _check_import(given, precision, scheme)
-    precision, imported = (scheme.precision, scheme.method) if scheme else (precision or "int4", None)
-    head = given.lm_head and choice("--lm-head", given.lm_head, PRECISION_BITS)
+        _check_import(given, requested, scheme)
+    precision = scheme.precision if scheme else requested or _DEFAULT_PRECISION
+    imported = scheme.method if scheme else None
+    head = _optional_precision("--lm-head", given.lm_head)
     layers = tuple(_layer_rules(given.layers))
-    group_size, zero_point = _groups(given, [*([] if scheme else [precision]), head, *(each for _, each in layers)])
-    cache = given.kv_cache and choice("--kv-cache", given.kv_cache, get_args(CacheFormat))
+
+    chosen: list[Precision | None] = [] if scheme else [precision]
+    chosen.append(head)
+    chosen += [layer_precision for _, layer_precision in layers]
+    _check_group_options(given, chosen)
+
     recipe = Recipe(
         precision=precision,
-        group_size=group_size,
-        zero_point=zero_point,
+        group_size=_group_size(given.group_size),
+        zero_point=_zero_point(given),
         lm_head=head or default_head(precision, imported),
-        kv_cache=cache or default_cache(precision),
+        kv_cache=_cache_format(given.kv_cache, precision),
         method=choice("--method", given.method or "rtn", get_args(Method)),
-        calibration=_digest(repr([each.prompt for each in given.calibration.documents])) if given.calibration else None,
+        calibration=_calibration_digest(given.calibration),
         layers=layers,
         bits_per_weight=_budget(given.bits_per_weight, precision),
         activations=choice("--activations", given.activations, ("fp8",)) if given.activations else None,
@@ -87,49 +93,106 @@ def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
     return recipe
 
 
-def _check_import(given: RecipeOptions, precision: str | None, scheme: Scheme) -> None:
-    own = f"this checkpoint is already quantized ({scheme.method}, {scheme.precision})"
-    if precision not in (None, scheme.precision) and {precision, scheme.precision} != {"int8", "w8a8"}:
-        raise InputError(f"--precision {precision} contradicts the model: {own}. Drop it, or use the original model")
-    names = ["method", "calibration", "layers", "bits_per_weight", "activations", "lora"]
-    for name in names if given.lm_head else [*names, "group_size", "symmetric", "zero_point"]:
-        if getattr(given, name):
-            option = "layer" if name == "layers" else name.replace("_", "-")
-            raise InputError(f"--{option} does not apply: {own}. Drop it, or use the original model")
+def _optional_precision(option: str, value: str | None) -> Precision | None:
+    return choice(option, value, PRECISIONS) if value else None
+
+
+def _one_of(names: Sequence[str]) -> str:
+    """Join names as "a, b or c"."""
+    return f"{', '.join(names[:-1])} or {names[-1]}"
+
+
+def _check_import(given: RecipeOptions, precision: Precision | None, scheme: Scheme) -> None:
+    """Refuse the options that would change the weights of a checkpoint that is already quantized."""
+    reason = f"this checkpoint is already quantized ({scheme.method}, {scheme.precision})"
+    if precision is not None and not _have_the_same_codes(precision, scheme.precision):
+        raise InputError(f"--precision {precision} contradicts the model: {reason}. Drop it, or use the original model")
+    refused: dict[str, object] = {
+        "--method": given.method,
+        "--calibration": given.calibration,
+        "--layer": given.layers,
+        "--bits-per-weight": given.bits_per_weight,
+        "--activations": given.activations,
+        "--lora": given.lora,
+    }
+    if not given.lm_head:  # Otherwise these are for the head.
+        refused |= {"--group-size": given.group_size, "--symmetric": given.symmetric, "--zero-point": given.zero_point}
+    for option, value in refused.items():
+        if value:
+            raise InputError(f"{option} does not apply: {reason}. Drop it, or use the original model")
+
+
+def _have_the_same_codes(first: Precision, second: Precision) -> bool:
+    """Whether two precisions differ at most in their groups, as integers of one width do."""
+    if PRECISIONS[first].kind == PRECISIONS[second].kind == "integer":
+        return PRECISIONS[first].bits == PRECISIONS[second].bits
+    return first == second
 
 
 def _layer_rules(layers: Mapping[str, str] | Sequence[str]) -> Iterator[tuple[str, Precision]]:
-    rules = (
-        [f"{pattern}={precision}" for pattern, precision in layers.items()] if isinstance(layers, Mapping) else layers
-    )
-    for rule in [rules] if isinstance(rules, str) else rules:
+    """Yield the pattern and the precision of each `--layer`."""
+    if isinstance(layers, Mapping):
+        layers = [f"{pattern}={precision}" for pattern, precision in layers.items()]
+    elif isinstance(layers, str):
+        layers = [layers]
+    for rule in layers:
         pattern, _, precision = (part.strip() for part in str(rule).rpartition("="))
         if not pattern:
             raise InputError(f"--layer takes PATTERN=PRECISION, such as down_proj=int8, not {rule!r}")
-        yield pattern.lower(), choice(f"the precision of --layer {pattern}", precision, PRECISION_BITS)
+        yield pattern.lower(), choice(f"the precision of --layer {pattern}", precision, PRECISIONS)
 
 
-def _groups(given: RecipeOptions, chosen: Sequence[str | None]) -> tuple[int, ZeroPoint]:
-    has_points, size = "int4" in chosen or "int8" in chosen, given.group_size
-    if not has_points and (given.symmetric or given.zero_point):
-        raise InputError(f"--symmetric and --zero-point do not apply to {chosen[0]}. Drop them, or use int4 or int8")
-    if not has_points and "nf4" not in chosen and size is not None:
-        raise InputError(f"--group-size does not apply to {chosen[0]}. Drop it, or use int4, int8 or nf4")
+def _check_group_options(given: RecipeOptions, chosen: Sequence[Precision | None]) -> None:
+    """Refuse a group size or a kind of zero point that none of the chosen precisions would use."""
+    with_zero_points = [name for name, traits in PRECISIONS.items() if traits.takes_zero_point]
+    with_groups = [name for name, traits in PRECISIONS.items() if traits.takes_group_size]
+    if (given.symmetric or given.zero_point) and set(chosen).isdisjoint(with_zero_points):
+        raise InputError(
+            f"--symmetric and --zero-point do not apply to {chosen[0]}. Drop them, or use {_one_of(with_zero_points)}"
+        )
+    if given.group_size is not None and set(chosen).isdisjoint(with_groups):
+        raise InputError(f"--group-size does not apply to {chosen[0]}. Drop it, or use {_one_of(with_groups)}")
     if given.symmetric and given.zero_point:
         raise InputError("--symmetric weights have no zero point. Drop either --symmetric or --zero-point")
-    size = DEFAULT_GROUP_SIZE if size is None else size
+
+
+def _group_size(size: int | None) -> int:
+    if size is None:
+        return DEFAULT_GROUP_SIZE
     if not isinstance(size, int) or size % 8 or not 8 <= size <= _LARGEST_GROUP:
         raise InputError(
             f"--group-size must be a multiple of 8 from 8 to {_LARGEST_GROUP}, not {size!r}. "
             "Multiples of 32 run on the tuned kernels"
         )
-    return size, "none" if given.symmetric else choice("--zero-point", given.zero_point or "int", ("int", "float"))
+    return size
 
 
-def _budget(bits: float | None, precision: str) -> float | None:
+def _zero_point(given: RecipeOptions) -> ZeroPoint:
+    if given.symmetric:
+        return "none"
+    zero_point: ZeroPoint = choice("--zero-point", given.zero_point or "int", ("int", "float"))
+    return zero_point
+
+
+def _cache_format(requested: str | None, precision: Precision) -> CacheFormat:
+    if not requested:
+        return default_cache(precision)
+    floats_first = sorted(CACHE_FORMATS, key=lambda name: CACHE_FORMATS[name].is_quantized)
+    format: CacheFormat = choice("--kv-cache", requested, floats_first)
+    return format
+
+
+def _calibration_digest(calibration: Calibration | None) -> str | None:
+    if calibration is None:
+        return None
+    prompts = [document.prompt for document in calibration.documents]
+    return _digest(repr(prompts))
+
+
+def _budget(bits: float | None, precision: Precision) -> float | None:
     if bits is None:
         return None
-    if precision != "int4":
+    if not PRECISIONS[precision].widens_to:
         raise InputError(f"--bits-per-weight mixes int4 with int8, so it does not apply to {precision}. Drop one")
     if not isinstance(bits, int | float) or not 4 <= bits <= 32:
         raise InputError(f"--bits-per-weight must be a number from 4 to 32, not {bits!r}")
@@ -137,9 +200,10 @@ def _budget(bits: float | None, precision: str) -> float | None:
 
 
 def _check_calibration(recipe: Recipe) -> None:
-    if recipe.activations and recipe.precision != "fp8":
+    traits = PRECISIONS[recipe.precision]
+    if recipe.activations and traits.kind != "minifloat":
         raise InputError("--activations fp8 needs fp8 weights. Add --precision fp8")
-    if recipe.method != "rtn" and recipe.precision in FLOAT_PRECISIONS:
+    if recipe.method != "rtn" and not traits.is_quantized:
         raise InputError(f"--method {recipe.method} does not apply to {recipe.precision}. Drop it, or use int4")
     if recipe.calibration and not recipe.needs_text:
         raise InputError("nothing here would use --calibration. Add --method gptq or awq, or drop it")

@@ -1,23 +1,76 @@
-"""How the numbers of one weight matrix are stored."""
+"""The weight formats, as an artifact describes them. `compiler/weights/codecs.py` packs and decodes each one."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
 
-Precision = Literal["int4", "int8", "w8a8", "fp8", "nf4", "fp16", "bf16", "fp32"]
+Precision = str
+"""A key of `PRECISIONS`."""
 ZeroPoint = Literal["int", "float", "none"]
 ScaleType = Literal["fp16", "bf16", "fp32", "e5m3"]
 """e5m3 is an f16 without its sign and its last seven bits."""
 
-PRECISION_BITS = {"int4": 4, "int8": 8, "w8a8": 8, "fp8": 8, "nf4": 4, "fp16": 16, "bf16": 16, "fp32": 32}
-FLOAT_PRECISIONS = ("fp16", "bf16", "fp32")
+SCALE_BITS: dict[ScaleType, int] = {"fp16": 16, "bf16": 16, "fp32": 32, "e5m3": 8}
+_INTEGER_KERNEL_STEP = 32
+"""How many inputs an integer kernel takes at a time."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrecisionTraits:
+    """What a precision is. Code asks for these traits, and never compares a precision's name."""
+
+    kind: Literal["integer", "table", "minifloat", "float"]
+    """What is stored for a weight: an unsigned integer, an index into a table, a small float, or the weight itself."""
+    bits: int
+    scale_type: ScaleType = "fp16"
+    """The type of the scales that qcompile computes. An imported checkpoint keeps its own."""
+    scale_per_row: bool = False
+    """Whether a whole row shares a scale, whatever `--group-size` says."""
+    smoothquant: bool = False
+    """Whether calibration text is used for SmoothQuant."""
+    widens_to: Precision | None = None
+    """The precision that its most sensitive matrices get instead."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.kind != "float"
+
+    @property
+    def takes_group_size(self) -> bool:
+        return self.is_quantized and not self.scale_per_row
+
+    @property
+    def takes_zero_point(self) -> bool:
+        return self.kind == "integer" and not self.scale_per_row
+
+
+PRECISIONS: dict[Precision, PrecisionTraits] = {
+    "int4": PrecisionTraits(kind="integer", bits=4, widens_to="int8"),
+    "int8": PrecisionTraits(kind="integer", bits=8),
+    "w8a8": PrecisionTraits(kind="integer", bits=8, scale_type="fp32", scale_per_row=True, smoothquant=True),
+    "fp8": PrecisionTraits(kind="minifloat", bits=8, scale_type="fp32", scale_per_row=True),
+    "nf4": PrecisionTraits(kind="table", bits=4, scale_type="e5m3"),
+    "fp16": PrecisionTraits(kind="float", bits=16),
+    "bf16": PrecisionTraits(kind="float", bits=16),
+    "fp32": PrecisionTraits(kind="float", bits=32),
+}
+PRECISION_BITS = {name: traits.bits for name, traits in PRECISIONS.items()}
+
+
+def check_precision(precision: Precision) -> None:
+    """Raise a `ValueError`, which msgspec reports as invalid input, if there is no such precision."""
+    if precision not in PRECISIONS:
+        raise ValueError(f"Invalid enum value {precision!r}")
 
 
 class WeightFormat(msgspec.Struct, frozen=True):
-    """A quantized format has a code for each weight, and a scale for each group of inputs. A float one has no groups.
+    """How the numbers of one weight matrix are stored.
+
+    A quantized format has a code for each weight, and a scale for each group of inputs. A float one has no groups.
 
     In an integer format `weight = scale * (code - zero_point)`, and codes are unsigned. A zero point of "none" is
-    symmetric: it is `2 ** (bits - 1)`, and is not stored. In fp8 and nf4 `weight = scale * value_of(code)`.
+    symmetric: it is `2 ** (bits - 1)`, and is not stored. In the others `weight = scale * value_of(code)`.
     """
 
     precision: Precision
@@ -25,31 +78,51 @@ class WeightFormat(msgspec.Struct, frozen=True):
     zero_point: ZeroPoint = "none"
     scale_type: ScaleType = "fp16"
 
+    def __post_init__(self) -> None:
+        check_precision(self.precision)
+
     @classmethod
     def per_row(
         cls, precision: Precision, inputs: int, zero_point: ZeroPoint = "none", scale_type: ScaleType = "fp32"
     ) -> "WeightFormat":
-        """One group for a whole row. Integer kernels take 32 inputs at a time, so theirs is padded to that."""
-        return cls(precision, inputs if precision == "fp8" else inputs + -inputs % 32, zero_point, scale_type)
+        """Return the format with one group for a whole row, padded if integer kernels multiply it."""
+        padding = 0 if PRECISIONS[precision].kind == "minifloat" else -inputs % _INTEGER_KERNEL_STEP
+        return cls(precision, group_size=inputs + padding, zero_point=zero_point, scale_type=scale_type)
+
+    @property
+    def traits(self) -> PrecisionTraits:
+        return PRECISIONS[self.precision]
 
     @property
     def bits(self) -> int:
-        return PRECISION_BITS[self.precision]
+        return self.traits.bits
 
     @property
     def scale_bits(self) -> int:
-        return 8 if self.scale_type == "e5m3" else PRECISION_BITS[self.scale_type]
+        return SCALE_BITS[self.scale_type]
+
+    @property
+    def zero_point_bits(self) -> int:
+        return {"none": 0, "int": self.bits, "float": 16}[self.zero_point]
+
+    @property
+    def implied_zero_point(self) -> int:
+        """The zero point when none is stored: the middle code of an integer format, and 0 in the others."""
+        return 1 << (self.bits - 1) if self.is_integer else 0
 
     @property
     def is_quantized(self) -> bool:
-        return self.precision not in FLOAT_PRECISIONS
+        return self.traits.is_quantized
 
     @property
     def is_integer(self) -> bool:
-        return self.precision in ("int4", "int8", "w8a8")
+        return self.traits.kind == "integer"
 
     def __str__(self) -> str:
+        if not self.is_quantized:
+            return self.precision
+        grouped = f"{self.precision}, groups of {self.group_size}"
         if not self.is_integer:
-            return f"{self.precision}, groups of {self.group_size}" if self.is_quantized else self.precision
-        kind = "symmetric" if self.zero_point == "none" else f"{self.zero_point} zero point"
-        return f"{self.precision}, groups of {self.group_size}, {kind}"
+            return grouped
+        symmetry = "symmetric" if self.zero_point == "none" else f"{self.zero_point} zero point"
+        return f"{grouped}, {symmetry}"

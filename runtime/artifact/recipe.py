@@ -4,19 +4,23 @@ from typing import Literal
 
 import msgspec
 
-from qcompile.runtime.artifact.formats import FLOAT_PRECISIONS, Precision, WeightFormat, ZeroPoint
-from qcompile.runtime.artifact.paging import CacheFormat
+from qcompile.runtime.artifact.formats import PRECISIONS, Precision, WeightFormat, ZeroPoint, check_precision
+from qcompile.runtime.artifact.paging import CacheFormat, check_cache_format
 
 Method = Literal["rtn", "awq", "gptq"]
 DEFAULT_GROUP_SIZE = 64
 
 
 def default_head(precision: Precision, imported: str | None) -> Precision | None:
-    return None if imported else precision if precision in FLOAT_PRECISIONS else "int8"
+    """Return the precision of the head and the embedding without `--lm-head`. None keeps a checkpoint's own."""
+    if imported:
+        return None
+    return "int8" if PRECISIONS[precision].is_quantized else precision
 
 
 def default_cache(precision: Precision) -> CacheFormat:
-    return "fp32" if precision == "fp32" else "fp16"
+    """Return the KV cache's format without `--kv-cache`: 16 bits, unless the weights have more."""
+    return "fp32" if PRECISIONS[precision].bits > 16 else "fp16"
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -40,38 +44,68 @@ class Recipe(msgspec.Struct, frozen=True):
     lora: str | None = None
     """The SHA-256 of the adapter that was merged."""
 
+    def __post_init__(self) -> None:
+        check_precision(self.precision)
+        check_cache_format(self.kv_cache)
+        if self.lm_head is not None:
+            check_precision(self.lm_head)
+        for _, precision in self.layers:
+            check_precision(precision)
+
     def format(self, precision: Precision, inputs: int) -> WeightFormat:
-        if precision in ("w8a8", "fp8"):
-            return WeightFormat.per_row(precision, inputs)
-        if precision == "nf4":
-            return WeightFormat(precision, self.group_size, scale_type="e5m3")
-        if precision in FLOAT_PRECISIONS:
+        """Return the format of a matrix that has this precision and that many inputs."""
+        traits = PRECISIONS[precision]
+        if not traits.is_quantized:
             return WeightFormat(precision)
-        return WeightFormat(precision, self.group_size, self.zero_point)
+        if traits.scale_per_row:
+            return WeightFormat.per_row(precision, inputs, scale_type=traits.scale_type)
+        zero_point: ZeroPoint = self.zero_point if traits.takes_zero_point else "none"
+        return WeightFormat(precision, self.group_size, zero_point=zero_point, scale_type=traits.scale_type)
 
     @property
     def calibrates_blocks(self) -> bool:
-        return self.method != "rtn" or bool(self.activations or (self.precision == "w8a8" and self.calibration))
+        """Whether text is run through the model's blocks, to quantize each by what it sees."""
+        if self.method != "rtn" or self.activations:
+            return True
+        return PRECISIONS[self.precision].smoothquant and bool(self.calibration)
+
+    @property
+    def uses_smoothquant(self) -> bool:
+        """Whether calibration rescales channels with SmoothQuant. AWQ has a rescaling of its own."""
+        return PRECISIONS[self.precision].smoothquant and self.calibrates_blocks and self.method != "awq"
 
     @property
     def needs_text(self) -> bool:
         return self.calibrates_blocks or self.bits_per_weight is not None
 
     def unusual_options(self) -> list[tuple[str, str]]:
-        """Each option that is not the default and names no file, with its value, which is empty for a flag."""
-        options = [
-            ("method", self.method != "rtn" and self.method),
-            ("group-size", self.group_size != DEFAULT_GROUP_SIZE and str(self.group_size)),
-            ("symmetric", self.zero_point == "none" and ""),
-            ("zero-point", self.zero_point == "float" and "float"),
-            ("lm-head", self.lm_head != default_head(self.precision, self.imported) and self.lm_head),
-            *(("layer", f"{pattern}={precision}") for pattern, precision in self.layers),
-            ("bits-per-weight", self.bits_per_weight and f"{self.bits_per_weight:g}"),
-            ("activations", self.activations),
-            ("kv-cache", self.kv_cache != default_cache(self.precision) and self.kv_cache),
-        ]
-        return [(name, value) for name, value in options if isinstance(value, str)]
+        """Return each option that is not the default and names no file, with its value, which is empty for a flag."""
+        options: list[tuple[str, str]] = []
+        if self.method != "rtn":
+            options.append(("method", self.method))
+        if self.group_size != DEFAULT_GROUP_SIZE:
+            options.append(("group-size", str(self.group_size)))
+        if self.zero_point == "none":
+            options.append(("symmetric", ""))
+        elif self.zero_point == "float":
+            options.append(("zero-point", "float"))
+        if self.lm_head and self.lm_head != default_head(self.precision, self.imported):
+            options.append(("lm-head", self.lm_head))
+        for pattern, precision in self.layers:
+            options.append(("layer", f"{pattern}={precision}"))
+        if self.bits_per_weight:
+            options.append(("bits-per-weight", f"{self.bits_per_weight:g}"))
+        if self.activations:
+            options.append(("activations", self.activations))
+        if self.kv_cache != default_cache(self.precision):
+            options.append(("kv-cache", self.kv_cache))
+        return options
 
     def flags(self) -> list[str]:
-        options = [("precision", self.precision), *self.unusual_options()]
-        return [word for name, value in options for word in (f"--{name}", value) if word]
+        """Return the command-line words that ask for this recipe, except those that name files."""
+        words = ["--precision", self.precision]
+        for name, value in self.unusual_options():
+            words.append(f"--{name}")
+            if value:
+                words.append(value)
+        return words

@@ -5,16 +5,17 @@ import math
 import ml_dtypes
 import numpy as np
 
-from qcompile.compiler.weights.layout import NF4_VALUES, QuantizedWeight, pack_float, pack_quantized
+from qcompile.compiler.weights.codecs import FloatCodec, Nf4Codec, quantized_codec
+from qcompile.compiler.weights.layout import QuantizedWeight
 
 
-def random_weight(matrix, random, scale=1.0, nf4_values=NF4_VALUES):
+def random_weight(matrix, random, scale=1.0, nf4_values=Nf4Codec.values):
     """Return a packed matrix, and the floats that it stands for. Codes and zero points use their whole range."""
     format = matrix.format
     if not format.is_quantized:
         dense = random.normal(size=(matrix.outputs, matrix.inputs)).astype(np.float16).astype(np.float32)
         dense = dense.astype(ml_dtypes.bfloat16).astype(np.float32) if format.precision == "bf16" else dense
-        return pack_float(dense, format), dense
+        return FloatCodec(format).pack(dense), dense
     top = 2**format.bits - 1
     groups = (matrix.outputs, matrix.groups)
     codes = random.integers(0, top + 1, (*groups, format.group_size), np.uint8)
@@ -33,7 +34,7 @@ def random_weight(matrix, random, scale=1.0, nf4_values=NF4_VALUES):
     elif format.precision == "nf4":
         values = np.array(nf4_values)[codes]
     dense = values * scale[..., None]
-    packed = pack_quantized(QuantizedWeight(codes, scale, points), format)
+    packed = quantized_codec(format).pack(QuantizedWeight(codes, scale, points))
     return packed, dense.reshape(matrix.outputs, -1)[:, : matrix.inputs]
 
 

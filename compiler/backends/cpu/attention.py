@@ -18,7 +18,7 @@ from qcompile.compiler.backends.cpu.vector_math import LOG2_E, exp, exp2, fold, 
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Code, Index, Value, concatenate
 from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.compiler.weights.numbers import cache_step, decode_cached, encode_cached
+from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES
 
 _SPLITS = 8
@@ -78,11 +78,12 @@ def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: 
         return front if rotary == size else concatenate([front, vector.shuffle(range(rotary, size))])
 
     def encoded(vector: Value, half: list[Index], slot: Value) -> Value:
+        codec = cache_codec(heads.stored)
         if not heads.stored.is_quantized:
-            return vector.to(cache.element)
-        step = cache_step(largest_magnitude(vector), heads.stored)
+            return codec.encode(vector)
+        step = codec.scale_for(largest_magnitude(vector))
         cache.store([*half, slot * SCALE_BYTES + heads.stored.scale_offset], step.broadcast(1).bitcast(I8))
-        return encode_cached(vector, step, heads.stored)
+        return codec.encode(vector / step)
 
     with kernel.tasks(heads.kv, PAGE_SIZE) as task, code.loop(task.first, task.end) as row:
         head, position = task.part, pages.position(row)
@@ -203,7 +204,7 @@ class _Attend:
                 self.cache.prefetch([page, self.kv_head, half, done // streams + at])
 
     def _load(self, place: Sequence[Index], lanes: int) -> Value:
-        return decode_cached(self.cache.load(place, lanes), self.heads.stored)
+        return cache_codec(self.heads.stored).decode(self.cache.load(place, lanes))
 
     def _scaled(self, per_position: Value, page: Value, half: int) -> Value:
         """A quantized cache's scales are applied to the scores and the weights, of which there are fewer."""

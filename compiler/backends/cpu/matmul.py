@@ -15,6 +15,7 @@ from qcompile.compiler.backends.cpu.vector_math import exp
 from qcompile.compiler.mlir.builder import I32, INDEX, Index, Value
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape, TensorType
+from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, ROW_PADDING, ceil_div
 from qcompile.runtime.artifact.formats import WeightFormat
 
@@ -25,6 +26,9 @@ _ENOUGH_TASKS = 128
 
 
 def is_tuned(format: WeightFormat) -> bool:
+    """Whether `matmul_kernel` can multiply this format."""
+    if not weight_codec(format).has_tuned_kernels:
+        return False
     return not takes_integers(format) or format.group_size % TUNED_GROUP_STEP == 0
 
 

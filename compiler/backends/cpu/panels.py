@@ -6,48 +6,53 @@ from typing import Protocol
 
 from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
-from qcompile.compiler.mlir.builder import F16, F32, I32, Index, Type, Value
-from qcompile.compiler.weights.layout import NF4_VALUES, PANEL, PackedMatrix, ceil_div
-from qcompile.compiler.weights.numbers import decode_scale
+from qcompile.compiler.mlir.builder import F32, I32, Index, Type, Value
+from qcompile.compiler.weights.codecs import LOW_NIBBLES, IntegerCodec, TableCodec, quantized_codec, weight_codec
+from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
+from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES
 from qcompile.runtime.artifact.formats import WeightFormat
 
 PREFETCH_WORDS = 512
-_LOW_NIBBLES = 0x0F0F0F0F
-_SIGN_BITS = 0x80808080 - 2**32
-_NF4_UNIT = 127
-"""NF4's values are multiplied as the nearest multiples of 1/127, which adds 0.5% to their squared error."""
+_FEWEST_ACTIVATIONS_TO_A_SCALE = 32
+_MOST_ACTIVATIONS_TO_A_SCALE = 128
 
 
 def takes_integers(format: WeightFormat) -> bool:
-    return format.is_integer or format.precision == "nf4"
+    """Whether the kernels multiply this format as integers, with activations quantized to match."""
+    return isinstance(weight_codec(format), IntegerCodec | TableCodec)
 
 
 def multiplied_bits(format: WeightFormat) -> int:
-    """The width of the integers that `Panel.codes` gives."""
-    return 4 if format.precision == "int4" else 8
+    """Return the width of the integers that `Panel.codes` gives. A table's entries are bytes."""
+    return format.bits if format.is_integer else 8
 
 
 def activation_group_size(*formats: WeightFormat) -> int:
-    """How many activations share a scale for matrices that read the same ones, or 0 if they stay floats.
+    """Return how many activations share a scale for matrices that read the same ones, or 0 if they stay floats.
 
-    Beside int8 weights their rounding is most of the error, so there the fewest do.
+    Beside 8-bit weights in groups their rounding is most of the error, so there the fewest do.
     """
-    if not all(map(takes_integers, formats)):
+    if not all(takes_integers(format) for format in formats):
         return 0
-    if all(format.precision == "int8" for format in formats):
-        return 32
-    return math.gcd(128, *(format.group_size for format in formats))
+    if all(format.bits == 8 and format.traits.takes_group_size for format in formats):
+        return _FEWEST_ACTIVATIONS_TO_A_SCALE
+    return math.gcd(_MOST_ACTIVATIONS_TO_A_SCALE, *(format.group_size for format in formats))
 
 
 def load_scales(matrix: PackedMatrix, weights: Buffer, panel: Value, group: Value) -> Value:
-    format = matrix.format
-    words = weights.load([panel, group, matrix.scale_offset], PANEL * format.scale_bits // 32)
-    return decode_scale(words.bitcast(Type(f"i{format.scale_bits}")), format.scale_type)
+    """Load a record's 16 scales as f32, as factors for what the codec's `decode_code` gives."""
+    codec = quantized_codec(matrix.format)
+    bits = matrix.format.scale_bits
+    words = weights.load([panel, group, matrix.scale_offset], PANEL * bits // 32)
+    scales = codec.scale_number.decode_bits(words.bitcast(Type(f"i{bits}")))
+    return codec.times_unit(scales)
 
 
 class Panel(Protocol):
+    """One panel's weights over one group of activations: `(code + minus_zero_point) * scale`."""
+
     def codes(self, step: Value) -> Quads:
-        """The group's nth eight inputs, a byte each."""
+        """Return the group's nth eight inputs, a byte each."""
 
     def scale(self) -> Value: ...
 
@@ -56,6 +61,8 @@ class Panel(Protocol):
 
 @dataclass(frozen=True)
 class PackedPanel:
+    """A `Panel` that is read straight from the packed matrix."""
+
     matrix: PackedMatrix
     weights: Buffer
     panel: Value
@@ -67,64 +74,85 @@ class PackedPanel:
 
     @property
     def _parts(self) -> int:
-        """Groups of activations per group of weights."""
+        """How many groups of activations there are to a group of weights."""
         return self.matrix.format.group_size // self.activation_group_size
+
+    @property
+    def _table(self) -> TableCodec | None:
+        codec = weight_codec(self.matrix.format)
+        return codec if isinstance(codec, TableCodec) else None
 
     def _place(self, word: Index) -> list[Index]:
         return [self.panel, self.activation_group // self._parts, word]
 
     def _prefetch(self, word: Index) -> None:
-        """Near the panel's end, from the one that takes its turn: the next in memory is already being read."""
+        """Prefetch that word of a later record.
+
+        Near the panel's end, that is in the panel which takes its turn: the next in memory is already being read.
+        """
         groups = self.matrix.groups
-        ahead = self.activation_group // self._parts + min(ceil_div(PREFETCH_WORDS, self.matrix.record_words), groups)
+        distance = min(ceil_div(PREFETCH_WORDS, self.matrix.record_words), groups)
+        ahead = self.activation_group // self._parts + distance
         skipped = (ahead < groups).select(ahead.like(0), (self.stride - 1) * groups)
         self.weights.prefetch([self.panel, ahead + skipped, word])
 
     def _vector(self, index: Value) -> Value:
-        word = self.activation_group % self._parts * (self.matrix.scale_offset // self._parts) + index * PANEL
+        words_per_part = self.matrix.scale_offset // self._parts
+        word = self.activation_group % self._parts * words_per_part + index * PANEL
         self._prefetch(word)
         return self.weights.load(self._place(word), PANEL)
 
     def codes(self, step: Value) -> Quads:
-        format, signed = self.matrix.format, self.isa.dot.signed_bytes
-        if format.bits == 8:
+        is_signed = self.isa.dot.signed_bytes
+        if self.matrix.format.bits == 8:
             first, second = (self._vector(step * 2 + half) for half in range(2))
-            return (first ^ _SIGN_BITS, second ^ _SIGN_BITS) if signed else (first, second)
+            if is_signed:
+                return first ^ SIGNS_OF_BYTES, second ^ SIGNS_OF_BYTES
+            return first, second
         words = self._vector(step)
-        first, second = words & _LOW_NIBBLES, (words >> 4) & _LOW_NIBBLES
-        if format.precision == "nf4":
-            table = [round(value * _NF4_UNIT) + (0 if signed else 128) for value in NF4_VALUES]
-            return self.isa.look_up(table, first), self.isa.look_up(table, second)
+        first = words & LOW_NIBBLES
+        second = (words >> 4) & LOW_NIBBLES
+        if table := self._table:
+            bias = 0 if is_signed else 128
+            entries = [round(value * table.byte_steps) + bias for value in table.values]
+            return self.isa.look_up(entries, first), self.isa.look_up(entries, second)
         return first, second
 
     def scale(self) -> Value:
         self._prefetch(self.matrix.scale_offset)
         scale = load_scales(self.matrix, self.weights, self.panel, self.activation_group // self._parts)
-        return scale * (1 / _NF4_UNIT) if self.matrix.format.precision == "nf4" else scale
+        if table := self._table:
+            return scale * (1 / table.byte_steps)
+        return scale
 
     def minus_zero_point(self) -> Value:
-        code, format, bits = self.weights.code, self.matrix.format, self.matrix.zero_point_bits
+        point = self._zero_point()
+        if multiplied_bits(self.matrix.format) == 8 and self.isa.dot.signed_bytes:
+            point -= 128.0
+        return -point
+
+    def _zero_point(self) -> Value:
+        code = self.weights.code
+        format = self.matrix.format
         if format.zero_point == "none":
-            point = code.constant(2 ** (multiplied_bits(format) - 1), F32 * PANEL)
-        else:
-            words = self.weights.load(self._place(self.matrix.zero_point_offset), PANEL * bits // 32)
-            if format.zero_point == "float":
-                point = words.bitcast(F16).to(F32)
-            else:
-                spread = words.shuffle([lane * bits // 32 for lane in range(PANEL)])
-                shifts = code.vector([lane * bits % 32 for lane in range(PANEL)], I32)
-                point = ((spread >> shifts) & (2**bits - 1)).to(F32)
-        return -(point - 128.0 if multiplied_bits(format) == 8 and self.isa.dot.signed_bytes else point)
+            return code.constant(2 ** (multiplied_bits(format) - 1), F32 * PANEL)
+        bits = format.zero_point_bits
+        words = self.weights.load(self._place(self.matrix.zero_point_offset), PANEL * bits // 32)
+        if format.zero_point == "float":
+            return FLOAT16.decode_bits(words)
+        spread = words.shuffle([lane * bits // 32 for lane in range(PANEL)])
+        shifts = code.vector([lane * bits % 32 for lane in range(PANEL)], I32)
+        return ((spread >> shifts) & ((1 << bits) - 1)).to(F32)
 
 
 def make_stage(kernel: CpuKernel, panels: int, group_size: int) -> Buffer:
-    """Room for some `StagedPanel`s."""
+    """Return scratch memory for that many `StagedPanel`s."""
     return kernel.scratch(panels, group_size // 4 + 2, PANEL, element=I32)
 
 
 @dataclass(frozen=True)
 class StagedPanel:
-    """A copy with a byte per code and f32 scales, which many rows read for the price of unpacking it once."""
+    """A `Panel` unpacked to a byte per code and f32 scales, which many rows read for the price of unpacking once."""
 
     stage: Buffer
     slot: Index

@@ -18,8 +18,8 @@ from qcompile.compiler.backends.cpu.panels import (
     multiplied_bits,
 )
 from qcompile.compiler.mlir.builder import F32, I8, Code, Index, Value
+from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
-from qcompile.compiler.weights.numbers import FP8_UNIT, decode_fp8
 
 _MOST_UNSTAGED_ROWS = 8
 
@@ -84,7 +84,7 @@ class PanelBlock:
                         totals[:] = [dot.fma(scale, total) for (dot, scale), total in zip(terms, totals, strict=True)]
                 elif self.matrix.format.is_quantized:
                     with code.loop(0, self.matrix.groups, carry=totals) as group:
-                        self._add_fp8_group(totals, rows, [self.first_panel + each for each in panels], group)
+                        self._add_minifloat_group(totals, rows, [self.first_panel + each for each in panels], group)
                 else:
                     with code.loop(0, self.matrix.inputs, carry=totals) as column:
                         weights = [self.weights.load([self.first_panel + each, column, 0], PANEL) for each in panels]
@@ -109,19 +109,26 @@ class PanelBlock:
                 for place, (dot, scale) in zip(self._places(row, height, panel, width), terms, strict=True):
                     self.products.store(place, dot.fma(scale, self.products.load(place, PANEL)))
 
-    def _add_fp8_group(self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value], group: Value) -> None:
-        code, size = self._code, self.matrix.format.group_size
-        step, words = math.gcd(self.isa.lanes // 8 or 1, size, self.matrix.inputs), PANEL // 4
+    def _add_minifloat_group(
+        self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value], group: Value
+    ) -> None:
+        """Add one group's products, for codes that are 8-bit floats."""
+        code = self._code
+        size = self.matrix.format.group_size
+        number = weight_codec(self.matrix.format).column_number
+        assert number
+        step = math.gcd(self.isa.lanes // 8 or 1, size, self.matrix.inputs)
+        words = PANEL // 4
         sums = [code.constant(0.0, F32 * PANEL)] * len(totals)
         with code.loop(0, (code.index(self.matrix.inputs) - group * size).min(size), step, carry=sums) as inside:
             columns = []
             for panel in panels:
                 self.weights.prefetch([panel, group, inside * words + PREFETCH_WORDS])
                 codes = self.weights.load([panel, group, inside * words], step * words).bitcast(I8)
-                columns.append(decode_fp8(codes).split(PANEL))
+                columns.append(number.decode(codes).split(PANEL))
             for offset, weights in enumerate(zip(*columns, strict=True)):
                 self._add_column(sums, rows, weights, group * size + inside + offset)
-        scales = [load_scales(self.matrix, self.weights, panel, group) * FP8_UNIT for panel in panels] * len(rows)
+        scales = [load_scales(self.matrix, self.weights, panel, group) for panel in panels] * len(rows)
         totals[:] = [each.fma(scale, total) for each, scale, total in zip(sums, scales, totals, strict=True)]
 
     def _add_column(self, totals: list[Value], rows: Sequence[Value], weights: Sequence[Value], column: Value) -> None:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from qcompile.compiler.quantization.rescaling import Rescaling
 from qcompile.compiler.quantization.sensitivity import added_divergence
-from qcompile.compiler.weights.layout import PackedMatrix, unpack_float, unpack_quantized
-from qcompile.compiler.weights.rounding import dequantize
+from qcompile.compiler.weights.codecs import weight_codec
+from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.errors import ArtifactError, InputError
 from qcompile.evaluation.reference import Reference
 from qcompile.runtime.artifact.integrity import find_damage
@@ -38,10 +38,7 @@ class StoredMatrices:
         layer, (offset, length) = self.layers[name], self._places[name]
         packed = np.fromfile(self._path, np.uint8, length, offset=offset)
         matrix = PackedMatrix(layer.format, layer.outputs, layer.inputs)
-        if layer.format.is_quantized:
-            values = dequantize(unpack_quantized(packed, matrix), layer.format, layer.inputs)
-        else:
-            values = torch.from_numpy(unpack_float(packed, matrix))
+        values = torch.from_numpy(weight_codec(layer.format).to_numpy(packed, matrix))
         return self._rescaling.apply(name, values, power=-1)
 
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qcompile.compiler.weights import rounding
-from qcompile.compiler.weights.layout import PackedMatrix, pack_quantized, unpack_quantized
+from qcompile.compiler.weights.codecs import quantized_codec
+from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.compiler.weights.rounding import quantize
 from qcompile.runtime.artifact.formats import WeightFormat
 from tiny import dequantize
@@ -82,7 +83,7 @@ def test_awkward_groups_stay_within_half_a_step(group, zero_point, precision):
 def test_packed_bytes_are_where_the_layout_says(format, outputs, inputs):
     random, matrix = np.random.default_rng(outputs), PackedMatrix(format, outputs, inputs)
     weight = quantize(torch.from_numpy(random.normal(size=(outputs, inputs)).astype(np.float32)), format)
-    packed = pack_quantized(weight, format)
+    packed = quantized_codec(format).pack(weight)
     assert packed.shape == matrix.type.shape
     for row, column in random.integers(0, (outputs, inputs), (20, 2)):
         (panel, lane), (group, inside) = divmod(row, 16), divmod(column, format.group_size)
@@ -104,5 +105,6 @@ def test_packed_bytes_are_where_the_layout_says(format, outputs, inputs):
 @given(FORMATS | st.sampled_from(OTHER_FORMATS), st.integers(1, 70), st.integers(1, 130))
 def test_unpacking_undoes_packing(format, outputs, inputs):
     weight = quantize(torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(inputs)), format)
-    again = unpack_quantized(pack_quantized(weight, format), PackedMatrix(format, outputs, inputs))
+    codec = quantized_codec(format)
+    again = codec.unpack(codec.pack(weight), PackedMatrix(format, outputs, inputs))
     np.testing.assert_equal(vars(again), vars(weight))

@@ -1,7 +1,7 @@
 """Reads weights and activations in *runs* of 8 inputs.
 
 A thread takes a *quad*: four neighbouring rows of a panel. So four threads read a panel's 16 words side by side,
-and threads with consecutive runs read consecutive memory. `layout.py` has the layout.
+and threads with consecutive runs read consecutive memory. `compiler/weights/` has the layout.
 """
 
 from collections.abc import Sequence
@@ -9,36 +9,44 @@ from dataclasses import dataclass
 
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.common.words import as_halves, unpack
+from qcompile.compiler.backends.gpu.common.words import as_halves
 from qcompile.compiler.mlir.builder import F32, I32, Index, Value
-from qcompile.compiler.weights.layout import NF4_VALUES, PANEL, PackedMatrix, ceil_div
-from qcompile.compiler.weights.numbers import FP8_UNIT
+from qcompile.compiler.weights.codecs import QuantizedCodec, TableCodec, weight_codec
+from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
+from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES, unpack_unsigned
 
-RUN, QUAD = 8, 4
+RUN = 8
+QUAD = 4
 QUADS = PANEL // QUAD
 _NIBBLE_OF_INPUT = (0, 2, 4, 6, 1, 3, 5, 7)
 PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
 """The inputs of a run that share a word of f16. One mask takes such a pair of codes from the weights."""
-_1024, _64 = 0x64006400, 0x54005400
-"""As pairs of f16."""
+BOTH_HALVES = 0x00010001
+"""Multiplying 16 bits by this repeats them in both halves of a word."""
+PAIR_OF_1024 = 0x6400 * BOTH_HALVES
+"""Two f16 whose last bit counts 1. A small integer becomes a float by landing in one."""
+PAIR_OF_64 = 0x5400 * BOTH_HALVES
+"""The same for an integer that lies four bits higher."""
 
 
 def activation_run(rows: FlatArray, width: int, row: Index, run: Value) -> list[Value]:
-    """Inputs past the end of the row are zero."""
+    """Load a run of one row's activations. Inputs past the end of the row are zero."""
     lanes = rows.item.lanes or 1
-    items, start = width // lanes, rows.code.index(row) * (width // lanes)
+    items = width // lanes
+    start = rows.code.index(row) * items
     numbers = []
-    for at in range(RUN // lanes):
-        index = run * (RUN // lanes) + at
-        if at * lanes < (width % RUN or RUN):
+    for item in range(RUN // lanes):
+        index = run * (RUN // lanes) + item
+        if item * lanes < (width % RUN or RUN):
             numbers += rows[start + index].scalars()
         else:
-            numbers += [(index < items).select(each, 0.0) for each in rows[start + index.min(items - 1)].scalars()]
+            clamped = rows[start + index.min(items - 1)].scalars()
+            numbers += [(index < items).select(number, 0.0) for number in clamped]
     return numbers
 
 
 def pack_run(platform: Platform, numbers: Sequence[Value]) -> list[Value]:
-    """A run's 8 numbers as four words of f16."""
+    """Pack a run's 8 numbers into four words of f16."""
     return [platform.pack_halves(numbers[low], numbers[high]) for low, high in PAIRS]
 
 
@@ -56,147 +64,176 @@ class RowRun:
 
 
 class Weights:
-    """Loading and decoding are separate, so that a kernel can issue many loads before it waits for any."""
+    """Declares a packed matrix as an operand, and reads it.
+
+    Loading and decoding are separate, so that a kernel can issue many loads before it waits for any.
+    """
 
     def __init__(self, kernel: GpuKernel, matrix: PackedMatrix) -> None:
+        format = matrix.format
         self.matrix = matrix
         self.runs = ceil_div(matrix.inputs, RUN)
-        self.runs_per_group = ceil_div(matrix.format.group_size, RUN) if matrix.format.is_quantized else self.runs
-        self.run_words = QUAD * RUN * matrix.format.bits // 32
+        self.runs_per_group = ceil_div(format.group_size, RUN) if format.is_quantized else self.runs
+        self.run_words = QUAD * RUN * format.bits // 32
+        """How many words `load_run` gives."""
         self.group_words = 0
-        """How many words `load_run` and `load_group` give."""
-        if matrix.format.is_quantized:
-            self.group_words = sum(
-                ceil_div(QUAD * bits, 32) for bits in (matrix.format.scale_bits, matrix.zero_point_bits)
-            )
+        """How many words `load_group` gives."""
+        if format.is_quantized:
+            self.group_words = ceil_div(QUAD * format.scale_bits, 32) + ceil_div(QUAD * format.zero_point_bits, 32)
+        self._format = format
+        self._codec = weight_codec(format)
         self._platform = kernel.platform
         self._code = kernel.code
         self._pairs = kernel.input(matrix.type, I32 * 2)  # A record is aligned to two words, and no more.
         self._words = kernel.view(self._pairs, I32)
-        if matrix.format.precision == "nf4":
-            self._table = kernel.shared(len(NF4_VALUES))
-            with kernel.each(1):
-                for at, entry in enumerate(NF4_VALUES):
-                    self._table[at] = kernel.code.constant(entry, F32)
-            kernel.barrier()
+        self._table = _shared_table(kernel, self._codec.values) if isinstance(self._codec, TableCodec) else None
 
     @property
     def has_half_codes(self) -> bool:
         """Whether `half_codes` can be used: the platform has f16, and zero points are whole numbers."""
-        format = self.matrix.format
-        return self._platform.has_half_arithmetic and format.is_integer and format.zero_point != "float"
+        return self._platform.has_half_arithmetic and self._format.is_integer and self._format.zero_point != "float"
 
     def run(self, panel: Value, quad: Value, run: Value) -> list[RowRun]:
-        """One for each row of the quad. Past the last input, values are finite but meaningless."""
+        """Load and decode a run of each row of the quad. Past the last input, values are finite but meaningless."""
         return self.decode(self.load_group(panel, quad, run), self.load_run(panel, quad, run), quad)
 
     def load_run(self, panel: Value, quad: Value, run: Value, later: int = 0) -> list[Value]:
-        """The words with the quad's codes or floats, in the run that is `later` after this one in the same group.
+        """Load the words with the quad's codes or floats, in the run that is `later` after this one in its group.
 
         Loads that differ only in `later` share the work on their addresses.
         """
-        matrix, format = self.matrix, self.matrix.format
+        format = self._format
         if not format.is_quantized:
-            start = panel * (matrix.inputs * PANEL * format.bits // 32)
-            return self._load_floats(start, quad, run, later, matrix.inputs)
+            start = panel * (self.matrix.inputs * PANEL * format.bits // 32)
+            return self._load_columns(start, quad, run, later, self.matrix.inputs)
         record = self._record(panel, run)
         run %= self.runs_per_group
-        if format.precision == "fp8":
-            return self._load_floats(record, quad, run, later, format.group_size)
+        if self._codec.column_number:
+            return self._load_columns(record, quad, run, later, format.group_size)
         vectors = format.bits // 4
         start = record + run * (vectors * PANEL)
-        return [word for at in range(vectors) for word in self._load(start, (later * vectors + at) * PANEL, quad, 32)]
+        words = []
+        for vector in range(vectors):
+            words += self._load(start, (later * vectors + vector) * PANEL, quad, bits=32)
+        return words
 
     def load_group(self, panel: Value, quad: Value, run: Value) -> list[Value]:
-        """The words with the scales and then the zero points of the group that the run is in."""
-        matrix = self.matrix
-        if not matrix.format.is_quantized:
+        """Load the words with the scales and then the zero points of the group that the run is in."""
+        format = self._format
+        if not format.is_quantized:
             return []
         record = self._record(panel, run)
-        words = self._load(record, matrix.scale_offset, quad, matrix.format.scale_bits)
-        if matrix.zero_point_bits:
-            words += self._load(record, matrix.zero_point_offset, quad, matrix.zero_point_bits)
+        words = self._load(record, self.matrix.scale_offset, quad, format.scale_bits)
+        if format.zero_point_bits:
+            words += self._load(record, self.matrix.zero_point_offset, quad, format.zero_point_bits)
         return words
 
     def decode(self, group: list[Value], words: list[Value], quad: Value) -> list[RowRun]:
-        """From what `load_group` and `load_run` gave."""
+        """Decode what `load_group` and `load_run` gave, into a run of each row."""
         return list(map(RowRun, self.values(words), self.scales(group), self.zero_points(group, quad)))
 
     def values(self, words: list[Value]) -> list[list[Value]]:
-        """Each row's 8 codes or floats, as f32."""
-        format = self.matrix.format
-        if format.precision == "nf4":
-            return [[self._table[(word >> 4 * nibble) & 15] for nibble in _NIBBLE_OF_INPUT] for word in words]
-        if not format.is_integer:
-            numbers = self._unpack(words, format.precision)
+        """Return each row's 8 codes or floats, as f32."""
+        if self._table:
+            return [_look_up(self._table, word) for word in words]
+        if number := self._codec.column_number:
+            numbers = number.unpack_words(words, self._platform.halves)
             return [numbers[row::QUAD] for row in range(QUAD)]
-        rows = [self._unpack(words[row::QUAD], f"uint{format.bits}") for row in range(QUAD)]
-        return [[row[nibble] for nibble in _NIBBLE_OF_INPUT] for row in rows] if format.bits == 4 else rows
+        return [self._integer_codes(words[row::QUAD]) for row in range(QUAD)]
 
     def scales(self, group: list[Value]) -> Sequence[Value | None]:
-        format = self.matrix.format
-        if not format.is_quantized:
+        """Return the factor for each row's `values`, if the format has one."""
+        codec = self._codec
+        if not isinstance(codec, QuantizedCodec):
             return [None] * QUAD
-        scales = self._unpack(group[: QUAD * format.scale_bits // 32], format.scale_type)
-        return [scale * FP8_UNIT for scale in scales] if format.precision == "fp8" else scales
+        words = group[: QUAD * self._format.scale_bits // 32]
+        scales = codec.scale_number.unpack_words(words, self._platform.halves)
+        return [codec.times_unit(scale) for scale in scales]
 
     def zero_points(self, group: list[Value], quad: Value) -> Sequence[Value | None]:
-        format = self.matrix.format
-        if not format.is_integer:
+        """Return each row's zero point as an f32, if the format has one."""
+        if not self._format.is_integer:
             return [None] * QUAD
-        if format.zero_point == "float":
-            return self._unpack(group[-2:], "fp16")
-        return self._unpack([self._zero_point_word(group, quad)], f"uint{format.bits}")[:QUAD]
+        if self._format.zero_point == "float":
+            return FLOAT16.unpack_words(group[-2:], self._platform.halves)
+        return unpack_unsigned(self._zero_point_word(group, quad), self._format.bits)[:QUAD]
 
     def half_codes(self, group: list[Value], words: list[Value], quad: Value) -> list[list[Value]]:
-        """Each row's codes minus their zero point, as four pairs of f16 in the order of `PAIRS`.
+        """Return each row's codes minus their zero point, as four pairs of f16 in the order of `PAIRS`.
 
         A mask puts a code into the mantissa of 1024 or 64, where a unit in the last place is 1 or a sixteenth.
         Subtracting the same number plus the zero point is exact.
         """
-        bits = self.matrix.format.bits
+        bits = self._format.bits
+        mask = (2**bits - 1) * BOTH_HALVES
         points = self._zero_point_word(group, quad)
         rows = []
         for row in range(QUAD):
-            both = ((points >> row * bits) & (2**bits - 1)) * 0x00010001
+            point = ((points >> row * bits) & (2**bits - 1)) * BOTH_HALVES
             sides = [side for word in words[row::QUAD] for side in (word, word >> 8)]
-            mask = (2**bits - 1) * 0x00010001
-            pairs = [as_halves((side & mask) | _1024) - as_halves(both | _1024) for side in sides]
+            pairs = [as_halves((side & mask) | PAIR_OF_1024) - as_halves(point | PAIR_OF_1024) for side in sides]
             if bits == 4:
-                pairs += [as_halves((side & mask << 4) | _64) - as_halves((both << 4) | _64) for side in sides]
+                for side in sides:
+                    high_nibbles = as_halves((side & mask << 4) | PAIR_OF_64)
+                    pairs.append(high_nibbles - as_halves((point << 4) | PAIR_OF_64))
             rows.append(pairs)
         return rows
 
+    def _integer_codes(self, words: list[Value]) -> list[Value]:
+        """Return the 8 codes in one row's words, in the order of their inputs."""
+        bits = self._format.bits
+        codes = [code for word in words for code in unpack_unsigned(word, bits)]
+        return [codes[nibble] for nibble in _NIBBLE_OF_INPUT] if bits == 4 else codes
+
     def _zero_point_word(self, group: list[Value], quad: Value) -> Value:
-        """The quad's whole zero points, from the lowest bits on."""
-        format = self.matrix.format
-        if format.zero_point == "none":
-            return self._code.constant(0x8888 if format.bits == 4 else 0x80808080 - 2**32, I32)
-        return group[-1] >> (quad % 2 * 16).to(I32) if format.bits == 4 else group[-1]
+        """Return a word with the quad's whole zero points, from the lowest bits on."""
+        has_nibbles = self._format.bits == 4
+        if self._format.zero_point == "none":
+            return self._code.constant(0x8888 if has_nibbles else SIGNS_OF_BYTES, I32)
+        if has_nibbles:
+            return group[-1] >> (quad % 2 * 16).to(I32)
+        return group[-1]
 
     def _record(self, panel: Value, run: Value) -> Value:
+        """Return the first word of the record that holds a run."""
         return (panel * self.matrix.groups + run // self.runs_per_group) * self.matrix.record_words
 
-    def _unpack(self, words: list[Value], kind: str) -> list[Value]:
-        return [number for word in words for number in unpack(self._platform, word, kind)]
-
-    def _load_floats(self, start: Value, quad: Value, run: Value, later: int, inputs: int) -> list[Value]:
-        """From an array `[inputs, 16]`."""
-        bits = self.matrix.format.bits
+    def _load_columns(self, start: Value, quad: Value, run: Value, later: int, inputs: int) -> list[Value]:
+        """Load the quad's run from an array `[inputs, 16]` that starts at word `start`."""
+        bits = self._format.bits
         stride = PANEL * bits // 32
         words = []
-        for at in range(RUN):
-            offset = later * RUN + at
-            if at < (inputs % RUN or RUN):
+        for input in range(RUN):
+            offset = later * RUN + input
+            if input < (inputs % RUN or RUN):
                 words += self._load(start + run * (RUN * stride), offset * stride, quad, bits)
             else:
-                words += self._load(start + (run * RUN + offset).min(inputs - 1) * stride, 0, quad, bits)
+                clamped = (run * RUN + offset).min(inputs - 1)
+                words += self._load(start + clamped * stride, 0, quad, bits)
         return words
 
     def _load(self, start: Value, offset: int, quad: Value, bits: int) -> list[Value]:
-        """The words with the quad's part of an array of 16 items that starts at word `start + offset`."""
+        """Load the words with the quad's part of an array of 16 items that starts at word `start + offset`."""
         if QUAD * bits <= 32:
             return [self._words[start + quad * (QUAD * bits) // 32 + offset]]
         pairs = QUAD * bits // 64
         first = start // 2 + quad * pairs
-        return [word for at in range(pairs) for word in self._pairs[first + (offset // 2 + at)].scalars()]
+        words = []
+        for pair in range(pairs):
+            words += self._pairs[first + (offset // 2 + pair)].scalars()
+        return words
+
+
+def _shared_table(kernel: GpuKernel, values: Sequence[float]) -> FlatArray:
+    """Write a codec's table into shared memory."""
+    table = kernel.shared(len(values))
+    with kernel.each(1):
+        for code, value in enumerate(values):
+            table[code] = kernel.code.constant(value, F32)
+    kernel.barrier()
+    return table
+
+
+def _look_up(table: FlatArray, word: Value) -> list[Value]:
+    """Return the table's entries for a word's 8 nibbles, in the order of their inputs."""
+    return [table[(word >> 4 * nibble) & 15] for nibble in _NIBBLE_OF_INPUT]

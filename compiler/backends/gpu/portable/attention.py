@@ -13,12 +13,11 @@ from functools import reduce
 from qcompile.compiler.backends.common.dispatch_groups import Heads
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.common.words import BITS, pack, unpack
 from qcompile.compiler.backends.gpu.portable.matvec import dot
 from qcompile.compiler.mlir.builder import F32, I32, INDEX, Value
 from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.compiler.weights.numbers import cache_step
+from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import PAGE_SIZE, CacheShape
 
 MASKED = -1e30
@@ -28,7 +27,7 @@ _WORDS_IN_FLIGHT = 8
 
 
 def fills_words(cache: CacheShape) -> bool:
-    return cache.head_size * BITS[cache.format] % 32 == 0
+    return cache.head_size * cache_codec(cache).bits % 32 == 0
 
 
 class PortableCache:
@@ -36,7 +35,8 @@ class PortableCache:
 
     def __init__(self, kernel: GpuKernel, heads: Heads, row: Value, head: Value, *, updated: bool = False) -> None:
         self._heads, self._head = heads, head
-        self.channels_per_word = 32 // BITS[heads.stored.format]
+        self.codec = cache_codec(heads.stored)
+        self.channels_per_word = 32 // self.codec.bits
         self.words = heads.size // self.channels_per_word
         self.memory = kernel.input(heads.cache, I32, updated=updated)
         positions, sequences = (kernel.input(TensorType((None,), I32)) for _ in range(2))
@@ -106,11 +106,12 @@ def store_kernel(name: str, platform: Platform, leading: Shape, heads: Heads, sc
                 largest = [code.constant(0.0, F32)]
                 with code.loop(half * size, (half + 1) * size, carry=largest) as channel:
                     largest[0] = largest[0].max(fresh[channel].apply("math.absf"))
-                step = cache_step(largest[0], heads.stored)
+                step = cache.codec.scale_for(largest[0])
                 numbers = [number / step for number in numbers]
                 with code.when(word.equals(0)):
                     cache.memory[start + cache.scale_index(slot)] = step.bitcast(I32)
-            cache.memory[start + cache.word_index(half, slot, word)] = pack(platform, numbers, heads.stored.format)
+            packed = cache.codec.pack_word(numbers, platform.pack_halves)
+            cache.memory[start + cache.word_index(half, slot, word)] = packed
     return kernel.finish(heads.kv, kernel.host_rows())
 
 
@@ -197,7 +198,7 @@ class _Attend:
                     sums[at] = value.fma(weight, sums[at])
 
     def _channels(self, index: Value) -> list[Value]:
-        return unpack(self.kernel.platform, self.cache.memory[index], self.heads.stored.format)
+        return self.cache.codec.unpack_word(self.cache.memory[index], self.kernel.platform.halves)
 
     def _write(self, result: FlatArray, place: Value, largest: Value, total: Value, *channels: Value) -> None:
         kernel, size, count = self.kernel, self.heads.size, self.cache.channels_per_word

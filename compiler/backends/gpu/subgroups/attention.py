@@ -14,7 +14,6 @@ from qcompile.compiler.backends.common.dispatch_groups import Heads
 from qcompile.compiler.backends.gpu.common.kernel import THREADS, FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import RUN
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.common.words import BITS, pack, unpack
 from qcompile.compiler.backends.gpu.portable.attention import KEYS, MASKED, VALUES, PortableCache, rotated
 from qcompile.compiler.backends.gpu.portable.matvec import dot, product_sum
 from qcompile.compiler.backends.gpu.subgroups.clusters import (
@@ -27,7 +26,7 @@ from qcompile.compiler.backends.gpu.subgroups.clusters import (
 from qcompile.compiler.mlir.builder import F32, I32, Value
 from qcompile.compiler.mlir.functions import plain_exp, soft_capped
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.compiler.weights.numbers import cache_step
+from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import PAGE_SIZE
 
 _SLOTS = 4
@@ -40,7 +39,7 @@ _WORKGROUPS_TO_FILL_A_CARD = 128
 
 def attends_on_subgroups(platform: Platform, heads: Heads) -> bool:
     """Each thread of a cluster must get the same number of whole words."""
-    fills_clusters = heads.size * BITS[heads.stored.format] % (32 * CLUSTER) == 0
+    fills_clusters = heads.size * cache_codec(heads.stored).bits % (32 * CLUSTER) == 0
     return platform.has_subgroups and fills_clusters and heads.size <= _MOST_CHANNELS
 
 
@@ -185,7 +184,7 @@ class _Attention:
         return [word * count + at for word in self._words[half] for at in range(count)]
 
     def _unpack(self, words: list[Value]) -> list[Value]:
-        return [each for word in words for each in unpack(self._kernel.platform, word, self._heads.stored.format)]
+        return self._cache.codec.unpack_words(words, self._kernel.platform.halves)
 
     def score(self, query: list[Value], key: list[Value], scale: Value | None) -> Value:
         score = across_lanes(self._kernel, product_sum(query, key), Value.__add__)
@@ -254,10 +253,13 @@ class _Attention:
         numbers = [source[channel] for channel in self._channels(half)]
         step = None
         if stored.is_quantized:
-            step = cache_step(across_lanes(kernel, largest_magnitude(numbers), Value.max), stored)
+            step = cache.codec.scale_for(across_lanes(kernel, largest_magnitude(numbers), Value.max))
             numbers = [number / step for number in numbers]
         count = cache.channels_per_word
-        words = [pack(kernel.platform, numbers[at : at + count], stored.format) for at in range(0, len(numbers), count)]
+        words = [
+            cache.codec.pack_word(numbers[at : at + count], kernel.platform.pack_halves)
+            for at in range(0, len(numbers), count)
+        ]
         with kernel.code.when(condition):
             start = cache.start(cache.position // PAGE_SIZE, half)
             slot = cache.position % PAGE_SIZE

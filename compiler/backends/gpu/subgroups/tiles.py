@@ -21,8 +21,9 @@ from qcompile.compiler.backends.gpu.common.words import as_halves, as_word, powe
 from qcompile.compiler.backends.gpu.portable.matvec import Norm, dot
 from qcompile.compiler.backends.gpu.subgroups.clusters import WIDE_WORKGROUP, across_workgroup, largest_magnitude
 from qcompile.compiler.backends.gpu.subgroups.matrices import Matrices
-from qcompile.compiler.mlir.builder import F32, I32, Value
+from qcompile.compiler.mlir.builder import BF16, F32, I32, Value
 from qcompile.compiler.mlir.tensors import Shape, TensorType
+from qcompile.compiler.weights.codecs import quantized_codec, weight_codec
 from qcompile.compiler.weights.layout import PANEL, ceil_div
 
 _RUN_OF_HALVES = I32 * 4
@@ -55,9 +56,9 @@ MANY_ROWS = TileShape(height=64, lines=128, step=8, down=2, across=4, most_stage
 
 
 def suits_matrices(platform: Platform, outputs: Sequence[Output]) -> bool:
-    """In f16, fp32 weights would lose their digits and bf16 weights their range."""
-    precisions = {projection.matrix.format.precision for output in outputs for projection in output.projections}
-    return bool(platform.matrix_size) and precisions.isdisjoint({"fp32", "bf16"})
+    """Whether the platform has cooperative matrices, and all the weights may be multiplied in f16."""
+    formats = [projection.matrix.format for output in outputs for projection in output.projections]
+    return bool(platform.matrix_size) and all(weight_codec(format).fits_f16 for format in formats)
 
 
 def to_halves_kernel(name: str, platform: Platform, leading: Shape, width: int, epsilon: float | None) -> str:
@@ -196,7 +197,7 @@ class _Tiles:
         panel, quad, run = self._weight_task()
         group = list(islice(loaded, weights.group_words))
         words = list(islice(loaded, weights.run_words))
-        if weights.has_half_codes and weights.matrix.format.scale_type != "bf16":
+        if weights.has_half_codes and quantized_codec(weights.matrix.format).scale_number.element != BF16:
             scales = [as_halves(platform.pack_halves(scale, scale)) for scale in weights.scales(group) if scale]
             codes = weights.half_codes(group, words, quad)
             lines = [[as_word(pair * scale) for pair in pairs] for pairs, scale in zip(codes, scales, strict=True)]

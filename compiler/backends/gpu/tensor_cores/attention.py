@@ -65,7 +65,7 @@ class _Output:
 
 
 def can_pack_result(heads: Heads) -> bool:
-    return heads.stored.format == "fp16" and heads.queries * heads.size % activations.STEP == 0
+    return heads.cache.element == F16 and heads.queries * heads.size % activations.STEP == 0
 
 
 def _heads_per_block(heads: Heads) -> int:

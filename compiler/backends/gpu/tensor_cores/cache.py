@@ -8,18 +8,20 @@ from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray
+from qcompile.compiler.backends.gpu.common.operands import PAIR_OF_1024
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.common.words import pack
 from qcompile.compiler.backends.gpu.tensor_cores import ptx
 from qcompile.compiler.backends.gpu.tensor_cores.activations import largest_magnitude
 from qcompile.compiler.backends.gpu.tensor_cores.warps import WarpKernel
-from qcompile.compiler.backends.gpu.tensor_cores.weights import PAIR_OF_1024, fp8_pair
+from qcompile.compiler.backends.gpu.tensor_cores.weights import fp8_pair
 from qcompile.compiler.mlir.builder import F32, I32, I64, INDEX, Value
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.compiler.weights.numbers import cache_step
+from qcompile.compiler.weights.codecs import cache_codec
+from qcompile.compiler.weights.numbers import E4M3, FLOAT16, INT8, SIGNS_OF_BYTES, CacheCodec
 from qcompile.runtime.artifact.paging import PAGE_SIZE, SCALE_BYTES, CacheShape
 
-KEYS, VALUES = 0, 1
+KEYS = 0
+VALUES = 1
 LARGEST_HEAD = 256
 
 _PAIR_OF_1152 = 0x64806480
@@ -27,10 +29,36 @@ _PAIR_OF_1152 = 0x64806480
 _STORE_WARPS = 4
 
 
+def _int8_pairs(word: Value) -> list[Value]:
+    unsigned = word ^ SIGNS_OF_BYTES
+    pairs = []
+    for selector in (0x5150, 0x5352):
+        raised = ptx.pick_bytes(unsigned, PAIR_OF_1024, selector)
+        pairs.append(ptx.subtract_pairs(raised, _PAIR_OF_1152))
+    return pairs
+
+
+def _fp8_pairs(word: Value) -> list[Value]:
+    return [fp8_pair(ptx.pick_bytes(word, 0, selector)) for selector in (0x1404, 0x3424)]
+
+
+_PAIR_DECODERS: dict[CacheCodec, Callable[[Value], list[Value]]] = {
+    FLOAT16: lambda word: [word],
+    INT8: _int8_pairs,
+    E4M3: _fp8_pairs,
+}
+"""How a loaded word becomes pairs of f16, for each codec that these kernels read. fp32 would lose its digits."""
+
+
+def has_pair_decoder(cache: CacheShape) -> bool:
+    """Whether the tensor-core kernels can decode a cache's format."""
+    return cache_codec(cache) in _PAIR_DECODERS
+
+
 def cache_suits_tensor_cores(cache: CacheShape) -> bool:
-    """fp32 would lose its digits, and each of 8 lanes must take whole words of a head."""
+    """Whether the tensor-core kernels can read a cache. Each of 8 lanes must take whole words of a head."""
     multiple = 32 if cache.is_quantized else 16
-    return cache.format != "fp32" and cache.head_size % multiple == 0 and cache.head_size <= LARGEST_HEAD
+    return has_pair_decoder(cache) and cache.head_size % multiple == 0 and cache.head_size <= LARGEST_HEAD
 
 
 @dataclass(frozen=True)
@@ -69,7 +97,8 @@ class TensorCoreCache:
         self.shape = heads.stored
         self._kernel = kernel
         self._head = head
-        self._item_bytes = 1 if self.shape.is_quantized else 2
+        self._codec = cache_codec(self.shape)
+        self._item_bytes = self.shape.item_bytes
         self._side_bytes = self.shape.width * self._item_bytes
         self._address = ptx.address_of(kernel.input(heads.cache, I32, updated=updated))
         self.positions = kernel.input(TensorType((None,), I32))
@@ -98,14 +127,9 @@ class TensorCoreCache:
         return side * self._side_bytes + self.shape.scale_offset
 
     def pairs(self, words: list[Value]) -> list[Value]:
-        """Loaded words as pairs of f16, which in a quantized cache still lack their scale."""
-        if self.shape.format == "int8":
-            unsigned = (word ^ (0x80808080 - 2**32) for word in words)
-            raised = (ptx.pick_bytes(word, PAIR_OF_1024, pick) for word in unsigned for pick in (0x5150, 0x5352))
-            return [ptx.subtract_pairs(pair, _PAIR_OF_1152) for pair in raised]
-        if self.shape.format == "fp8":
-            return [fp8_pair(ptx.pick_bytes(word, 0, pick)) for word in words for pick in (0x1404, 0x3424)]
-        return words
+        """Decode loaded words into pairs of f16, which in a quantized cache still lack their scale."""
+        decode = _PAIR_DECODERS[self._codec]
+        return [pair for word in words for pair in decode(word)]
 
     def write(self, row: Value, side: int, read_channel: Callable[[Value], Value]) -> None:
         """One warp writes a row's key or value."""
@@ -117,12 +141,12 @@ class TensorCoreCache:
         words = [[read_channel(first.min(size - per_word) + at) for at in range(per_word)] for first in firsts]
         if self.shape.is_quantized:
             largest = largest_magnitude([number for numbers in words for number in numbers], *kernel.zeros(1))
-            step = cache_step(ptx.across_lanes("maxnumf", largest), self.shape)
+            step = self._codec.scale_for(ptx.across_lanes("maxnumf", largest))
             words = [[number / step for number in numbers] for numbers in words]
             ptx.store(ptx.advance(page, slot, SCALE_BYTES), [step], kernel.lane.equals(0), self._scale_offset(side))
         for first, numbers in zip(firsts, words, strict=True):
             address = ptx.advance(page, slot * size + first, self._item_bytes)
-            word = pack(kernel.platform, numbers, self.shape.format)
+            word = self._codec.pack_word(numbers, kernel.platform.pack_halves)
             ptx.store(address, [word], first < size, side * self._side_bytes)
 
 

@@ -59,9 +59,7 @@ def matvec_shape(outputs: Sequence[Output]) -> MatvecShape:
     step_registers = max(sum(reader.registers for reader in own) for own in readers)
     warps = min(_MOST_WARPS, ceil_div(steps, _LEAST_STEPS_PER_WARP))
     share = ceil_div(steps, warps)
-    is_int4 = all(
-        len(own) == 1 and own[0].matrix.format.precision == "int4" and own[0].groups_in_step == 1 for own in readers
-    )
+    is_int4 = all(len(own) == 1 and own[0].has_nibble_integers and own[0].groups_in_step == 1 for own in readers)
     passes = ceil_div(share, (_LOADING_REGISTERS_OF_INT4 if is_int4 else _LOADING_REGISTERS) // step_registers)
     in_flight = ceil_div(share, passes)
     if in_flight * passes > steps:  # No warp may have more than the row.

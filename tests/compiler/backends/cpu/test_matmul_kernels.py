@@ -14,7 +14,8 @@ from qcompile.compiler.backends.cpu.activations import quantize_kernel, rms_norm
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.matmul import matmul_kernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size
-from qcompile.compiler.weights.layout import NF4_VALUES, PackedMatrix
+from qcompile.compiler.weights.codecs import Nf4Codec
+from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
 from tiny import further
 
@@ -37,7 +38,7 @@ FORMATS = [
 ]
 
 
-random_weight = partial(numpy_kernels.random_weight, nf4_values=np.rint(np.array(NF4_VALUES) * 127) / 127)
+random_weight = partial(numpy_kernels.random_weight, nf4_values=np.rint(np.array(Nf4Codec.values) * 127) / 127)
 """A CPU multiplies nf4 as int8."""
 
 
