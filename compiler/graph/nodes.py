@@ -1,146 +1,187 @@
-"""FX nodes: what is known of them, small patterns over them, and their replacement."""
+"""FX nodes: their arguments by name, what is known of their values, and their replacement."""
 
 import operator
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
-aten: Any = torch.ops.aten
+from qcompile.compiler.ops.in_torch import definition_of, torch_arguments, torch_op
+from qcompile.compiler.ops.op import AnyOp, OpType
+
+TorchOp: TypeAlias = Any
+"""An FX node's target, such as `aten.add.Tensor`. torch makes these at run time, so they have no static types."""
+NodeArgument: TypeAlias = Any
+"""An argument of an FX node: a node, a constant, or a list of those. The op's schema says which."""
+Sizes = tuple[int | str, ...]
+"""A shape, with dynamic sizes by name."""
+
+aten: TorchOp = torch.ops.aten
+
+# The keys that this compiler adds to a node's `meta`.
 STORED_NAME = "stored_name"
+"""An argument's name in the weights file."""
 UPDATED_BY = "updated_by"
-"""On an argument: the number of the result that takes its place in memory."""
+"""The number of the result that takes an argument's place in memory."""
 MODULE_PATH = "module_path"
-_UNTAGGED = (aten.gelu.default, aten.silu.default)
-_COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
+"""The module of the model that a node comes from."""
+
+_UNTAGGED_POINTWISE = (aten.gelu.default, aten.silu.default)
 
 
-@dataclass(frozen=True)
-class Name:
-    """Matches anything, but the same thing wherever it appears."""
-
-    name: str
-
-
-Pattern = tuple[Any, ...] | Name | object
-"""`(op, *argument patterns)`, a `Name`, or a literal."""
+def arguments(node: Node) -> dict[str, NodeArgument]:
+    """Return all of a node's arguments by their names in its op's schema, with defaults for those that it omits."""
+    target: TorchOp = node.target
+    schema = target._schema.arguments
+    defaults = {declared.name: declared.default_value for declared in schema}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
-def _bindings(pattern: Pattern, subject: object, bound: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if isinstance(pattern, Name):
-        if bound.get(pattern.name, subject) == subject:
-            yield bound | {pattern.name: subject}
-    elif not isinstance(pattern, tuple):
-        if pattern == subject:
-            yield bound
-    elif isinstance(subject, Node) and subject.target == pattern[0] and not subject.kwargs:
-        orders = [subject.args, subject.args[::-1]] if subject.target in _COMMUTATIVE else [subject.args]
-        for arguments in orders:
-            yield from _all_bindings(pattern[1:], arguments, bound)
+def argument(node: Node, name: str) -> NodeArgument:
+    """Return one argument by its name in the op's schema, however it was given. ATen calls most first ones "self"."""
+    return arguments(node)[name]
 
 
-def _all_bindings(
-    patterns: tuple[Pattern, ...], subjects: tuple[object, ...], bound: dict[str, Any]
-) -> Iterator[dict[str, Any]]:
-    if not patterns and not subjects:
-        yield bound
-    elif len(patterns) == len(subjects):
-        for extended in _bindings(patterns[0], subjects[0], bound):
-            yield from _all_bindings(patterns[1:], subjects[1:], extended)
+def operand(node: Node, name: str = "self") -> Node:
+    """Return an argument that is always a tensor."""
+    tensor: Node = argument(node, name)
+    return tensor
 
 
-def match(pattern: Pattern, subject: object) -> dict[str, Any] | None:
-    return next(_bindings(pattern, subject, {}), None)
+def is_op(node: object, *definitions: type[AnyOp]) -> bool:
+    """Return whether a node calls one of these custom ops. A base class such as `Matmul` stands for all its ops."""
+    definition = definition_of(node.target) if isinstance(node, Node) else None
+    return definition is not None and issubclass(definition, definitions)
 
 
-def matches(graph: Graph, pattern: Pattern) -> Iterator[tuple[Node, dict[str, Any]]]:
-    for node in list(graph.nodes):
-        if (bound := match(pattern, node)) is not None:
-            yield node, bound
+def as_op(node: object, definition: type[OpType]) -> OpType | None:
+    """Return a node's arguments as the fields of a custom op, or None if it does not call that op."""
+    if not isinstance(node, Node):
+        return None
+    called = definition_of(node.target)
+    if called is None or not issubclass(called, definition):
+        return None
+    return called(*node.args, **node.kwargs)
+
+
+def find_ops(graph: Graph, definition: type[OpType]) -> dict[Node, OpType]:
+    """Return the nodes that call a custom op, in the graph's order, each with its arguments as they are now."""
+    return {node: op for node in graph.nodes if (op := as_op(node, definition))}
+
+
+def set_argument(node: Node, name: str, value: NodeArgument) -> None:
+    """Change an argument that the node was given."""
+    if name in node.kwargs:
+        node.update_kwarg(name, value)
+    else:
+        node.update_arg(list(arguments(node)).index(name), value)
 
 
 def tensor_of(node: object) -> torch.Tensor | None:
-    """A tensor without data, with the node's shape and dtype."""
+    """Return a tensor without data that has the node's shape and dtype, or None if the node gives no tensor."""
     value = node.meta.get("val") if isinstance(node, Node) else None
     return value if isinstance(value, torch.Tensor) else None
 
 
-def sizes(node: object) -> tuple[int | str, ...] | None:
-    """The shape of a tensor, with dynamic sizes by name; None for anything else."""
+def sizes(node: object) -> Sizes | None:
+    """Return the shape of a node's tensor, or None if it gives no tensor."""
     tensor = tensor_of(node)
-    return None if tensor is None else tuple(int(size) if str(size).isdigit() else str(size) for size in tensor.shape)
+    if tensor is None:
+        return None
+    return tuple(int(size) if str(size).isdigit() else str(size) for size in tensor.shape)
 
 
-def shape(node: object) -> tuple[int | str, ...] | None:
-    """The same, for f32 only."""
+def shape(node: object) -> Sizes | None:
+    """Return the shape of a node's tensor if that is in f32, as the custom ops need, and otherwise None."""
     tensor = tensor_of(node)
     return sizes(node) if tensor is not None and tensor.dtype == torch.float32 else None
 
 
-def argument(node: Any, name: str) -> Any:
-    """By its name in the op's schema, however it was given."""
-    at, declared = next((at, each) for at, each in enumerate(node.target._schema.arguments) if each.name == name)
-    return node.args[at] if at < len(node.args) else node.kwargs.get(name, declared.default_value)
-
-
 def is_pointwise(node: Node) -> bool:
+    """Return whether each element of the result follows from the same element of the operands alone."""
+    if node.target in _UNTAGGED_POINTWISE:
+        return True
     tags = getattr(node.target, "tags", ())
-    return node.target in _UNTAGGED or (torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags)
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
-def stored_name(node: Any) -> str:
-    """The name in the weights file of a tensor of the model."""
+def stored_name(node: Node) -> str:
+    """Return the name in the weights file of a tensor of the model."""
     return str(node.meta[STORED_NAME])
 
 
 def source_line(node: Node) -> tuple[str, int] | None:
-    """The innermost that is not torch's own."""
+    """Return the file and line of the innermost call that made a node, outside torch's own code."""
     frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [(file, int(line)) for file, line in frames if not file.startswith((*torch.__path__, "<"))]
-    return own[-1] if own else None
+    outside = [(file, int(line)) for file, line in frames if not file.startswith((*torch.__path__, "<"))]
+    return outside[-1] if outside else None
 
 
 def origin(node: Node) -> str:
-    """Such as "aten.sort.default in encoder.pool (net.py:12)"."""
-    module, line = node.meta.get(MODULE_PATH), source_line(node)
-    return f"{node.target}{f' in {module}' if module else ''}{' ({}:{})'.format(*line) if line else ''}"
+    """Describe a node for a message, as in "aten.sort.default in encoder.pool (net.py:12)"."""
+    text = str(node.target)
+    if module := node.meta.get(MODULE_PATH):
+        text += f" in {module}"
+    if place := source_line(node):
+        file, line = place
+        text += f" ({file}:{line})"
+    return text
 
 
-def insert(before: Node, op: Any, *arguments: Any, **keywords: Any) -> Node:
+def map_inputs(node: Node, change: Callable[[Node], object]) -> tuple[list[NodeArgument], dict[str, NodeArgument]]:
+    """Return a node's positional and keyword arguments, with `change` applied to each node among them."""
+    positional, keywords = map_arg((node.args, node.kwargs), change)  # type: ignore[arg-type]
+    return list(positional), dict(keywords)
+
+
+def insert(before: Node, target: TorchOp, *positional: NodeArgument, **keywords: NodeArgument) -> Node:
+    """Add a call ahead of `before`, with that node's module and source line."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, arguments, keywords)
-    values: Any = map_arg((arguments, keywords), lambda each: each.meta["val"])
-    node.meta = before.meta | {"val": op(*values[0], **values[1])}
+        node = before.graph.call_function(target, positional, keywords)
+    values, keyword_values = map_inputs(node, lambda source: source.meta["val"])
+    node.meta = before.meta | {"val": target(*values, **keyword_values)}
     return node
 
 
-def replace(node: Node, op: Any, *arguments: Any) -> None:
-    node.replace_all_uses_with(insert(node, op, *arguments))
+def insert_op(before: Node, op: AnyOp) -> Node:
+    """Add a custom op ahead of `before`."""
+    return insert(before, torch_op(type(op)), *torch_arguments(op))
+
+
+def replace_with_op(node: Node, op: AnyOp) -> None:
+    """Have a node's users take a custom op's result instead."""
+    node.replace_all_uses_with(insert_op(node, op))
 
 
 @torch.no_grad()
-def expand(node: Node, function: Callable[..., Any]) -> None:
-    """Replaces a node with the ops that `function` calls on the same arguments."""
-    inputs, graph = node.all_input_nodes, node.graph
+def expand(node: Node, function: Callable[..., object]) -> None:
+    """Replace a node with the ops that `function` calls on the same arguments."""
+    graph = node.graph
+    inputs = node.all_input_nodes
 
-    def call(*values: Any) -> Any:
-        given: Any = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-        return function(*given[0], **given[1])
+    def call(*values: object) -> object:
+        positional, keywords = map_inputs(node, dict(zip(inputs, values, strict=True)).__getitem__)
+        return function(*positional, **keywords)
 
-    traced = make_fx(call, tracing_mode="symbolic", pre_dispatch=True)(*(each.meta["val"] for each in inputs)).graph
+    examples = [source.meta["val"] for source in inputs]
+    traced = make_fx(call, tracing_mode="symbolic", pre_dispatch=True)(*examples).graph
     copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     with graph.inserting_before(node):
-        result = graph.graph_copy(traced, copies)
-    for old, new in copies.items():
-        if old.op != "placeholder":
-            new.meta = node.meta | {"val": old.meta.get("val")}
+        result: NodeArgument = graph.graph_copy(traced, copies)
+    for original, copy in copies.items():
+        if original.op != "placeholder":
+            copy.meta = node.meta | {"val": original.meta.get("val")}
     if isinstance(result, Node):
         node.replace_all_uses_with(result)
     for user in [user for user in node.users if user.target is operator.getitem]:
-        user.replace_all_uses_with(result[user.args[1]])  # type: ignore[index, arg-type]
+        user.replace_all_uses_with(result[_item_number(user)])
         graph.erase_node(user)
     graph.erase_node(node)
+
+
+def _item_number(getitem: Node) -> NodeArgument:
+    _, number = getitem.args  # Python's operators have no schema.
+    return number

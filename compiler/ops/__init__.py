@@ -1,1 +1,8 @@
-"""The custom ops: the structures of a model that have tuned kernels."""
+"""The custom ops: the structures of a model that have tuned kernels. `op.py` says what a definition holds.
+
+Rows of activations are `[..., width]`, with all heads side by side in the last dimension.
+"""
+
+from qcompile.compiler.ops import attention, experts, matrices, rows
+
+__all__ = ["attention", "experts", "matrices", "rows"]  # Importing these registers their ops.

@@ -1,37 +1,67 @@
-"""What the custom ops on rows compute, in torch. The checks of language models and of other modules run these."""
+"""Registers the custom ops with torch, so that an exported graph can hold them. There they only have shapes."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch._ops import OpOverload
 
-from qcompile.compiler.ops import definitions as ops
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
+from qcompile.compiler.ops.op import TORCH_OPS, AnyOp, Argument, Op
 
 
-def _rotary(rows: Tensor, cos: Tensor, sin: Tensor, size: int) -> Tensor:
-    heads = torch.unflatten(rows, -1, (-1, size))
-    width = cos.shape[-1]
-    first, second = heads[..., :width].chunk(2, -1)
-    turned = heads[..., :width] * cos[..., None, :] + torch.cat([-second, first], -1) * sin[..., None, :]
-    return torch.cat([turned, heads[..., width:]], -1).flatten(-2)
+def _schema_type(argument: Argument) -> str:
+    if argument.setting_type:
+        return argument.setting_type.__name__
+    return "Tensor?" if argument.is_optional else "Tensor"
 
 
-ROW_OPS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(ops.EMBEDDINGS, lambda tokens, table, *_: functional.embedding(tokens, table)),
-    **dict.fromkeys((ops.bias_add, ops.residual_add), torch.add),
-    ops.rms_norm: lambda rows, weight, epsilon: functional.rms_norm(rows, weight.shape, weight, epsilon),
-    ops.layer_norm: lambda rows, weight, *rest: functional.layer_norm(rows, weight.shape, weight, *rest),
-    ops.activation: lambda rows, function: ACTIVATIONS[function](rows),
-    ops.gated_activation: lambda gate, up, function: ACTIVATIONS[function](gate) * up,
-    ops.rotary: _rotary,
-}
+@cache
+def torch_op(definition: type[AnyOp]) -> OpOverload:
+    """Return the torch op of a definition, which is the target of its FX nodes."""
+
+    def fake_result(*arguments: object) -> torch.Tensor:
+        op = definition(*arguments)
+        dtype = getattr(torch, op.result_dtype) if op.result_dtype else None
+        result: torch.Tensor = op.first_operand.new_empty(op.result_shape(), dtype=dtype)
+        return result
+
+    name = f"{definition.namespace}::{definition.name}"
+    schema = ", ".join(f"{_schema_type(argument)} {argument.name}" for argument in definition.arguments())
+    torch.library.define(name, f"({schema}) -> Tensor")
+    torch.library.register_fake(name, fake_result)
+    namespace = getattr(torch.ops, str(definition.namespace))
+    overload: OpOverload = getattr(namespace, definition.name).default
+    return overload
+
+
+def torch_arguments(op: AnyOp) -> list[object]:
+    """Return an op's arguments in the order in which its torch op takes them."""
+    return [getattr(op, argument.name) for argument in op.arguments()]
+
+
+def trace(op: Op[torch.Tensor]) -> torch.Tensor:
+    """Call a custom op in code that is being exported, which adds it to the graph."""
+    result: torch.Tensor = torch_op(type(op))(*torch_arguments(op))
+    return result
+
+
+def definition_of(target: object) -> type[AnyOp] | None:
+    """Return the definition of an FX node's target, or None if that is no custom op."""
+    if not isinstance(target, OpOverload):
+        return None
+    return TORCH_OPS.get(target.name().replace("::", "."))
+
+
+def run_target(target: object, arguments: Sequence[object], keywords: Mapping[str, object]) -> object:
+    """Run an FX node's target on real tensors, whether it is a custom op or one of torch's."""
+    if definition := definition_of(target):
+        return definition(*arguments, **keywords).compute()
+    assert callable(target)
+    return target(*arguments, **keywords)
+
+
+def _computer(definition: type[AnyOp]) -> Callable[..., object]:
+    return lambda *arguments: definition(*arguments).compute()
+
+
+ROW_OPS = {torch_op(definition): _computer(definition) for definition in TORCH_OPS.values()}

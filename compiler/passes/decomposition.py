@@ -3,21 +3,26 @@
 import operator
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
 from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import argument, aten, expand, insert, origin, replace, sizes
-from qcompile.compiler.passes.fusion.attention import MASKED, additive
+from qcompile.compiler.graph.nodes import TorchOp, argument, arguments, aten, expand, insert, operand, origin, sizes
+from qcompile.compiler.ops.attention import MASKED
+from qcompile.compiler.passes.fusion.attention import additive
 from qcompile.errors import CompileError, first_line
 
+_Spelling = Callable[..., object]
+"""Takes an op's arguments, and computes its result with other ops."""
+
 _MOST_RANKED = 1024
-_DEEPEST = 8
-_OPPOSITES = {operator.eq: operator.ne, operator.ne: operator.eq, operator.lt: operator.ge, operator.gt: operator.le}
-_SYNONYMS: dict[Any, Callable[..., Any]] = {
+"""The longest axis whose top k are found by rank."""
+_MOST_ROUNDS = 8
+"""A spelling may use ops that need one in turn."""
+_OPPOSITES: dict[TorchOp, TorchOp] = {operator.eq: operator.ne, operator.ne: operator.eq, operator.lt: operator.ge, operator.gt: operator.le}
+_SYNONYMS: dict[TorchOp, _Spelling] = {
     aten.__and__.Tensor: torch.bitwise_and,
     aten.__or__.Tensor: torch.bitwise_or,
     aten.__xor__.Tensor: torch.bitwise_xor,
@@ -27,6 +32,10 @@ _SYNONYMS: dict[Any, Callable[..., Any]] = {
     aten.concat.default: torch.cat,
     aten.concatenate.default: torch.cat,
 }
+
+
+def _repeat_heads(heads: Tensor, times: int) -> Tensor:
+    return heads.unsqueeze(-3).expand(*heads.shape[:-2], times, -1, -1).flatten(-4, -3)
 
 
 def _attention(
@@ -41,29 +50,35 @@ def _attention(
 ) -> Tensor:
     if enable_gqa:
         shared = query.shape[-3] // key.shape[-3]
-        key, value = (
-            each.unsqueeze(-3).expand(*each.shape[:-2], shared, -1, -1).flatten(-4, -3) for each in (key, value)
-        )
-    scores = query.float() @ key.float().transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+        key = _repeat_heads(key, shared)
+        value = _repeat_heads(value, shared)
+    scores = query.float() @ key.float().transpose(-1, -2)
+    scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         attn_mask = torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2])[:, None]
-    weights = (scores if attn_mask is None else scores + additive(attn_mask)).softmax(-1)
+    if attn_mask is not None:
+        scores = scores + additive(attn_mask)
+    weights = scores.softmax(-1)
     if attn_mask is not None:  # A row that may see nothing gives zeros.
         weights = weights * (additive(attn_mask) > MASKED).float()
     return (weights @ value.float()).to(query.dtype)
 
 
-def _topk(scores: Tensor, count: int, dim: int = -1, largest: bool = True, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-    """By each score's rank. That is quadratic, and needs no sort."""
+def _topk(scores: Tensor, count: int, dim: int = -1, largest: bool = True, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+    """Find the top k by each score's rank. That is quadratic, and needs no sort."""
     scores = scores.transpose(dim, -1)
-    numbers, own, others = torch.arange(scores.shape[-1]), scores.unsqueeze(-1), scores.unsqueeze(-2)
-    is_ahead = (others > own if largest else others < own) | ((others == own) & (numbers < numbers[:, None]))
+    numbers = torch.arange(scores.shape[-1])
+    ranked = scores.unsqueeze(-1)
+    others = scores.unsqueeze(-2)
+    is_better = others > ranked if largest else others < ranked
+    is_ahead = is_better | ((others == ranked) & (numbers < numbers[:, None]))
     is_chosen = is_ahead.float().sum(-1).unsqueeze(-2) == torch.arange(count)[:, None].float()
     values, indices = (torch.where(is_chosen, each, 0).sum(-1) for each in (others, numbers.float()))
     return values.transpose(dim, -1), indices.long().transpose(dim, -1)
 
 
 def _fill_where(tensor: Tensor, masks: list[Tensor], value: Tensor | None = None, accumulate: bool = False) -> Tensor:
+    """Spell `tensor[mask] = value`. Any other use of a mask as an index is refused."""
     if value is None or len(masks) > 1 or value.ndim > tensor.ndim - masks[0].ndim:
         raise ValueError("a mask picks a number of items that is known only at run time")
     mask = masks[0][(..., *[None] * (tensor.ndim - masks[0].ndim))]
@@ -71,13 +86,14 @@ def _fill_where(tensor: Tensor, masks: list[Tensor], value: Tensor | None = None
 
 
 def _split(tensor: Tensor, lengths: list[int], dim: int = 0) -> list[Tensor]:
-    return [aten.slice.Tensor(tensor, dim, sum(lengths[:at]), sum(lengths[: at + 1])) for at in range(len(lengths))]
+    parts = range(len(lengths))
+    return [aten.slice.Tensor(tensor, dim, sum(lengths[:part]), sum(lengths[: part + 1])) for part in parts]
 
 
 def _batch_norm(
     batch: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _: float, epsilon: float
 ) -> tuple[Tensor]:
-    """In eval mode. The op's other two results are only for training."""
+    """Normalize as in eval mode. The op's other two results are only for training."""
     channels = [-1, *[1] * (batch.ndim - 2)]
     scale = (variance.float() + epsilon).rsqrt()
     if weight is not None:
@@ -89,50 +105,65 @@ def _batch_norm(
 
 
 @cache
-def _core() -> dict[Any, Callable[..., Any]]:
+def _torch_spellings() -> dict[TorchOp, _Spelling]:
     return dict(core_aten_decompositions())
 
 
-def _own_spelling(node: Any) -> Callable[..., Any] | None:
-    if node.target == aten.scaled_dot_product_attention.default:
+def _own_spelling(node: Node) -> _Spelling | None:
+    """Return our spelling of an op, if it needs one whether or not torch-mlir knows it."""
+    target: TorchOp = node.target
+    if target == aten.scaled_dot_product_attention.default:
         return _attention
-    if node.target == aten._native_batch_norm_legit_no_training.default:
+    if target == aten._native_batch_norm_legit_no_training.default:
         return _batch_norm
-    if node.target in _SYNONYMS:
-        return _SYNONYMS[node.target]
-    if node.target in (aten.index_put.default, aten.index.Tensor):
-        kinds = [each.meta["val"].dtype for each in node.args[1] if each]
-        if torch.bool in kinds:  # torch-mlir would take a mask's values for indices.
+    if target in _SYNONYMS:
+        return _SYNONYMS[target]
+    if target in (aten.index_put.default, aten.index.Tensor):
+        dtypes = [index.meta["val"].dtype for index in argument(node, "indices") if index]
+        if torch.bool in dtypes:  # torch-mlir would take a mask's values for indices.
             return _fill_where
-    if node.target.overloadpacket in (aten.scatter, aten.scatter_add, aten.scatter_reduce) and node.args[1] < 0:
+    if target.overloadpacket in (aten.scatter, aten.scatter_add, aten.scatter_reduce) and argument(node, "dim") < 0:
         # torch-mlir crashes on a negative dimension.
-        return lambda tensor, dim, *others, **named: node.target(tensor, dim % tensor.ndim, *others, **named)
-    if node.target == aten.topk.default:
-        length = (sizes(node.args[0]) or ())[argument(node, "dim")]
+        return lambda tensor, dim, *others, **named: target(tensor, dim % tensor.ndim, *others, **named)
+    if target == aten.topk.default:
+        length = (sizes(operand(node)) or ())[argument(node, "dim")]
         return _topk if isinstance(length, int) and length <= _MOST_RANKED else None
-    if node.target in (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default):
+    if target in (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default):
         dim = argument(node, "dim")
-        return lambda tensor, *_, **__: _split(tensor, [part.shape[dim] for part in node.meta["val"]], dim)
+        lengths = [part.shape[dim] for part in node.meta["val"]]
+        return lambda tensor, *_, **__: _split(tensor, lengths, dim)
     return None
 
 
-def _is_random(node: Any) -> bool:
-    if node.target == aten.scaled_dot_product_attention.default:
+def _torch_spelling(target: TorchOp) -> _Spelling | None:
+    return _torch_spellings().get(target) or (target.decompose if target._can_decompose() else None)
+
+
+def _is_random(node: Node) -> bool:
+    target: TorchOp = node.target
+    if target == aten.scaled_dot_product_attention.default:
         return bool(argument(node, "dropout_p"))
-    if any(each.name == "train" for each in node.target._schema.arguments) and not argument(node, "train"):
-        return False
-    return torch.Tag.nondeterministic_seeded in node.target.tags
+    return bool(arguments(node).get("train", True)) and torch.Tag.nondeterministic_seeded in target.tags
+
+
+def _respell_size_arithmetic(graph: Graph) -> None:
+    """not a < b  ->  a >= b, and a % b  ->  a - a // b * b. These come from the checks of sizes."""
+    for node in graph.find_nodes(op="call_function", target=torch.sym_not):
+        (test,) = node.all_input_nodes
+        if test.target in _OPPOSITES:
+            node.target = _OPPOSITES[test.target]
+            node.args = test.args
+    for node in graph.find_nodes(op="call_function", target=operator.mod):
+        dividend, divisor = node.args  # Python's operators have no schema.
+        quotient = insert(node, operator.floordiv, dividend, divisor)
+        multiple = insert(node, operator.mul, quotient, divisor)
+        node.replace_all_uses_with(insert(node, operator.sub, dividend, multiple))
 
 
 def decompose(graph: Graph, is_known: Callable[[Node], bool]) -> None:
-    """`is_known` says whether torch-mlir has a node's op."""
-    for node in graph.find_nodes(op="call_function", target=torch.sym_not):  # In the checks of sizes.
-        if (test := node.args[0]).target in _OPPOSITES:
-            node.target, node.args = _OPPOSITES[test.target], test.args
-    for node in graph.find_nodes(op="call_function", target=operator.mod):
-        multiple = insert(node, operator.mul, insert(node, operator.floordiv, *node.args), node.args[1])
-        replace(node, operator.sub, node.args[0], multiple)
-    for _ in range(_DEEPEST):
+    """Spell out ops until all can be lowered. `is_known` says whether torch-mlir has a node's op."""
+    _respell_size_arithmetic(graph)
+    for _ in range(_MOST_ROUNDS):
         changed = False
         for node in list(graph.nodes):
             if getattr(node.target, "namespace", "") not in ("aten", "prims") or node._erased:
@@ -141,7 +172,7 @@ def decompose(graph: Graph, is_known: Callable[[Node], bool]) -> None:
                 raise CompileError(f"{origin(node)} draws random numbers. Give them as an argument, or call eval()")
             spelling = _own_spelling(node)
             if not spelling and not is_known(node):
-                spelling = _core().get(node.target) or (node.target._can_decompose() and node.target.decompose)
+                spelling = _torch_spelling(node.target)
             if spelling:
                 _expand(node, spelling)
                 changed = True
@@ -150,7 +181,7 @@ def decompose(graph: Graph, is_known: Callable[[Node], bool]) -> None:
     graph.eliminate_dead_code()
 
 
-def _expand(node: Node, spelling: Callable[..., Any]) -> None:
+def _expand(node: Node, spelling: _Spelling) -> None:
     try:
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             expand(node, spelling)

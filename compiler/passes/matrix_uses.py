@@ -1,18 +1,16 @@
 """Finds where a graph multiplies by, or looks up in, a matrix of weights, however its code spells that."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.compiler.graph import nodes
-from qcompile.compiler.graph.nodes import aten, expand, sizes
+from qcompile.compiler.graph.nodes import TorchOp, arguments, aten, expand, is_op, map_inputs, operand, sizes
 from qcompile.compiler.graph.skeleton import Skeleton
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.ops.matrices import ExpertMatmul
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.errors import ModelError
 
@@ -22,51 +20,75 @@ _VIEWS = (aten.slice.Tensor, aten.flatten.using_ints, *_TRANSPOSES)
 
 @dataclass(frozen=True)
 class MatrixProduct:
+    """A node that multiplies by a matrix of weights, or looks up its rows."""
+
     node: Node
-    operand: Any
+    operand: Node
+    """The rows, or the tokens."""
     weight: Parameter
-    """As `[outputs, inputs]`, or a stack of such."""
+    """The matrix as `[outputs, inputs]`, or a stack of such."""
     argument: Node
     """The graph's argument that the weights come from."""
-    bias: Any = None
+    bias: Node | None = None
 
     @property
     def is_lookup(self) -> bool:
         return bool(self.node.target == aten.embedding.default)
 
 
+class _Factors(NamedTuple):
+    operand: Node
+    weight: Node
+    bias: Node | None = None
+    is_transposed: bool = False
+    """Whether the op takes its weight as `[inputs, outputs]`."""
+
+
 def find_products(skeleton: Skeleton) -> Iterator[MatrixProduct]:
+    """Yield the products with stored matrices, in order. A convolution that cuts patches is first made into one."""
     for node in skeleton.graph.find_nodes(op="call_function", target=aten.conv2d.default):
-        if skeleton.parameter(node.args[1]) and _cuts_patches(*node.args, **node.kwargs):
+        if skeleton.parameter(operand(node, "weight")) and _cuts_patches(node):
             expand(node, _patch_product)
     for node in list(skeleton.graph.nodes):
-        target, arguments, bias, is_transposed = node.target, node.args, None, False
-        if target == aten.linear.default:
-            (operand, weight), bias = arguments[:2], nodes.argument(node, "bias")
-        elif target == aten.addmm.default and not node.kwargs:
-            (bias, operand, weight), is_transposed = arguments, True
-        elif target in (aten.matmul.default, aten.mm.default):
-            (operand, weight), is_transposed = arguments, True
-        elif target == aten.embedding.default:
-            weight, operand = arguments[:2]
-        elif target == ops.expert_matmul:
-            operand, weight = arguments[:2]
-        else:
+        factors = _factors(node)
+        rank = 3 if is_op(node, ExpertMatmul) else 2
+        if factors is None or len(sizes(factors.weight) or ()) != rank:
             continue
-        is_matrix = len(sizes(weight) or ()) == (3 if target == ops.expert_matmul else 2)
-        if is_matrix and (found := _weights(skeleton, weight, is_transposed)):
-            yield MatrixProduct(node, operand, *found, bias)
+        if stored := _stored_matrix(skeleton, factors.weight, factors.is_transposed):
+            weight, argument = stored
+            yield MatrixProduct(node=node, operand=factors.operand, weight=weight, argument=argument, bias=factors.bias)
 
 
-def _weights(skeleton: Skeleton, node: Any, is_transposed: bool) -> tuple[Parameter, Node] | None:
-    """Looks through the views of a stored tensor. Two different matrices never get the same name."""
+def _factors(node: Node) -> _Factors | None:
+    """Return the roles of a node's operands, if it is a product or a lookup."""
+    if node.target == aten.linear.default:
+        return _Factors(operand(node, "input"), operand(node, "weight"), bias=arguments(node)["bias"])
+    if node.target == aten.addmm.default and not node.kwargs:
+        return _Factors(operand(node, "mat1"), operand(node, "mat2"), bias=operand(node), is_transposed=True)
+    if node.target == aten.matmul.default:
+        return _Factors(operand(node), operand(node, "other"), is_transposed=True)
+    if node.target == aten.mm.default:
+        return _Factors(operand(node), operand(node, "mat2"), is_transposed=True)
+    if node.target == aten.embedding.default:
+        return _Factors(operand(node, "indices"), operand(node, "weight"))
+    if is_op(node, ExpertMatmul):
+        return _Factors(operand(node, "lhs"), operand(node, "rhs"))
+    return None
+
+
+def _stored_matrix(skeleton: Skeleton, node: Node, is_transposed: bool) -> tuple[Parameter, Node] | None:
+    """Return the matrix that `node` is a view of, and the graph's argument that holds it.
+
+    Two different matrices never get the same name.
+    """
     if _swaps_last_two(node):
-        return _weights(skeleton, node.args[0], not is_transposed)
+        return _stored_matrix(skeleton, operand(node), not is_transposed)
     views: list[Node] = []
-    while node.target in _VIEWS and node.all_input_nodes == [node.args[0]]:
+    while node.target in _VIEWS and node.all_input_nodes == [operand(node)]:
         views.insert(0, node)
-        node = node.args[0]
-    if not (parameter := skeleton.parameter(node)):
+        node = operand(node)
+    parameter = skeleton.parameter(node)
+    if parameter is None:
         return None
     if parameter.imported and (is_transposed or views):
         raise ModelError(f"{parameter.name} is quantized, and not used as a plain linear layer. Use the original model")
@@ -74,55 +96,53 @@ def _weights(skeleton: Skeleton, node: Any, is_transposed: bool) -> tuple[Parame
         return None
     for view in views:
         # A convolution's weight keeps its name as a matrix.
-        keeps_name = len(views) == 1 and view.target == aten.flatten.using_ints and view.args[1:] == (1,)
-        change = partial(_apply, view.target, view.args[1:], view.kwargs)
-        parameter = parameter.derived("" if keeps_name else _spelling(view), change)
+        keeps_name = len(views) == 1 and _spelling(view) == ".flatten(1,-1)"
+        parameter = parameter.derived("" if keeps_name else _spelling(view), _as_function(view))
     if is_transposed:
-        parameter = replace(parameter.derived("", lambda tensor: tensor.mT), is_transposed=not parameter.is_transposed)
+        transposed = parameter.derived("", lambda tensor: tensor.mT)
+        parameter = replace(transposed, is_transposed=not parameter.is_transposed)
     return parameter, node
 
 
-def _spelling(view: Any) -> str:
-    """A view as Python would write it, such as `[:,0:32:2]` or `.flatten(0,1)`."""
-    if view.target != aten.slice.Tensor:
-        arguments = [nodes.argument(view, each.name) for each in view.target._schema.arguments[1:]]
-        return f".{view.target.overloadpacket.__name__}({','.join(map(str, arguments))})".replace(" ", "")
-    axis, start, end, step = (nodes.argument(view, name) for name in ("dim", "start", "end", "step"))
-    skipped = ":," * (axis % view.meta["val"].ndim)
-    return f"[{skipped}{start}:{end}]" if step == 1 else f"[{skipped}{start}:{end}:{step}]"
+def _spelling(view: Node) -> str:
+    """Return a view as Python would write it, such as `[:,0:32:2]` or `.flatten(0,1)`."""
+    target: TorchOp = view.target
+    given = arguments(view)
+    if target != aten.slice.Tensor:
+        settings = ",".join(str(value) for name, value in given.items() if name != "self")
+        return f".{target.overloadpacket.__name__}({settings})".replace(" ", "")
+    skipped = ":," * (given["dim"] % view.meta["val"].ndim)
+    step = "" if given["step"] == 1 else f":{given['step']}"
+    return f"[{skipped}{given['start']}:{given['end']}{step}]"
 
 
-def _apply(op: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], tensor: Tensor) -> Tensor:
-    result: Tensor = op(tensor, *arguments, **keywords)
-    return result
+def _as_function(view: Node) -> Callable[[Tensor], Tensor]:
+    """Return a function that takes the same view of any tensor. It outlives the node."""
+    target: TorchOp = view.target
+    settings = {name: value for name, value in arguments(view).items() if name != "self"}
+    return lambda tensor: target(tensor, **settings)
 
 
-def _swaps_last_two(node: Any) -> bool:
+def _swaps_last_two(node: Node) -> bool:
     if node.target not in _TRANSPOSES:
         return False
     probe = torch.empty(list(range(2, 2 + node.meta["val"].ndim)), device="meta")
-    return bool(node.target(probe, *node.args[1:]).shape == probe.mT.shape)
+    return _as_function(node)(probe).shape == probe.mT.shape
 
 
-def _cuts_patches(
-    image: Node,
-    weight: Node,
-    bias: Any = None,
-    stride: Any = (1, 1),
-    padding: Any = (),
-    spacing: Any = (),
-    groups: int = 1,
-) -> bool:
-    """A convolution whose windows tile the image, as at the start of a vision transformer."""
-    pixels, window = (sizes(image) or ())[2:], (sizes(weight) or ())[2:]
-    tiles = len(pixels) == 2 and all(
-        isinstance(each, int) and each % int(size) == 0 for each, size in zip(pixels, window, strict=True)
-    )
-    return tiles and tuple(stride) == window != (1, 1) and not any(padding) and set(spacing) <= {1} and groups == 1
+def _cuts_patches(convolution: Node) -> bool:
+    """Return whether a convolution's windows tile the image, as at the start of a vision transformer."""
+    given = arguments(convolution)
+    pixels = (sizes(given["input"]) or ())[2:]
+    window = (sizes(given["weight"]) or ())[2:]
+    if len(pixels) != 2 or window == (1, 1) or tuple(given["stride"]) != window:
+        return False
+    divides = (isinstance(side, int) and side % int(size) == 0 for side, size in zip(pixels, window, strict=True))
+    return all(divides) and not any(given["padding"]) and set(given["dilation"]) <= {1} and given["groups"] == 1
 
 
-def _patch_product(image: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any) -> Tensor:
+def _patch_product(image: Tensor, weight: Tensor, bias: Tensor | None = None, *_: object) -> Tensor:
     columns = torch.unflatten(image, 3, (-1, weight.shape[3]))
     patches = torch.unflatten(columns, 2, (-1, weight.shape[2])).permute(0, 2, 4, 1, 3, 5)
-    found = torch.nn.functional.linear(patches.flatten(3).flatten(1, 2), weight.flatten(1), bias)
-    return torch.unflatten(found.transpose(1, 2), 2, patches.shape[1:3])
+    product = torch.nn.functional.linear(patches.flatten(3).flatten(1, 2), weight.flatten(1), bias)
+    return torch.unflatten(product.transpose(1, 2), 2, patches.shape[1:3])

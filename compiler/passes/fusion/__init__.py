@@ -14,14 +14,13 @@ from qcompile.compiler.passes.fusion.cleanup import (
     share_prepared_inputs,
     sink_layouts,
 )
-from qcompile.compiler.passes.fusion.patterns import fuse_layer_norm, fuse_residual_add, fuse_rms_norm, fuse_rotary
+from qcompile.compiler.passes.fusion.patterns import FIRST_PATTERNS, fuse_residual_add, fuse_rotary
 from qcompile.compiler.workspace.stages import Stages
 
 _REWRITES = (
     fuse_dense_attention,
     drop_identities,
-    fuse_rms_norm,
-    fuse_layer_norm,
+    *FIRST_PATTERNS,
     fuse_activation,
     fuse_gated_activation,
     sink_layouts,
@@ -34,6 +33,7 @@ _REWRITES = (
 
 
 def fuse(skeleton: Skeleton, stages: Stages) -> None:
+    """Run every rewrite in order, and offer the graph after each to `--dump-passes`."""
     stages.dump("pack_weights.txt", skeleton.text)
     for rewrite in _REWRITES:
         rewrite(skeleton.graph)

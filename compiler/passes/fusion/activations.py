@@ -4,20 +4,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import sympy
 import torch
 from sympy import Expr, Rational
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import aten, replace, shape
-from qcompile.compiler.ops import definitions as ops
-from qcompile.compiler.ops.in_torch import ACTIVATIONS
+from qcompile.compiler.graph.nodes import TorchOp, argument, as_op, aten, map_inputs, replace_with_op, shape
+from qcompile.compiler.ops.rows import Activation, GatedActivation
 
 _LONGEST_FORMULA = 32
-"""In operations. An activation needs half as many, and a longer formula takes long to expand."""
+"""The most operations in a formula. An activation needs half as many, and a longer one takes long to expand."""
 _DIGITS = 7
 """Constants are compared to the precision of f32."""
 
@@ -35,7 +33,7 @@ def _gelu(x: Expr, approximate: str = "none") -> Expr:
     return x / 2 * (1 + _erf(x * Rational(math.sqrt(0.5))))
 
 
-_FORMULAS: dict[Any, Callable[..., Expr | None]] = {
+_FORMULAS: dict[TorchOp, Callable[..., Expr | None]] = {
     aten.add.Tensor: lambda x, other, alpha=1: x + alpha * other,
     aten.sub.Tensor: lambda x, other, alpha=1: x - alpha * other,
     aten.rsub.Scalar: lambda x, other, alpha=1: other - alpha * x,
@@ -66,7 +64,7 @@ class _Chain:
     start: Node
     formula: Expr
     values: Tensor
-    """At some sample points. They show what algebra hides, such as the rounding in `x + 1e9 - 1e9`."""
+    """Its values at sample points. They show what algebra hides, such as the rounding in `x + 1e9 - 1e9`."""
 
 
 def fuse_activation(graph: Graph) -> None:
@@ -75,38 +73,44 @@ def fuse_activation(graph: Graph) -> None:
     samples = torch.cat([torch.arange(-200, 201) / 20, far, -far])
     chains: dict[Node, _Chain] = {}
     for node in list(graph.nodes):
-        inputs = {each: chains.get(each) or _Chain(each, _X, samples) for each in node.all_input_nodes}
-        if not (chain := _extended(node, inputs)):
+        inputs = {source: chains.get(source) or _Chain(source, _X, samples) for source in node.all_input_nodes}
+        chain = _extended(node, inputs)
+        if chain is None:
             continue
         chains[node] = chain
-        name = _names().get(_normal_form(chain.formula))
-        if name and torch.allclose(chain.values, ACTIVATIONS[name](samples), rtol=1e-6, atol=2e-6):
-            replace(node, ops.activation, chain.start, name)
+        function = _names().get(_normal_form(chain.formula))
+        if function and torch.allclose(chain.values, Activation(samples, function).compute(), rtol=1e-6, atol=2e-6):
+            replace_with_op(node, Activation(rows=chain.start, function=function))
 
 
-def _extended(node: Any, inputs: dict[Node, _Chain]) -> _Chain | None:
-    """The chain that ends in `node`, if its inputs all follow from one tensor of its own shape."""
+def _extended(node: Node, inputs: dict[Node, _Chain]) -> _Chain | None:
+    """Return the chain that ends in `node`, if its inputs all follow from one tensor of its own shape."""
+    target: TorchOp = node.target
     starts = {chain.start for chain in inputs.values()}
-    if node.target not in _FORMULAS or len(starts) != 1 or not shape(node) or shape(node) != shape(*starts):
+    if target not in _FORMULAS or len(starts) != 1 or not shape(node) or shape(node) != shape(*starts):
         return None
     if any(isinstance(each, float) and not math.isfinite(each) for each in (*node.args, *node.kwargs.values())):
         return None
 
-    def symbolic(argument: object) -> object:
-        if isinstance(argument, Node):
-            return inputs[argument].formula
-        return Rational(float(argument)) if isinstance(argument, int | float) else argument
+    def symbolic(given: object) -> object:
+        if isinstance(given, Node):
+            return inputs[given].formula
+        return Rational(float(given)) if isinstance(given, int | float) else given
 
-    keywords = {name: symbolic(each) for name, each in node.kwargs.items()}
-    formula = _FORMULAS[node.target](*map(symbolic, node.args), **keywords)
-    if formula is None or sympy.count_ops(formula := sympy.expand(formula)) > _LONGEST_FORMULA:
+    symbolic_keywords = {name: symbolic(given) for name, given in node.kwargs.items()}
+    formula = _FORMULAS[target](*map(symbolic, node.args), **symbolic_keywords)
+    if formula is None:
         return None
-    arguments: Any = map_arg(node.args, lambda each: inputs[each].values)
-    return _Chain(starts.pop(), formula, node.target(*arguments, **node.kwargs))
+    formula = sympy.expand(formula)
+    if sympy.count_ops(formula) > _LONGEST_FORMULA:
+        return None
+    positional, keywords = map_inputs(node, lambda source: inputs[source].values)
+    return _Chain(start=starts.pop(), formula=formula, values=target(*positional, **keywords))
 
 
 @cache
 def _names() -> dict[Expr, str]:
+    """Return the name of each activation function, by the normal form of its formula."""
     formulas = {"silu": _X * _sigmoid(_X), "gelu": _gelu(_X), "gelu_tanh": _gelu(_X, "tanh"), "relu": _relu(_X)}
     return {_normal_form(sympy.expand(formula)): name for name, formula in formulas.items()}
 
@@ -118,9 +122,11 @@ def _normal_form(expanded: Expr) -> Expr:
 def fuse_gated_activation(graph: Graph) -> None:
     """activation(gate, "silu") * up  ->  gated_activation(gate, up, "silu")"""
     for node in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        if not shape(node) or any(shape(factor) != shape(node) for factor in node.args):
+        left = argument(node, "self")
+        right = argument(node, "other")
+        if not shape(node) or not shape(left) == shape(right) == shape(node):
             continue
-        for activated, up in (node.args, node.args[::-1]):
-            if activated.target == ops.activation:
-                replace(node, ops.gated_activation, activated.args[0], up, activated.args[1])
+        for activated, up in (left, right), (right, left):
+            if activation := as_op(activated, Activation):
+                replace_with_op(node, GatedActivation(gate=activation.rows, up=up, function=activation.function))
                 break

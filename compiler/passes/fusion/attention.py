@@ -1,17 +1,17 @@
 """Gives the attention of any module to the kernels that were made for a KV cache."""
 
-from typing import Any
+from dataclasses import replace
 
-import msgspec
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import argument, aten, expand, shape, sizes
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.graph.nodes import arguments, aten, expand, shape, sizes
+from qcompile.compiler.ops.attention import MASKED as MASKED
+from qcompile.compiler.ops.attention import CacheWrite
+from qcompile.compiler.ops.in_torch import trace
 from qcompile.runtime.artifact.paging import PAGE_SIZE, CacheShape
 
-MASKED = -1e30
 _LOWEST_BIAS = MASKED / 4
 """The kernels take a score below half of `MASKED` as hidden, some after they multiply it by log2(e)."""
 
@@ -22,16 +22,25 @@ def fuse_dense_attention(graph: Graph) -> None:
     For as many keys as queries, and a mask that is the same for all heads.
     """
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
-        query, key, value = (shape(each) or () for each in node.args[:3])
-        mask = sizes(argument(node, "attn_mask")) or ()
-        fits = len(query) == 4 and key == value and key[:1] + key[2:] == query[:1] + query[2:]
-        fits = fits and not argument(node, "dropout_p")
-        if fits and all(isinstance(each, int) for each in (*query[1::2], key[1])) and mask[-3:-2] in ((), (1,)):
+        if _suits_paged_attention(node):
             expand(node, _paged)
 
 
+def _suits_paged_attention(node: Node) -> bool:
+    given = arguments(node)
+    query = shape(given["query"]) or ()
+    key = shape(given["key"]) or ()
+    if len(query) != 4 or len(key) != 4 or key != shape(given["value"]) or given["dropout_p"]:
+        return False
+    batch, heads, length, head_size = query
+    kv_heads = key[1]
+    mask_heads = (sizes(given["attn_mask"]) or ())[-3:-2]
+    is_static = all(isinstance(size, int) for size in (heads, kv_heads, head_size))
+    return key == (batch, kv_heads, length, head_size) and is_static and mask_heads in ((), (1,))
+
+
 def additive(mask: Tensor) -> Tensor:
-    """A mask as a bias for the scores, in which `MASKED` hides a position.
+    """Return a mask as a bias for the scores, in which `MASKED` hides a position.
 
     As in torch, only False and -inf hide one. A row whose scores all get the lowest float sees every position alike.
     """
@@ -49,22 +58,34 @@ def _paged(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
-    **_: Any,
+    **_: object,
 ) -> Tensor:
-    batch, heads, length, size = query.shape
-    stored, pages = CacheShape(key.shape[1], size, "fp32"), (length + PAGE_SIZE - 1) // PAGE_SIZE
-    steps, numbers = (torch.arange(count, dtype=torch.int32) for count in (length, batch))
-    positions, sequences = (each.expand(batch, length).flatten() for each in (steps[None], numbers[:, None]))
-    table = numbers[:, None] * pages + torch.arange(pages, dtype=torch.int32)
-    places = sequences, table, *msgspec.structs.astuple(stored)
+    """Spell scaled_dot_product_attention with a cache of its own, in which each item of the batch is a sequence."""
+    batch, heads, length, head_size = query.shape
+    cache_shape = CacheShape(key.shape[1], head_size, "fp32")
+    pages = (length + PAGE_SIZE - 1) // PAGE_SIZE
+    steps = torch.arange(length, dtype=torch.int32)
+    items = torch.arange(batch, dtype=torch.int32)
+    positions, sequences = (each.expand(batch, length).flatten() for each in (steps[None], items[:, None]))
+    page_table = items[:, None] * pages + torch.arange(pages, dtype=torch.int32)
     queries, keys, values = (each.transpose(1, 2).flatten(2) for each in (query, key, value))
-    cache = ops.cache_write(torch.zeros(stored.dimensions(batch * pages)), keys, values, positions, *places)
-    bias = None
-    if attn_mask is not None:
-        bias = additive(attn_mask[:, 0] if attn_mask.ndim == 4 else attn_mask).expand(batch, length, length)
-        bias = torch.nn.functional.pad(bias, (0, PAGE_SIZE))  # The kernels read whole pages.
-    last_seen = positions if is_causal else torch.full_like(positions, length - 1)
-    mixed: Tensor = ops.paged_attention(
-        queries, cache, last_seen, *places, size**-0.5 if scale is None else scale, 0, 0.0, bias
+    write = CacheWrite(
+        cache=torch.zeros(cache_shape.dimensions(batch * pages)),
+        key=keys,
+        value=values,
+        positions=positions,
+        sequences=sequences,
+        page_table=page_table,
+        heads=cache_shape.heads,
+        head_size=head_size,
+        format=cache_shape.format,
     )
-    return torch.unflatten(mixed, 2, (heads, size)).transpose(1, 2)
+    attention = write.attention(queries, trace(write), scale=head_size**-0.5 if scale is None else scale)
+    if attn_mask is not None:
+        mask = attn_mask[:, 0] if attn_mask.ndim == 4 else attn_mask
+        bias = additive(mask).expand(batch, length, length)
+        bias = torch.nn.functional.pad(bias, (0, PAGE_SIZE))  # The kernels read whole pages.
+        attention = replace(attention, bias=bias)
+    if not is_causal:  # Every row sees as far as the last one.
+        attention = replace(attention, positions=torch.full_like(positions, length - 1))
+    return torch.unflatten(trace(attention), 2, (heads, head_size)).transpose(1, 2)

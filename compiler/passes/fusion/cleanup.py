@@ -1,11 +1,28 @@
 """Rewrites that remove work, and that bring ops next to each other so that the patterns can see them."""
 
-from typing import Any
+from torch.fx import Graph, Node
 
-from torch.fx import Graph, Node, map_arg
-
-from qcompile.compiler.graph.nodes import Name, aten, insert, is_pointwise, match, shape, sizes, stored_name, tensor_of
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.graph.nodes import (
+    NodeArgument,
+    argument,
+    as_op,
+    aten,
+    find_ops,
+    insert,
+    insert_op,
+    is_op,
+    is_pointwise,
+    map_inputs,
+    operand,
+    shape,
+    sizes,
+    stored_name,
+    tensor_of,
+)
+from qcompile.compiler.graph.patterns import Name, match
+from qcompile.compiler.ops.in_torch import definition_of
+from qcompile.compiler.ops.matrices import Matmul
+from qcompile.compiler.ops.rows import PermuteColumns, RoundToFp8, SelectRows
 
 _RESHAPES = (
     aten.reshape.default,
@@ -19,12 +36,6 @@ _COPIES = (
     *(aten.contiguous.default, aten.clone.default, aten.alias.default, aten.detach.default),
     *(aten.lift_fresh_copy.default, aten.expand.default, aten.slice.Tensor, *_RESHAPES),
 )
-# How many leading operands of each op are rows, where a result's row depends on no other row.
-_ROW_WISE = {
-    **dict.fromkeys((*ops.MATMULS, ops.permute_columns, ops.round_to_fp8, ops.bias_add, ops.activation), 1),
-    **dict.fromkeys((ops.rms_norm, ops.layer_norm), 1),
-    **dict.fromkeys((ops.residual_add, ops.gated_activation), 2),
-}
 
 
 def drop_identities(graph: Graph) -> None:
@@ -35,40 +46,50 @@ def drop_identities(graph: Graph) -> None:
             continue
         if node.target in (aten.view.default, aten._unsafe_view.default):  # These would need the copies.
             node.target = aten.reshape.default
-        source = node.args[0] if node.args else None
-        if node.target == aten.cat.default:
-            parts = [part for part in node.args[0] if 0 not in (sizes(part) or ())]
-            source = parts[0] if len(parts) == 1 else None
-        elif node.target == aten.dropout.default:
-            source = source if not node.args[1] or not node.args[2] else None
-        elif node.target not in _COPIES and not (
-            node.target in (aten.mul.Tensor, aten.div.Tensor) and node.args[1] == 1 and not node.kwargs
-        ):
-            continue
+        source = _copied_tensor(node)
         if source is not None and _same_type(node, source):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
 
+def _copied_tensor(node: Node) -> Node | None:
+    """Return the tensor that a node leaves unchanged, provided that the result has its shape and dtype."""
+    if node.target in _COPIES:
+        return operand(node)
+    if node.target == aten.cat.default:
+        parts: list[Node] = [part for part in argument(node, "tensors") if 0 not in (sizes(part) or ())]
+        return parts[0] if len(parts) == 1 else None
+    if node.target == aten.dropout.default:
+        is_active = argument(node, "p") and argument(node, "train")
+        return None if is_active else operand(node, "input")
+    if node.target in (aten.mul.Tensor, aten.div.Tensor) and argument(node, "other") == 1 and not node.kwargs:
+        return operand(node)
+    return None
+
+
 def _same_type(first: Node, second: object) -> bool:
-    one, other = tensor_of(first), tensor_of(second)
-    return one is not None and other is not None and (one.dtype, sizes(first)) == (other.dtype, sizes(second))
+    one = tensor_of(first)
+    other = tensor_of(second)
+    return one is not None and other is not None and one.dtype == other.dtype and sizes(first) == sizes(second)
 
 
-def _row_operands(node: Node) -> list[Any]:
-    """The operands that are rows, if each of the result's rows follows from theirs alone."""
-    if node.target in _ROW_WISE:
-        return list(node.args[: _ROW_WISE[node.target]])
-    rows = [each for each in node.all_input_nodes if len(sizes(each) or ()) > 1]
+def _row_operands(node: Node) -> list[Node]:
+    """Return the operands that are rows, if each of the result's rows follows from theirs alone. Otherwise none."""
+    if definition := definition_of(node.target):
+        return [operand(node, name) for name in definition.row_operands]
     leading = (shape(node) or ())[:-1]
-    return rows if is_pointwise(node) and leading and all((shape(each) or ())[:-1] == leading for each in rows) else []
+    if not leading or not is_pointwise(node):
+        return []
+    rows = [source for source in node.all_input_nodes if len(sizes(source) or ()) > 1]
+    return rows if all((shape(source) or ())[:-1] == leading for source in rows) else []
 
 
 def _on_other_rows(node: Node, before: Node, rows: dict[Node, Node]) -> Node:
-    given: Any = map_arg((node.args, node.kwargs), lambda each: rows.get(each, each))
-    twin = insert(before, node.target, *given[0], **given[1])
-    twin.meta = node.meta | {"val": twin.meta["val"]}
-    return twin
+    """Add a copy of `node` whose operands are replaced as `rows` says."""
+    positional, keywords = map_inputs(node, lambda source: rows.get(source, source))
+    copy = insert(before, node.target, *positional, **keywords)
+    copy.meta = node.meta | {"val": copy.meta["val"]}
+    return copy
 
 
 def sink_layouts(graph: Graph) -> None:
@@ -78,27 +99,37 @@ def sink_layouts(graph: Graph) -> None:
     """
     for node in list(graph.nodes):
         _cancel(node)
-        rows = _row_operands(node)
-        if not rows or not node.users or not all(map(_keeps_rows, rows)):
+        layouts = _row_operands(node)
+        if not layouts or not node.users or not all(map(_keeps_rows, layouts)):
             continue
-        layouts = {
-            (each.target == aten.reshape.default or each.args[1:], (sizes(each.args[0]) or ())[:-1]) for each in rows
-        }
-        if len(layouts) > 1 or (node.target in ops.MATMULS and len(sizes(rows[0].args[0]) or ()) > 3):
+        sources = {layout: operand(layout) for layout in layouts}
+        kinds = {(_swapped_axes(layout), (sizes(source) or ())[:-1]) for layout, source in sources.items()}
+        layout = layouts[0]
+        if len(kinds) > 1 or (is_op(node, Matmul) and len(sizes(sources[layout]) or ()) > 3):
             continue
-        moved, layout = _on_other_rows(node, node, {each: each.args[0] for each in rows}), rows[0]
-        is_reshape = layout.target == aten.reshape.default
-        settings = [[*layout.args[1][:-1], moved.meta["val"].shape[-1]]] if is_reshape else layout.args[1:]
-        node.replace_all_uses_with(insert(node, layout.target, moved, *settings))
+        moved = _on_other_rows(node, node, sources)
+        if layout.target == aten.reshape.default:
+            new_shape = [*argument(layout, "shape")[:-1], moved.meta["val"].shape[-1]]
+            sunk = insert(node, aten.reshape.default, moved, new_shape)
+        else:
+            sunk = insert(node, aten.transpose.int, moved, *_swapped_axes(layout))
+        node.replace_all_uses_with(sunk)
 
 
-def _keeps_rows(node: Any) -> bool:
+def _swapped_axes(layout: Node) -> tuple[NodeArgument, ...]:
+    """Return the two axes of a transpose, or none for a reshape."""
+    return (argument(layout, "dim0"), argument(layout, "dim1")) if layout.target == aten.transpose.int else ()
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Return whether a node is a reshape or a transpose that leaves the last axis alone."""
     if node.target not in (aten.reshape.default, aten.transpose.int):
         return False
-    source, result = shape(node.args[0]) or (), shape(node) or ()
+    source = shape(operand(node)) or ()
+    result = shape(node) or ()
     if len(source) < 2 or not isinstance(source[-1], int) or source[-1:] != result[-1:]:
         return False
-    return node.target == aten.reshape.default or all(axis % len(source) < len(source) - 1 for axis in node.args[1:])
+    return all(axis % len(source) < len(source) - 1 for axis in _swapped_axes(node))
 
 
 def cancel_reshapes(graph: Graph) -> None:
@@ -107,12 +138,14 @@ def cancel_reshapes(graph: Graph) -> None:
         _cancel(node)
 
 
-def _cancel(node: Any) -> None:
-    axes, source = (Name("first"), Name("second")), node
-    if found := match((aten.transpose.int, (aten.transpose.int, Name("x"), *axes), *axes), node):
-        node.replace_all_uses_with(found["x"])
+def _cancel(node: Node) -> None:
+    """Bypass a transpose or a chain of reshapes that ends in the layout from which it started."""
+    axes = (Name("first"), Name("second"))
+    if bound := match((aten.transpose.int, (aten.transpose.int, Name("x"), *axes), *axes), node):
+        node.replace_all_uses_with(bound["x"])
+    source = node
     while source.target in _RESHAPES:
-        source = source.args[0]
+        source = operand(source)
         if _same_type(node, source):
             node.replace_all_uses_with(source)
             break
@@ -123,12 +156,16 @@ def share_prepared_inputs(graph: Graph) -> None:
 
     Equal orders are stored as one tensor. A scale follows from the rows alone, so it is equal for equal rows.
     """
-    first: dict[tuple[object, ...], Node] = {}
+    earliest: dict[tuple[Node, str | None], Node] = {}
     for node in graph.nodes:
-        if node.target in (ops.permute_columns, ops.round_to_fp8):
-            order = stored_name(node.args[1]) if node.target == ops.permute_columns else None
-            if (twin := first.setdefault((node.target, node.args[0], order), node)) is not node:
-                node.replace_all_uses_with(twin)
+        if permutation := as_op(node, PermuteColumns):
+            first = earliest.setdefault((permutation.rows, stored_name(permutation.order)), node)
+        elif rounding := as_op(node, RoundToFp8):
+            first = earliest.setdefault((rounding.rows, None), node)
+        else:
+            continue
+        if first is not node:
+            node.replace_all_uses_with(first)
 
 
 def hoist_row_selection(graph: Graph) -> None:
@@ -136,23 +173,22 @@ def hoist_row_selection(graph: Graph) -> None:
 
     After the last attention, only the rows that need logits are computed at all.
     """
-    for selection in graph.find_nodes(op="call_function", target=ops.select_rows):
+    for selection, op in find_ops(graph, SelectRows).items():
         if selection not in graph.output_node().all_input_nodes:
             continue
         narrowed = {selection}
         for node in reversed(graph.nodes):
             if _row_operands(node) and narrowed.issuperset(node.users):
                 narrowed.add(node)
-        rows, chosen = selection.args
-        selection.replace_all_uses_with(_narrow(rows, chosen, selection, narrowed, {}))
+        selection.replace_all_uses_with(_narrow(op.rows, op.chosen, selection, narrowed, {}))
 
 
-def _narrow(node: Any, chosen: Node, before: Node, narrowed: set[Node], done: dict[Node, Node]) -> Node:
-    """A node that computes only the chosen rows of `node`."""
+def _narrow(node: Node, chosen: Node, before: Node, narrowed: set[Node], done: dict[Node, Node]) -> Node:
+    """Return a node that computes only the chosen rows of `node`."""
     if node not in done:
         if node in narrowed:
-            rows = {each: _narrow(each, chosen, before, narrowed, done) for each in _row_operands(node)}
+            rows = {source: _narrow(source, chosen, before, narrowed, done) for source in _row_operands(node)}
             done[node] = _on_other_rows(node, before, rows)
         else:
-            done[node] = insert(before, ops.select_rows, node, chosen)
+            done[node] = insert_op(before, SelectRows(rows=node, chosen=chosen))
     return done[node]

@@ -1,24 +1,27 @@
 """Each function replaces one structure of ATen ops with a custom op."""
 
-from typing import Any
+from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import Name, argument, aten, insert, match, matches, replace, shape
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.graph.nodes import arguments, aten, insert, is_op, replace_with_op, shape
+from qcompile.compiler.graph.patterns import Name, Pattern, match, matches
+from qcompile.compiler.ops.matrices import Matmul
+from qcompile.compiler.ops.rows import BiasAdd, LayerNorm, ResidualAdd, RmsNorm, Rotary
 
 _X = Name("x")
 _TO_THE_END = 2**63 - 1
+_F32_EPSILON = 2.0**-23
 
 
 def fuse_rms_norm(graph: Graph) -> None:
     """weight * (x * rsqrt(mean(x ** 2) + epsilon))  ->  rms_norm(x, weight, epsilon)"""
     variance = (aten.mean.dim, (aten.pow.Tensor_Scalar, _X, 2), [-1], True)
     normalized = (aten.mul.Tensor, _X, (aten.rsqrt.default, (aten.add.Tensor, variance, Name("epsilon"))))
-    for node, found in matches(graph, (aten.mul.Tensor, Name("weight"), normalized)):
-        rows = shape(found["x"])
-        if rows and len(rows) > 1 and shape(found["weight"]) == rows[-1:] and isinstance(found["epsilon"], float):
-            replace(node, ops.rms_norm, found["x"], found["weight"], found["epsilon"])
+    for node, bound in matches(graph, (aten.mul.Tensor, Name("weight"), normalized)):
+        rows = shape(bound["x"]) or ()
+        if len(rows) > 1 and shape(bound["weight"]) == rows[-1:] and isinstance(bound["epsilon"], float):
+            replace_with_op(node, RmsNorm(rows=bound["x"], weight=bound["weight"], epsilon=bound["epsilon"]))
 
 
 def fuse_layer_norm(graph: Graph) -> None:
@@ -26,17 +29,25 @@ def fuse_layer_norm(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target not in (aten.layer_norm.default, aten.rms_norm.default):
             continue
-        rows, dimensions, weight, epsilon = (
-            argument(node, name) for name in ("input", "normalized_shape", "weight", "eps")
-        )
+        given = arguments(node)
+        rows = given["input"]
+        dimensions = given["normalized_shape"]
         if len(shape(rows) or ()) < 2 or len(dimensions) != 1 or not isinstance(dimensions[0], int):
             continue
-        weight = weight or insert(node, aten.new_ones.default, rows, dimensions)
+        epsilon = _F32_EPSILON if given["eps"] is None else float(given["eps"])
+        weight = given["weight"] or insert(node, aten.new_ones.default, rows, dimensions)
         if node.target == aten.rms_norm.default:
-            replace(node, ops.rms_norm, rows, weight, 2.0**-23 if epsilon is None else float(epsilon))
+            replace_with_op(node, RmsNorm(rows=rows, weight=weight, epsilon=epsilon))
         else:
-            bias = argument(node, "bias") or insert(node, aten.new_zeros.default, rows, dimensions)
-            replace(node, ops.layer_norm, rows, weight, bias, float(epsilon))
+            bias = given["bias"] or insert(node, aten.new_zeros.default, rows, dimensions)
+            replace_with_op(node, LayerNorm(rows=rows, weight=weight, bias=bias, epsilon=epsilon))
+
+
+class _Rotation(NamedTuple):
+    heads: Node
+    """`[batch, heads, rows, channels]`"""
+    cos: Node
+    sin: Node
 
 
 def fuse_rotary(graph: Graph) -> None:
@@ -44,48 +55,65 @@ def fuse_rotary(graph: Graph) -> None:
 
     x is each head, or its first channels if the others are then put back.
     """
-    heads_last = (aten.transpose.int, Name("result"), 1, 2)
-    flattenings = (aten.flatten.using_ints, heads_last, 2), (aten.reshape.default, heads_last, Name("sizes"))
-    for node, found in (each for pattern in flattenings for each in matches(graph, pattern)):
-        joined = match((aten.cat.default, Name("parts"), -1), found["result"])
-        turned, *kept = joined["parts"] if joined else [found["result"]]
-        if not (rotation := _rotation(turned)):
-            continue
-        heads, cos, sin = rotation
-        if kept:
-            start = match((aten.slice.Tensor, _X, 3, 0, Name("width")), heads)
-            if not start or [match((aten.slice.Tensor, _X, 3, Name("width"), _TO_THE_END), each) for each in kept] != [
-                start
-            ]:
+    heads_last = (aten.transpose.int, Name("heads"), 1, 2)
+    for flattening in (aten.flatten.using_ints, heads_last, 2), (aten.reshape.default, heads_last, Name("sizes")):
+        for node, bound in matches(graph, flattening):
+            rotation = _rotation_of_heads(bound["heads"])
+            if rotation is None:
                 continue
-            heads = start["x"]
-        rows = insert(node, aten.flatten.using_ints, insert(node, aten.transpose.int, heads, 1, 2), 2)
-        if shape(rows) == shape(node):
-            replace(node, ops.rotary, rows, cos, sin, heads.meta["val"].shape[3])
+            rows = insert(node, aten.flatten.using_ints, insert(node, aten.transpose.int, rotation.heads, 1, 2), 2)
+            if shape(rows) == shape(node):
+                head_size = rotation.heads.meta["val"].shape[3]
+                replace_with_op(node, Rotary(rows=rows, cos=rotation.cos, sin=rotation.sin, head_size=head_size))
 
 
-def _rotation(node: Node) -> tuple[Any, Node, Node] | None:
-    """x, cos and sin"""
-    first = (aten.slice.Tensor, _X, 3, 0, Name("half"))
-    second = (aten.slice.Tensor, _X, 3, Name("half"), _TO_THE_END)
-    cos, sin = ((aten.unsqueeze.default, Name(name), 1) for name in ("cos", "sin"))
-    turned = (aten.cat.default, Name("halves"), -1)
-    found = match((aten.add.Tensor, (aten.mul.Tensor, _X, cos), (aten.mul.Tensor, turned, sin)), node)
-    heads = found and shape(found["x"])
-    if not found or not heads or len(heads) != 4 or len(found["halves"]) != 2 or not isinstance(heads[3], int):
+def _channels(start: Pattern, end: Pattern) -> Pattern:
+    return aten.slice.Tensor, _X, 3, start, end
+
+
+def _rotation_of_heads(node: Node) -> _Rotation | None:
+    """Match a rotation of all of each head's channels, or of its first ones with the others joined on unchanged."""
+    joined = match((aten.cat.default, Name("parts"), -1), node)
+    rotated, *kept = joined["parts"] if joined else [node]
+    rotation = _rotation(rotated)
+    if rotation is None or not kept:
+        return rotation
+    first_channels = match(_channels(0, Name("width")), rotation.heads)
+    other_channels = [match(_channels(Name("width"), _TO_THE_END), part) for part in kept]
+    if not first_channels or other_channels != [first_channels]:
         return None
-    halves = match((aten.neg.default, second), found["halves"][0]), match(first, found["halves"][1])
-    is_rotation = halves[0] == halves[1] == {"x": found["x"], "half": heads[3] / 2}
-    fits = shape(found["cos"]) == shape(found["sin"]) == (heads[0], *heads[2:])
-    return (found["x"], found["cos"], found["sin"]) if is_rotation and fits else None
+    return rotation._replace(heads=first_channels["x"])
+
+
+def _rotation(node: Node) -> _Rotation | None:
+    """Match x * cos + cat(-second_half(x), first_half(x)) * sin."""
+    cosine_term = (aten.mul.Tensor, _X, (aten.unsqueeze.default, Name("cos"), 1))
+    sine_term = (aten.mul.Tensor, (aten.cat.default, Name("halves"), -1), (aten.unsqueeze.default, Name("sin"), 1))
+    bound = match((aten.add.Tensor, cosine_term, sine_term), node)
+    if not bound:
+        return None
+    heads = shape(bound["x"]) or ()
+    if len(heads) != 4 or len(bound["halves"]) != 2 or not isinstance(heads[3], int):
+        return None
+    negated, unchanged = bound["halves"]
+    second_half = match((aten.neg.default, _channels(Name("half"), _TO_THE_END)), negated)
+    first_half = match(_channels(0, Name("half")), unchanged)
+    is_rotation = second_half == first_half == {"x": bound["x"], "half": heads[3] / 2}
+    angles_fit = shape(bound["cos"]) == shape(bound["sin"]) == (heads[0], *heads[2:])
+    return _Rotation(heads=bound["x"], cos=bound["cos"], sin=bound["sin"]) if is_rotation and angles_fit else None
 
 
 def fuse_residual_add(graph: Graph) -> None:
     """residual + linear(x)  ->  residual_add(linear(x), residual)"""
-    for node, _ in matches(graph, (aten.add.Tensor, Name("left"), Name("right"))):
-        if not shape(node) or any(shape(term) != shape(node) for term in node.args):
+    for node, bound in matches(graph, (aten.add.Tensor, Name("left"), Name("right"))):
+        if not shape(node) or any(shape(term) != shape(node) for term in bound.values()):
             continue
-        linear = [term for term in node.all_input_nodes if term.target in (*ops.MATMULS, ops.bias_add)]
-        if linear:
-            residual = node.args[0] if node.args[1] is linear[-1] else node.args[1]
-            replace(node, ops.residual_add, linear[-1], residual)
+        linear_terms = [term for term in node.all_input_nodes if is_op(term, Matmul, BiasAdd)]
+        if linear_terms:
+            linear = linear_terms[-1]
+            residual = bound["left"] if bound["right"] is linear else bound["right"]
+            replace_with_op(node, ResidualAdd(rows=linear, residual=residual))
+
+
+FIRST_PATTERNS = (fuse_rms_norm, fuse_layer_norm)
+"""The rewrites that run first, in order, while the graph is still spelt as in the model. A new pattern goes here."""

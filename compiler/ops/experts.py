@@ -1,0 +1,91 @@
+"""The ops around the matmuls of a mixture of experts.
+
+A *slot* is one of a row's choices of an expert. Sorted by expert, slots that share weights lie together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING
+
+from qcompile.compiler.mlir.builder import I32, Value
+from qcompile.compiler.mlir.tensors import Tensor, filled, generic, loop_index, tabulate
+from qcompile.compiler.ops.op import Op, T
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class SortSlots(Op[T], name="sort_slots"):
+    """Sort the slots by expert. `choices` is `[rows, experts per row]`.
+
+    The result is three lists: each slot's place in that order, and for each place its row and its expert.
+    """
+
+    choices: T
+
+    def result_shape(self: SortSlots[torch.Tensor]) -> Sequence[int]:
+        rows, per_row = self.choices.shape
+        return 3, rows * per_row
+
+    def compute(self: SortSlots[torch.Tensor]) -> torch.Tensor:
+        import torch
+
+        experts, slots = self.choices.flatten().sort(stable=True)
+        lists = torch.stack([slots.argsort(), slots // self.choices.shape[1], experts])
+        return lists.to(self.choices.dtype)
+
+    def reference_body(self: SortSlots[Tensor]) -> Tensor:
+        choices = self.choices
+        code = choices.code
+        per_row = choices.type.size(1)
+        count = choices.sizes[0] * per_row
+        experts = tabulate(code, [count], lambda slot: choices.at(slot // per_row, slot % per_row), I32)
+
+        def count_earlier(expert: Value, other: Value, total: Value) -> Value:
+            is_earlier = (other < expert) | (other.equals(expert) & (loop_index(code, 1) < loop_index(code, 0)))
+            return is_earlier.select(total + 1, total)
+
+        def find_slot(place: Value, total: Value) -> Value:
+            is_here = place.equals(loop_index(code, 0).to(I32))
+            return total + is_here.select(loop_index(code, 1).to(I32), 0)
+
+        places = generic("i,j->i", [experts, experts], filled(code, [count], 0, I32), count_earlier)
+        slots = generic("j->i", [places], filled(code, [count], 0, I32), find_slot)
+
+        def item(which: Value, index: Value) -> Value:
+            slot = slots.at(index)
+            return which.equals(0).select(places.at(index), which.equals(1).select(slot // per_row, experts.at(slot)))
+
+        return tabulate(code, [3, count], item, I32)
+
+
+@dataclass(frozen=True)
+class MixSlots(Op[T], name="mix_slots"):
+    """Sum the results of each row's slots, which `rows` holds in sorted order, weighted by the router's `shares`."""
+
+    rows: T
+    places: T
+    shares: T
+
+    def result_shape(self: MixSlots[torch.Tensor]) -> Sequence[int]:
+        return 1, self.shares.shape[0], self.rows.shape[-1]
+
+    def compute(self: MixSlots[torch.Tensor]) -> torch.Tensor:
+        slots = self.rows[:, self.places.view(self.shares.shape)]
+        return (slots * self.shares[..., None]).sum(2)
+
+    def reference_body(self: MixSlots[Tensor]) -> Tensor:
+        per_row = self.shares.type.size(1)
+
+        def mix(batch: Value, row: Value, column: Value) -> Value:
+            def term(choice: int) -> Value:
+                share = self.shares.at(row, choice)
+                return share * self.rows.at(batch, self.places.at(row * per_row + choice), column)
+
+            return reduce(Value.__add__, map(term, range(per_row)))
+
+        return tabulate(self.rows.code, [1, self.shares.sizes[0], self.rows.type.size(-1)], mix)
