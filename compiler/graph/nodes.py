@@ -108,7 +108,7 @@ def is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
-def stored_name(node: Node) -> str:
+def stored_name(node: NodeArgument) -> str:
     """Return the name in the weights file of a tensor of the model."""
     return str(node.meta[STORED_NAME])
 

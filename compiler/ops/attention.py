@@ -46,7 +46,9 @@ class CacheWrite(CacheOp[T], name="cache_write"):
 
     updated_operand = "cache"
 
-    def attention(self, query: T, cache: T, *, scale: float, window: int = 0, softcap: float = 0.0) -> PagedAttention[T]:
+    def attention(
+        self, query: T, cache: T, *, scale: float, window: int = 0, softcap: float = 0.0
+    ) -> PagedAttention[T]:
         """Return the attention of the same rows to `cache`, which is this op's result."""
         return PagedAttention(
             query=query,

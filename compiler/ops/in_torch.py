@@ -1,12 +1,13 @@
 """Registers the custom ops with torch, so that an exported graph can hold them. There they only have shapes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 
 import torch
 from torch._ops import OpOverload
 
 from qcompile.compiler.ops.op import TORCH_OPS, AnyOp, Argument, Op
+
+_defined: dict[type[AnyOp], OpOverload] = {}
 
 
 def _schema_type(argument: Argument) -> str:
@@ -15,10 +16,14 @@ def _schema_type(argument: Argument) -> str:
     return "Tensor?" if argument.is_optional else "Tensor"
 
 
-@cache
 def torch_op(definition: type[AnyOp]) -> OpOverload:
     """Return the torch op of a definition, which is the target of its FX nodes."""
+    if definition not in _defined:
+        _defined[definition] = _define(definition)
+    return _defined[definition]
 
+
+def _define(definition: type[AnyOp]) -> OpOverload:
     def fake_result(*arguments: object) -> torch.Tensor:
         op = definition(*arguments)
         dtype = getattr(torch, op.result_dtype) if op.result_dtype else None
@@ -49,7 +54,7 @@ def definition_of(target: object) -> type[AnyOp] | None:
     """Return the definition of an FX node's target, or None if that is no custom op."""
     if not isinstance(target, OpOverload):
         return None
-    return TORCH_OPS.get(target.name().replace("::", "."))
+    return TORCH_OPS.get(target._schema.name.replace("::", "."))
 
 
 def run_target(target: object, arguments: Sequence[object], keywords: Mapping[str, object]) -> object:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar, get_args, get_origin, get_type_hints
 
 from qcompile.compiler.mlir.tensors import Tensor
@@ -95,7 +94,10 @@ class Op(Generic[T]):
 
     @classmethod
     def arguments(cls) -> tuple[Argument, ...]:
-        return _arguments(cls)
+        if cls not in _ARGUMENTS:
+            hints = get_type_hints(cls)
+            _ARGUMENTS[cls] = tuple(_argument(field.name, hints[field.name]) for field in fields(cls))
+        return _ARGUMENTS[cls]
 
     @classmethod
     def operand_names(cls) -> list[str]:
@@ -144,17 +146,12 @@ TORCH_OPS: dict[str, type[AnyOp]] = {}
 """The ops of the exported graph and of the torch IR, by names such as "qcompile.rms_norm"."""
 LINALG_OPS: dict[str, type[AnyOp]] = {}
 """The ops of the linalg IR, by names such as "rms_norm"."""
+_ARGUMENTS: dict[type[AnyOp], tuple[Argument, ...]] = {}
 
 
 def _register(registry: dict[str, type[AnyOp]], name: str, definition: type[AnyOp]) -> None:
     if registry.setdefault(name, definition) is not definition:
         raise TypeError(f"two ops are named {name}")
-
-
-@cache
-def _arguments(definition: type) -> tuple[Argument, ...]:
-    hints = get_type_hints(definition)
-    return tuple(_argument(field.name, hints[field.name]) for field in fields(definition))
 
 
 def _argument(name: str, hint: type) -> Argument:

@@ -21,7 +21,12 @@ _MOST_RANKED = 1024
 """The longest axis whose top k are found by rank."""
 _MOST_ROUNDS = 8
 """A spelling may use ops that need one in turn."""
-_OPPOSITES: dict[TorchOp, TorchOp] = {operator.eq: operator.ne, operator.ne: operator.eq, operator.lt: operator.ge, operator.gt: operator.le}
+_OPPOSITES: dict[TorchOp, TorchOp] = {
+    operator.eq: operator.ne,
+    operator.ne: operator.eq,
+    operator.lt: operator.ge,
+    operator.gt: operator.le,
+}
 _SYNONYMS: dict[TorchOp, _Spelling] = {
     aten.__and__.Tensor: torch.bitwise_and,
     aten.__or__.Tensor: torch.bitwise_or,
@@ -64,7 +69,9 @@ def _attention(
     return (weights @ value.float()).to(query.dtype)
 
 
-def _topk(scores: Tensor, count: int, dim: int = -1, largest: bool = True, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+def _topk(
+    scores: Tensor, count: int, dim: int = -1, largest: bool = True, *_: object, **__: object
+) -> tuple[Tensor, Tensor]:
     """Find the top k by each score's rank. That is quadratic, and needs no sort."""
     scores = scores.transpose(dim, -1)
     numbers = torch.arange(scores.shape[-1])

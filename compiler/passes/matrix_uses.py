@@ -1,14 +1,14 @@
 """Finds where a graph multiplies by, or looks up in, a matrix of weights, however its code spells that."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.compiler.graph.nodes import TorchOp, arguments, aten, expand, is_op, map_inputs, operand, sizes
+from qcompile.compiler.graph.nodes import TorchOp, arguments, aten, expand, is_op, operand, sizes
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops.matrices import ExpertMatmul
 from qcompile.compiler.sources.parameters import Parameter

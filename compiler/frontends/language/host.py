@@ -1,73 +1,53 @@
 """Runs a rewritten graph in torch, on the unquantized weights."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
-import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node
 
-from qcompile.compiler.frontends.language.float_model import Unread, linear
+from qcompile.compiler.frontends.language.float_model import Unread
+from qcompile.compiler.graph.nodes import is_op, map_inputs
 from qcompile.compiler.graph.skeleton import Skeleton
-from qcompile.compiler.ops import definitions as ops
-from qcompile.compiler.ops.in_torch import ROW_OPS
-
-
-def _matmul(rows: Tensor, weight: Unread, *_: Any) -> Tensor:
-    order = weight.parameter.imported.order if weight.parameter.imported else None
-    return linear(rows, weight.parameter.read() if order is None else weight.parameter.read()[:, order])
-
-
-def _attention(query: Tensor, cache: list[Tensor], positions: Tensor, sequences: Tensor, *settings: Any) -> Tensor:
-    _, _, size, _, scale, window, softcap, _ = settings
-    queries, keys, values = (torch.unflatten(each[0], 1, (-1, size)).transpose(0, 1) for each in (query, *cache))
-    keys, values = (each.repeat_interleave(len(queries) // len(each), 0) for each in (keys, values))
-    scores, distance = queries @ keys.mT * scale, positions[:, None] - positions
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    is_seen = (sequences[:, None] == sequences) & (distance >= 0) & (distance < (window or len(positions)))
-    mixed: Tensor = scores.masked_fill(~is_seen, -torch.inf).softmax(-1) @ values
-    return mixed.transpose(0, 1).flatten(1)[None]
-
-
-def _sort_slots(choices: Tensor) -> Tensor:
-    experts, order = choices.flatten().sort(stable=True)
-    return torch.stack([order.argsort(), order // choices.shape[1], experts])
-
-
-def _expert_matmul(rows: Tensor, weights: Unread, experts: Tensor) -> Tensor:
-    stack, (used, counts) = weights.parameter.read(), experts.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
-    parts = torch.split(rows, counts.tolist(), 1)
-    return torch.cat([linear(part, stack[expert]) for expert, part in zip(used, parts, strict=True)], 1)
-
-
-_OPS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(ops.MATMULS, _matmul),
-    **ROW_OPS,
-    ops.permute_columns: lambda rows, order: rows[..., order.long()],
-    ops.round_to_fp8: lambda rows, scale: rows,
-    ops.select_rows: lambda rows, chosen: rows[:, chosen],
-    ops.cache_write: lambda cache, key, value, *_: [key, value],
-    ops.paged_attention: _attention,
-    ops.sort_slots: _sort_slots,
-    ops.expert_matmul: _expert_matmul,
-    ops.mix_slots: lambda rows, places, shares: (rows[:, places.view(shares.shape)] * shares[..., None]).sum(2),
-}
+from qcompile.compiler.ops.in_torch import run_target
+from qcompile.compiler.ops.matrices import ExpertMatmul
+from qcompile.compiler.sources.parameters import Parameter
 
 
 def run_graph(skeleton: Skeleton, inputs: list[Tensor], shortcuts: Mapping[Node, Node]) -> Tensor:
-    """One step from an empty cache. A node in `shortcuts` is not computed, and takes the value of another."""
-    (logits, *_), needed = skeleton.graph.output_node().all_input_nodes, set[Node]()
-    for node in reversed(skeleton.graph.nodes):
-        if node is logits or node in needed:
-            needed |= {node, *([shortcuts[node]] if node in shortcuts else node.all_input_nodes)}
-    values: dict[Node, Any] = dict(zip(skeleton.inputs, inputs, strict=False))
+    """Run one step from an empty cache, and return its logits.
+
+    A node in `shortcuts` is not computed, and takes the value of another.
+    """
+    logits, *_ = skeleton.graph.output_node().all_input_nodes
+    needed = _needed_for(logits, skeleton.graph, shortcuts)
+    values: dict[Node, object] = dict(zip(skeleton.inputs, inputs, strict=False))
     for node in skeleton.graph.nodes:
         if node in shortcuts:
             values[node] = values[shortcuts[node]]
         elif node in needed and (parameter := skeleton.parameter(node)):
-            values[node] = Unread.of(parameter)
+            values[node] = Unread.of(_in_stored_order(parameter))
         elif node in needed and node.op == "call_function":
-            given: Any = map_arg((node.args, node.kwargs), values.get)
-            values[node] = _OPS.get(node.target, node.target)(*given[0], **given[1])
-    found: Tensor = values[logits][0]
-    return found
+            positional, keywords = map_inputs(node, values.get)
+            if is_op(node, ExpertMatmul):  # It takes many slices of its stack, and each would read all of it.
+                positional = [each.parameter.read() if isinstance(each, Unread) else each for each in positional]
+            values[node] = run_target(node.target, positional, keywords)
+    result = values[logits]
+    assert isinstance(result, Tensor)
+    return result[0]
+
+
+def _needed_for(result: Node, graph: Graph, shortcuts: Mapping[Node, Node]) -> set[Node]:
+    needed = {result}
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update([shortcuts[node]] if node in shortcuts else node.all_input_nodes)
+    return needed
+
+
+def _in_stored_order(parameter: Parameter) -> Parameter:
+    """Reorder the columns of a matrix from a checkpoint with act-order, as the graph reorders its inputs."""
+    order = parameter.imported.order if parameter.imported else None
+    if order is None:
+        return parameter
+    return replace(parameter, source=lambda: parameter.source()[:, order])
