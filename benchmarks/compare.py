@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TypedDict
 
 import click
 from matplotlib.figure import Figure
 
-from contenders import Contender, LlamaCpp, PythonPeer, Qcompile, Setup, markdown_table
+from contenders import Contender, LlamaCpp, PythonPeer, Qcompile, Setup, Speeds, markdown_table
+from paired_rounds import in_turn, ratios, speed_up_cell
 from qcompile.bench.machine import hardware
 
 PHASES = ("prefill", "decode")
@@ -18,12 +19,23 @@ PHASES = ("prefill", "decode")
 
 @dataclass(frozen=True)
 class Case:
+    """One model, and the engines that are compared on it."""
+
     title: str
     model: str
     contenders: Callable[[Setup], list[Contender]]
-    """Ours first."""
+    """Makes the engines to compare, with ours first."""
     depth: int = 0
-    has_error: bool = True
+    measures_error: bool = True
+
+
+class Result(TypedDict):
+    """One contender's figures in one case, as they are saved."""
+
+    name: str
+    bytes: int
+    kl: float | None
+    rounds: list[Speeds]
 
 
 def _all_peers(setup: Setup) -> list[Contender]:
@@ -32,60 +44,81 @@ def _all_peers(setup: Setup) -> list[Contender]:
 
 
 CASES = {
-    "135m": Case("SmolLM2-135M", "smollm2-135m", _all_peers),
-    "1.7b": Case("SmolLM2-1.7B", "smollm2-1.7b", _all_peers),
-    "int8": Case("SmolLM2-1.7B, 8 bits", "smollm2-1.7b", lambda it: [Qcompile(it, "int8"), LlamaCpp(it, "Q8_0")]),
-    "deep": Case("SmolLM2-360M, 4,096 deep", "smollm2-360m", lambda it: [Qcompile(it), LlamaCpp(it)], depth=4096),
+    "135m": Case(title="SmolLM2-135M", model="smollm2-135m", contenders=_all_peers),
+    "1.7b": Case(title="SmolLM2-1.7B", model="smollm2-1.7b", contenders=_all_peers),
+    "int8": Case(
+        title="SmolLM2-1.7B, 8 bits",
+        model="smollm2-1.7b",
+        contenders=lambda setup: [Qcompile(setup, precision="int8"), LlamaCpp(setup, format="Q8_0")],
+    ),
+    "deep": Case(
+        title="SmolLM2-360M, 4,096 deep",
+        model="smollm2-360m",
+        contenders=lambda setup: [Qcompile(setup), LlamaCpp(setup)],
+        depth=4096,
+    ),
     "avx2": Case(
-        "SmolLM2-1.7B, AVX2",
-        "smollm2-1.7b",
-        lambda it: [Qcompile(it, cpu="avx2"), LlamaCpp(it, build="build-avx2")],
-        has_error=False,
+        title="SmolLM2-1.7B, AVX2",
+        model="smollm2-1.7b",
+        contenders=lambda setup: [Qcompile(setup, cpu="avx2"), LlamaCpp(setup, build="build-avx2")],
+        measures_error=False,
     ),
     "batch": Case(
-        "SmolLM2-1.7B, batch", "smollm2-1.7b", lambda it: [Qcompile(it, batch=8), Qcompile(it)], has_error=False
+        title="SmolLM2-1.7B, batch",
+        model="smollm2-1.7b",
+        contenders=lambda setup: [Qcompile(setup, batch=8), Qcompile(setup)],
+        measures_error=False,
     ),
 }
 
 
-def measure(case: Case, setup: Setup, rounds: int) -> list[dict[str, Any]]:
+def measure(case: Case, setup: Setup, rounds: int) -> list[Result]:
+    """Time each contender once a round, and then measure its KL divergence if there is a text."""
     contenders = case.contenders(setup)
-    results = [{"name": each.name, "bytes": each.size(), "kl": None, "rounds": []} for each in contenders]
+    results = [Result(name=contender.name, bytes=contender.size(), kl=None, rounds=[]) for contender in contenders]
     pairs = list(zip(contenders, results, strict=True))
-    for number in range(rounds):
-        for contender, result in pairs[:: -1 if number % 2 else 1]:
-            result["rounds"].append(contender.speeds(case.depth))
-            click.echo(f"{case.title}, round {number + 1}, {contender.name}: {result['rounds'][-1]}", err=True)
-    if setup.text and case.has_error:
+    for round_index in range(rounds):
+        for contender, result in in_turn(pairs, round_index):
+            speeds = contender.speeds(case.depth)
+            result["rounds"].append(speeds)
+            click.echo(f"{case.title}, round {round_index + 1}, {contender.name}: {speeds}", err=True)
+    if setup.text and case.measures_error:
         for contender, result in pairs:
             result["kl"] = contender.divergence()
     return results
 
 
-def _middle(result: dict[str, Any], figure: str) -> float:
-    return median(each[figure] for each in result["rounds"])
+def _by_round(result: Result, figure: str) -> list[float]:
+    return [speeds[figure] for speeds in result["rounds"]]
 
 
-def _ratio(ours: dict[str, Any], theirs: dict[str, Any], phase: str) -> str:
-    ratios = [mine[phase] / other[phase] for mine, other in zip(ours["rounds"], theirs["rounds"], strict=True)]
-    return f"**{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
+def _median(result: Result, figure: str) -> float:
+    return median(_by_round(result, figure))
 
 
-def markdown(measured: dict[str, list[dict[str, Any]]]) -> str:
-    rows = [["case", "engine", "MB", "KL", "prefill", "decode", "our lead, prefill", "our lead, decode"]]
+def _engine_cells(result: Result) -> list[str]:
+    divergence = f"{result['kl']:.4f}" if result["kl"] else ""
+    rates = [f"{_median(result, phase):.1f}" for phase in PHASES]
+    return [result["name"], f"{result['bytes'] / 1e6:.0f}", divergence, *rates]
+
+
+def markdown(measured: dict[str, list[Result]]) -> str:
+    """Print the results of each case, by its title, as one table."""
+    rows = [["case", "engine", "MB", "KL", "prefill", "decode", "speed-up, prefill", "speed-up, decode"]]
     for title, (ours, *peers) in measured.items():
-        for result in (ours, *peers):
-            row = [title if result is ours else "", result["name"], f"{result['bytes'] / 1e6:.0f}"]
-            row += [f"{result['kl']:.4f}" if result["kl"] else "", *(f"{_middle(result, each):.1f}" for each in PHASES)]
-            if result is ours:
-                row += ["", f"{_middle(ours, 'bandwidth_share'):.0%} of the bandwidth"]
-            else:
-                row += [_ratio(ours, result, phase) for phase in PHASES]
+        bandwidth = f"{_median(ours, 'bandwidth_share'):.0%} of the bandwidth"
+        rows.append([title, *_engine_cells(ours), "", bandwidth])
+        for peer in peers:
+            row = ["", *_engine_cells(peer)]
+            for phase in PHASES:
+                speed_ups = ratios(_by_round(ours, phase), _by_round(peer, phase))
+                row.append(speed_up_cell(speed_ups))
             rows.append(row)
     return markdown_table(rows)
 
 
-def draw(measured: dict[str, list[dict[str, Any]]], path: Path) -> None:
+def draw(measured: dict[str, list[Result]], path: Path) -> None:
+    """Save a bar chart with a row for each case, and a column for each phase."""
     heights = [len(results) + 0.6 for results in measured.values()]
     figure = Figure(figsize=(9, 0.36 * sum(heights) + 1), layout="constrained")
     figure.suptitle(f"Tokens a second on {hardware()['cpu']}")
@@ -94,7 +127,8 @@ def draw(measured: dict[str, list[dict[str, Any]]], path: Path) -> None:
         names = [result["name"] for result in reversed(results)]
         colours = ["#1f6fb2" if name.startswith("qcompile") else "#a9b0b8" for name in names]
         for axes, phase in zip(row, PHASES, strict=True):
-            bars = axes.barh(names, [_middle(result, phase) for result in reversed(results)], color=colours)
+            rates = [_median(result, phase) for result in reversed(results)]
+            bars = axes.barh(names, rates, color=colours)
             axes.bar_label(bars, fmt="%.0f", padding=3)
             axes.set_title(f"{title}: {phase}", loc="left", fontsize="medium")
             axes.set(xticks=[], xmargin=0.15, frame_on=False)
@@ -118,12 +152,21 @@ def main(
     threads: int,
     rounds: int,
 ) -> None:
-    """The table and the chart show the latest result of each case that was ever measured in `work`."""
+    """Measure the cases, then show the latest result of each case that was ever measured in `work`."""
     work.mkdir(parents=True, exist_ok=True)
     files = {name: work / f"result-{name}.json" for name in CASES}
     for name in cases or CASES:
-        setup = Setup(CASES[name].model, work.resolve(), threads, llama_cpp.resolve(), peer_python, text)
-        files[name].write_text(json.dumps(measure(CASES[name], setup, rounds), indent=1))
+        case = CASES[name]
+        setup = Setup(
+            model=case.model,
+            work=work.resolve(),
+            threads=threads,
+            llama_cpp=llama_cpp.resolve(),
+            peer_python=peer_python,
+            text=text,
+        )
+        results = measure(case, setup, rounds)
+        files[name].write_text(json.dumps(results, indent=1))
     measured = {CASES[name].title: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
     click.echo(markdown(measured))
     draw(measured, work / "speed.png")

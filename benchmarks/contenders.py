@@ -18,21 +18,24 @@ from qcompile.prompt_file import read_documents
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.windows import WINDOW_TOKENS
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 64
+PROMPT_TOKENS = 256
+NEW_TOKENS = 64
 
 Speeds = dict[str, float]
 """Tokens a second for "prefill" and "decode", and whatever else was measured."""
 
 
 def run(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    """Run a command and return its output, or exit with the end of its errors."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+        raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
     return done.stdout
 
 
-def made(target: Path, *command: object) -> Path:
-    """Run a conversion, unless it has finished before."""
+def convert_once(target: Path, *command: object) -> Path:
+    """Run a command that writes `target`, unless it has finished before, and return `target`."""
     mark = target.with_name(f"{target.name}.done")
     if not mark.exists():
         run(*command)
@@ -48,19 +51,24 @@ class Setup:
     work: Path
     threads: int
     llama_cpp: Path
-    peer_python: Path | None
-    text: Path | None
+    peer_python: Path | None = None
+    """The interpreter of an environment with OpenVINO and ONNX Runtime."""
+    text: Path | None = None
+    """The text on which KL divergence is measured."""
 
     def path(self, suffix: str) -> Path:
         return self.work / f"{self.model}-{suffix}"
 
     @cached_property
     def source(self) -> Path:
+        """The folder of the model's checkpoint."""
         model = locate(self.model, None)
         return model.fetch_shards(model.fetch())[0].parent
 
     def text_path(self, suffix: str) -> Path:
-        return self.path(f"{hashlib.sha256(self.text.read_bytes()).hexdigest()[:8]}-{suffix}")
+        """Return the path for a file that depends on both the model and the text."""
+        digest = hashlib.sha256(self.text.read_bytes()).hexdigest()
+        return self.path(f"{digest[:8]}-{suffix}")
 
     @cached_property
     def windows(self) -> np.ndarray:
@@ -68,13 +76,15 @@ class Setup:
         return text_windows(artifact, read_manifest(artifact), read_documents(self.text), DEFAULT_WINDOWS)
 
     def divergence(self, logits: np.ndarray) -> float:
-        """Of a peer's logits for `windows`, as `qcompile eval` scores ours."""
+        """Return the KL divergence of a peer's logits for `windows`, as `qcompile eval` scores ours."""
         reference = reference_of(read_manifest(Qcompile(self).artifact))
         return score(self.windows, reference.logits(self.windows), logits).kl_divergence
 
 
 @dataclass
 class Qcompile:
+    """Our engine, with one recipe."""
+
     setup: Setup
     precision: str = "int4"
     cpu: str = "host"
@@ -83,11 +93,13 @@ class Qcompile:
 
     @property
     def name(self) -> str:
-        return f"qcompile {self.precision} {self.flags}".strip() + f", {self.batch} sequences" * (self.batch > 1)
+        name = f"qcompile {self.precision} {self.flags}".strip()
+        return f"{name}, {self.batch} sequences" if self.batch > 1 else name
 
     @cached_property
     def artifact(self) -> Path:
-        output = self.setup.path("-".join([self.precision, self.cpu, *self.flags.replace("--", "").split()]))
+        flag_words = self.flags.replace("--", "").split()
+        output = self.setup.path("-".join([self.precision, self.cpu, *flag_words]))
         flags = ["--precision", self.precision, "--target-cpu", self.cpu, *self.flags.split()]
         run(sys.executable, "-m", "qcompile", self.setup.model, *flags, "-o", output)
         return output
@@ -103,12 +115,21 @@ class Qcompile:
         return rates | {"bandwidth_share": report["bandwidth_share"]}
 
     def divergence(self) -> float:
-        (report,) = evaluate([self.artifact], self.setup.text, DEFAULT_WINDOWS, None, self.setup.threads, layers=False)
+        (report,) = evaluate(
+            [self.artifact],
+            self.setup.text,
+            count=DEFAULT_WINDOWS,
+            other=None,
+            threads=self.setup.threads,
+            layers=False,
+        )
         return report["kl_divergence"]
 
 
 @dataclass
 class LlamaCpp:
+    """llama.cpp, with one GGUF format. `build` is the folder of its build, inside its source."""
+
     setup: Setup
     format: str = "Q4_0"
     build: str = "build"
@@ -123,37 +144,42 @@ class LlamaCpp:
 
     @cached_property
     def _f16(self) -> Path:
-        path, converter = self.setup.path("f16.gguf"), self.setup.llama_cpp / "convert_hf_to_gguf.py"
-        return made(path, sys.executable, converter, self.setup.source, "--outtype", "f16", "--outfile", path)
+        path = self.setup.path("f16.gguf")
+        converter = self.setup.llama_cpp / "convert_hf_to_gguf.py"
+        return convert_once(path, sys.executable, converter, self.setup.source, "--outtype", "f16", "--outfile", path)
 
     @cached_property
     def gguf(self) -> Path:
         path = self.setup.path(f"{self.format}.gguf")
-        return made(path, self.tool("llama-quantize"), self._f16, path, self.format)
+        return convert_once(path, self.tool("llama-quantize"), self._f16, path, self.format)
 
     def size(self) -> int:
         return self.gguf.stat().st_size
 
     def speeds(self, depth: int) -> Speeds:
-        """The first call tries each phase with and without flash attention. Later ones use the faster."""
+        """Time each phase. The first call tries it with and without flash attention, and later ones use the faster."""
         phases = {
             "prefill": ["-p", PROMPT_TOKENS, "-n", 0, "-d", depth],
             "decode": ["-p", 0, "-n", NEW_TOKENS, "-d", depth + PROMPT_TOKENS],
         }
-        found = {}
+        speeds = {}
         for phase, flags in phases.items():
             options = self._flash_attention.get(phase, "0,1")
             flags += ["-m", self.gguf, "-t", self.setup.threads, "-fa", options, "-r", 1, "-o", "json"]
-            rates = [test["avg_ts"] for test in json.loads(run(self.tool("llama-bench"), *flags))]
-            found[phase], self._flash_attention[phase] = max(zip(rates, options.split(","), strict=True))
-        return found
+            tests = json.loads(run(self.tool("llama-bench"), *flags))
+            rates = [test["avg_ts"] for test in tests]
+            best_rate, best_option = max(zip(rates, options.split(","), strict=True))
+            speeds[phase] = best_rate
+            self._flash_attention[phase] = best_option
+        return speeds
 
     def divergence(self) -> float:
-        """As its own tool measures it, against its f16 copy."""
-        base, tool = self.setup.text_path("f16.kld"), self.tool("llama-perplexity")
+        """Return the KL divergence from its f16 copy, as llama-perplexity measures it."""
+        base = self.setup.text_path("f16.kld")
+        tool = self.tool("llama-perplexity")
         flags = ["-f", self.setup.text, "-c", WINDOW_TOKENS, "--chunks", DEFAULT_WINDOWS]
         flags += ["-t", self.setup.threads, "--kl-divergence-base", base]
-        made(base, tool, "-m", self._f16, *flags)
+        convert_once(base, tool, "-m", self._f16, *flags)
         report = self.setup.text_path(f"{self.format}.txt")
         if not report.exists():
             report.write_text(run(tool, "-m", self.gguf, *flags, "--kl-divergence"))
@@ -162,6 +188,8 @@ class LlamaCpp:
 
 @dataclass
 class PythonPeer:
+    """OpenVINO GenAI or ONNX Runtime GenAI, which `peer_worker.py` runs in their own environment."""
+
     setup: Setup
     peer: str
 
@@ -171,15 +199,17 @@ class PythonPeer:
 
     @cached_property
     def _folder(self) -> Path:
-        """Each exporter's own default int4 recipe."""
-        folder, python, source = self.setup.path(self.peer), self.setup.peer_python, self.setup.source
+        """The converted model, in its exporter's own default int4 recipe."""
+        folder = self.setup.path(self.peer)
+        python = self.setup.peer_python
+        source = self.setup.source
         if self.peer == "onnxruntime":
             flags = ["-i", source, "-o", folder, "-p", "int4", "-e", "cpu", "-c", self.setup.work / "onnx-cache"]
-            return made(folder, python, "-m", "onnxruntime_genai.models.builder", *flags)
+            return convert_once(folder, python, "-m", "onnxruntime_genai.models.builder", *flags)
         width = json.loads((source / "config.json").read_text())["hidden_size"]
         flags = ["--task", "text-generation-with-past", "--weight-format", "int4", "--ratio", 1]
         flags += ["--group-size", 64 if width % 128 else 128]  # Its groups must divide the width.
-        return made(folder, python.with_name("optimum-cli"), "export", "openvino", "-m", source, *flags, folder)
+        return convert_once(folder, python.with_name("optimum-cli"), "export", "openvino", "-m", source, *flags, folder)
 
     def _worker(self, *flags: object) -> str:
         script = Path(__file__).with_name("peer_worker.py")
@@ -191,10 +221,12 @@ class PythonPeer:
     def speeds(self, depth: int) -> Speeds:
         if depth:
             raise NotImplementedError(f"{self.name} is only timed from an empty cache")
-        return json.loads(self._worker("--time", PROMPT_TOKENS, NEW_TOKENS).splitlines()[-1])
+        output = self._worker("--time", PROMPT_TOKENS, NEW_TOKENS)
+        return json.loads(output.splitlines()[-1])
 
     def divergence(self) -> float:
-        windows, logits = self.setup.text_path("windows.npy"), self.setup.text_path("logits.npy")
+        windows = self.setup.text_path("windows.npy")
+        logits = self.setup.text_path("logits.npy")
         np.save(windows, self.setup.windows)
         self._worker("--logits", windows, logits)
         return self.setup.divergence(np.load(logits))
@@ -204,4 +236,6 @@ Contender = Qcompile | LlamaCpp | PythonPeer
 
 
 def markdown_table(rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+    headings, *body = rows
+    rule = ["---"] * len(headings)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, rule, *body])

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import save_file
 
 import qcompile
+from qcompile.files import JsonObject
 from qcompile.runtime.engine.jobs import Generation
 
 LLAMA_7B = {
@@ -40,21 +41,25 @@ FIRST_LAYER_OF_SECOND_SHARD = "model.layers.24."
 
 
 def write_llama_7b(folder: Path) -> None:
-    """Random weights with LLaMA-7B's config, tensor names and two fp16 shards. It needs 11 GB of memory."""
+    """Write random weights with LLaMA-7B's config, tensor names and two fp16 shards. It needs 11 GB of memory."""
     index = folder / "model.safetensors.index.json"
     if index.exists():
         return
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(LLAMA_7B, indent=1))
+    config = transformers.LlamaConfig.from_dict(dict(LLAMA_7B))
     with torch.device("meta"):
-        tensors = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_dict(dict(LLAMA_7B))).state_dict()
+        tensors = transformers.LlamaForCausalLM(config).state_dict()
     names = list(tensors)
-    cut = next(at for at, name in enumerate(names) if name.startswith(FIRST_LAYER_OF_SECOND_SHARD))
+    cut = next(position for position, name in enumerate(names) if name.startswith(FIRST_LAYER_OF_SECOND_SHARD))
     torch.manual_seed(0)
     weight_map = {}
-    for number, own in enumerate((names[:cut], names[cut:]), 1):
-        shard = {name: (torch.randn(tensors[name].shape) * 0.02 + ("norm" in name)).half() for name in own}
-        for name in own:
+    for number, shard_names in enumerate((names[:cut], names[cut:]), 1):
+        shard = {}
+        for name in shard_names:
+            mean = 1 if "norm" in name else 0
+            shard[name] = (torch.randn(tensors[name].shape) * 0.02 + mean).half()
+        for name in shard_names:
             if name.endswith("o_proj.weight"):
                 shard[name.replace("o_proj.weight", "rotary_emb.inv_freq")] = 10000 ** -(torch.arange(64) / 64)
         file = f"model-{number:05}-of-00002.safetensors"
@@ -65,47 +70,55 @@ def write_llama_7b(folder: Path) -> None:
 
 
 def watch(*arguments: object) -> tuple[float, int]:
-    """Seconds for a `qcompile` command, and the peak resident memory of it and its children together."""
-    start, peak = time.perf_counter(), 0
+    """Run a `qcompile` command. Return its seconds, and the peak resident memory of it and its children together."""
+    start = time.perf_counter()
+    peak = 0
     process = psutil.Popen([sys.executable, "-m", "qcompile", *map(str, arguments)], stdout=subprocess.DEVNULL)
     while process.poll() is None:
         try:
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            family = [process, *process.children(recursive=True)]
+            resident = sum(member.memory_info().rss for member in family)
         except psutil.NoSuchProcess:
             continue
+        peak = max(peak, resident)
         time.sleep(0.05)
     if process.returncode:
         raise SystemExit(process.returncode)
     return time.perf_counter() - start, peak
 
 
-def bench(artifact: Path, threads: int) -> dict:
+def bench(artifact: Path, threads: int) -> JsonObject:
     command = [sys.executable, "-m", "qcompile", "bench", artifact, f"--threads={threads}", "--runs=3", "--json"]
     return json.loads(subprocess.check_output(command))
 
 
 def load_seconds(artifact: Path) -> float:
-    """In a fresh process, imports included."""
+    """Time `qcompile.load` in a fresh process, imports included."""
     program = "import sys, time; t = time.perf_counter(); import qcompile; qcompile.load(sys.argv[1]); "
     program += "print(time.perf_counter() - t)"
-    return median(float(subprocess.check_output([sys.executable, "-c", program, artifact])) for _ in range(5))
+    command = [sys.executable, "-c", program, artifact]
+    return median(float(subprocess.check_output(command)) for _ in range(5))
 
 
 def sampling_share(artifact: Path, threads: int) -> float:
-    """The part of decoding that goes to sampling with top-p, and to making text."""
-    model, receive, spent = qcompile.load(artifact, threads), Generation.receive, []
+    """Measure the part of decoding that goes to sampling with top-p, and to detokenizing."""
+    model = qcompile.load(artifact, threads)
+    receive = Generation.receive
+    spent = []
 
     def timed(job: Generation, logits: object) -> None:
         start = time.perf_counter()
         receive(job, logits)
         spent.append(time.perf_counter() - start)
 
-    Generation.receive, shares = timed, []
+    Generation.receive = timed
+    shares = []
     for seed in range(5):
         spent.clear()
         settings = {"temperature": 0.8, "top_p": 0.95, "seed": seed, "ignore_eos": True}
         timings = model.generate("Write a story about a lighthouse.", 256, **settings).timings
-        shares.append(sum(spent[1:]) / (timings.total_s - timings.time_to_first_token_s))
+        decode_s = timings.total_s - timings.time_to_first_token_s
+        shares.append(sum(spent[1:]) / decode_s)
     Generation.receive = receive
     return median(shares)
 
@@ -115,18 +128,22 @@ def sampling_share(artifact: Path, threads: int) -> float:
 @click.option("--work", type=click.Path(path_type=Path), default="artifacts/benchmarks", show_default=True)
 @click.option("--threads", default=2, show_default=True)
 def main(model: str, work: Path, threads: int) -> None:
-    artifact, source = work / f"{model}-int4-host", work / model if model == "llama-7b-shape" else model
-    if isinstance(source, Path):
+    artifact = work / f"{model}-int4-host"
+    has_random_weights = model == "llama-7b-shape"
+    source = work / model if has_random_weights else model
+    if has_random_weights:
         write_llama_7b(source)
     seconds, memory = watch(source, "-o", artifact, "--force")
     click.echo(f"compile: {seconds:.1f} s, peak {memory / 2**30:.2f} GiB")
-    click.echo(f"the same command again: {median(watch(source, '-o', artifact)[0] for _ in range(5)):.2f} s")
+    repeat_seconds = [watch(source, "-o", artifact)[0] for _ in range(5)]
+    click.echo(f"the same command again: {median(repeat_seconds):.2f} s")
     click.echo(f"load: {load_seconds(artifact):.2f} s")
     report = bench(artifact, threads)
-    held, peak = report["device_memory_bytes"] / 1e6, report["peak_ram_bytes"] / 1e6
+    held = report["device_memory_bytes"] / 1e6
+    peak = report["peak_ram_bytes"] / 1e6
     click.echo(f"run: peak {peak:.0f} MB, which is the weights and the KV cache {peak - held:+.0f} MB")
     click.echo(f"prefill {report['prefill_tokens_per_s']:.1f}, decode {report['decode_tokens_per_s']:.1f} tokens/s")
-    if not isinstance(source, Path):
+    if not has_random_weights:
         click.echo(f"sampling and detokenizing: {sampling_share(artifact, threads):.1%} of a decode step")
 
 

@@ -14,12 +14,19 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import qcompile
 from contenders import markdown_table
+from paired_rounds import in_turn, ratios, speed_up_cell
 
-ROUNDS, SECONDS = 5, 1.5
-ENCODER, CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2", "google/vit-base-patch16-224"
+ROUNDS = 5
+SECONDS = 1.5
+"""The least time for which an engine runs in each round."""
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+CLASSIFIER = "google/vit-base-patch16-224"
+
+Inputs = dict[str, torch.Tensor]
 
 
-def sentences(batch: int, length: int) -> dict[str, torch.Tensor]:
+def sentences(batch: int, length: int) -> Inputs:
+    """Return an encoder's inputs for random tokens."""
     return {
         "input_ids": torch.randint(1000, 20000, (batch, length)),
         "attention_mask": torch.ones(batch, length).long(),
@@ -27,19 +34,22 @@ def sentences(batch: int, length: int) -> dict[str, torch.Tensor]:
 
 
 def engines(
-    model: torch.nn.Module, example: dict, dynamic: dict | None, work: Path, threads: int
+    model: torch.nn.Module, example: Inputs, dynamic: dict | None, work: Path, threads: int
 ) -> dict[str, Callable]:
-    name, options = type(model).__name__, onnxruntime.SessionOptions()
+    """Convert the model for each engine, and return a function that runs it there. Ours comes first."""
+    name = type(model).__name__
     artifact = qcompile.compile_module(model, example, "int8", dynamic_shapes=dynamic, output=work / name).path
-    plain, quantized = work / f"{name}.onnx", work / f"{name}-int8.onnx"
+    plain = work / f"{name}.onnx"
+    quantized = work / f"{name}-int8.onnx"
     if not quantized.exists():
         program = torch.onnx.export(model, kwargs=example, dynamic_shapes=dynamic, verbose=False)
         program.save(plain)
         quantize_dynamic(plain, quantized, ["MatMul"], weight_type=QuantType.QInt8, per_channel=True)
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
 
     def run(session: onnxruntime.InferenceSession, **inputs: torch.Tensor) -> list:
-        return session.run(None, {key: each.numpy() for key, each in inputs.items()})
+        return session.run(None, {key: tensor.numpy() for key, tensor in inputs.items()})
 
     return {
         "qcompile int8": qcompile.load(artifact, threads),
@@ -49,7 +59,7 @@ def engines(
     }
 
 
-def seconds_per_call(engine: Callable, inputs: dict) -> float:
+def seconds_per_call(engine: Callable, inputs: Inputs) -> float:
     time.sleep(0.3)  # The last engine's threads may still spin.
     engine(**inputs)
     times = [time.perf_counter()]
@@ -59,17 +69,15 @@ def seconds_per_call(engine: Callable, inputs: dict) -> float:
     return (times[-1] - times[0]) / (len(times) - 1)
 
 
-def compare(contenders: dict[str, Callable], inputs: dict) -> list[str]:
+def compare(contenders: dict[str, Callable], inputs: Inputs) -> list[str]:
+    """Return a table's cells: our time for a call, then our speed-up over each other engine."""
     times = {name: [] for name in contenders}
-    for round in range(ROUNDS):
-        for name in list(contenders)[:: -1 if round % 2 else 1]:
+    for round_index in range(ROUNDS):
+        for name in in_turn(contenders, round_index):
             times[name].append(seconds_per_call(contenders[name], inputs))
     ours, *others = times.values()
-    leads = ([theirs / own for theirs, own in zip(each, ours, strict=True)] for each in others)
-    return [
-        f"{1000 * median(ours):.1f}",
-        *(f"**{median(each):.2f}x** ({min(each):.2f} to {max(each):.2f})" for each in leads),
-    ]
+    speed_ups = [speed_up_cell(ratios(theirs, ours)) for theirs in others]
+    return [f"{1000 * median(ours):.1f}", *speed_ups]
 
 
 @click.command(help=__doc__)
@@ -79,14 +87,15 @@ def compare(contenders: dict[str, Callable], inputs: dict) -> list[str]:
 def main(work: Path, threads: int) -> None:
     torch.set_num_threads(threads)
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
-    example, image = sentences(2, 9), {"pixel_values": torch.randn(1, 3, 224, 224)}
-    encoder = engines(
-        transformers.AutoModel.from_pretrained(ENCODER), example, dict.fromkeys(example, sizes), work, threads
-    )
-    classifier = engines(
-        transformers.AutoModelForImageClassification.from_pretrained(CLASSIFIER), image, None, work, threads
-    )
-    rows = [["case", "our ms", *(f"lead over {name}" for name in list(encoder)[1:])]]
+    example = sentences(2, 9)
+    image = {"pixel_values": torch.randn(1, 3, 224, 224)}
+    encoder_model = transformers.AutoModel.from_pretrained(ENCODER)
+    encoder = engines(encoder_model, example, dict.fromkeys(example, sizes), work, threads)
+    classifier_model = transformers.AutoModelForImageClassification.from_pretrained(CLASSIFIER)
+    classifier = engines(classifier_model, image, None, work, threads)
+
+    peers = list(encoder)[1:]
+    rows = [["case", "our ms", *(f"speed-up over {name}" for name in peers)]]
     for batch, length in ((1, 16), (1, 128), (16, 64)):
         rows.append([f"MiniLM, {batch} x {length} tokens", *compare(encoder, sentences(batch, length))])
     rows.append(["ViT, one image", *compare(classifier, image)])

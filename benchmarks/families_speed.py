@@ -12,34 +12,64 @@ import transformers
 
 import qcompile
 from contenders import markdown_table
+from paired_rounds import in_turn, ratios
+from qcompile.files import JsonObject
 
 ROUNDS = 21
-_KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
 SHAPES = {
-    "llama": (2048, 8192, 16, 32, 8, 64, 128256),  # Llama 3.2 1B
-    "qwen3": (2048, 6144, 16, 16, 8, 128, 151936),  # Qwen3 1.7B, with 16 of its 28 layers
-    "gemma3_text": (1152, 6912, 26, 4, 1, 256, 262144),  # Gemma 3 1B
+    # Llama 3.2 1B
+    "llama": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "vocab_size": 128256,
+    },
+    # Qwen3 1.7B, with 16 of its 28 layers
+    "qwen3": {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151936,
+    },
+    # Gemma 3 1B
+    "gemma3_text": {
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "vocab_size": 262144,
+        "sliding_window": 512,
+    },
 }
 
 
 def artifact_of(family: str, work: Path) -> Path:
-    if not (folder := work / f"{family}-1b-int4").exists():
-        settings = dict(zip(_KEYS.split(), SHAPES[family], strict=True)) | {"tie_word_embeddings": True}
-        config = transformers.AutoConfig.for_model(
-            family, **settings, **{"sliding_window": 512} if "gemma" in family else {}
-        )
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.to_empty(device="cpu").tie_weights()
-        noise = (torch.randn(1_000_003) * 0.02).bfloat16()
-        for name, tensor in model.named_parameters():
-            for part in tensor.data.view(-1).split(len(noise)):
-                part.copy_(noise[: len(part)] + ("norm" in name))
-        qcompile.compile(model, output=folder)
+    """Compile a model of the family's shape with random weights, unless `work` has it already."""
+    folder = work / f"{family}-1b-int4"
+    if folder.exists():
+        return folder
+    config = transformers.AutoConfig.for_model(family, **SHAPES[family], tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    noise = (torch.randn(1_000_003) * 0.02).bfloat16()
+    for name, tensor in model.named_parameters():
+        mean = 1 if "norm" in name else 0
+        for part in tensor.data.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)] + mean)
+    qcompile.compile(model, output=folder)
     return folder
 
 
-def bench(artifact: Path, threads: int) -> dict:
+def bench(artifact: Path, threads: int) -> JsonObject:
     command = [sys.executable, "-m", "qcompile", "bench", artifact, f"--threads={threads}", "--prompt-tokens=64"]
     return json.loads(subprocess.check_output([*command, "--new-tokens=48", "--runs=1", "--json"]))
 
@@ -50,14 +80,18 @@ def bench(artifact: Path, threads: int) -> dict:
 def main(work: Path, threads: int) -> None:
     artifacts = {family: artifact_of(family, work) for family in SHAPES}
     reports = {family: [] for family in SHAPES}
-    for round in range(ROUNDS):
-        for family in list(SHAPES)[:: -1 if round % 2 else 1]:
+    for round_index in range(ROUNDS):
+        for family in in_turn(SHAPES, round_index):
             reports[family].append(bench(artifacts[family], threads))
+
+    llama_gb_per_s = [report["decode_gb_per_s"] for report in reports["llama"]]
     rows = [["family", "decode tokens/s", "GB/s", "of Llama's GB/s"]]
-    for family, own in reports.items():
-        shares = [a["decode_gb_per_s"] / b["decode_gb_per_s"] for a, b in zip(own, reports["llama"], strict=True)]
-        rates = (f"{median(each[key] for each in own):.1f}" for key in ("decode_tokens_per_s", "decode_gb_per_s"))
-        rows.append([family, *rates, f"**{median(shares):.0%}** ({min(shares):.0%} to {max(shares):.0%})"])
+    for family in SHAPES:
+        tokens_per_s = [report["decode_tokens_per_s"] for report in reports[family]]
+        gb_per_s = [report["decode_gb_per_s"] for report in reports[family]]
+        shares = ratios(gb_per_s, llama_gb_per_s)
+        share_cell = f"**{median(shares):.0%}** ({min(shares):.0%} to {max(shares):.0%})"
+        rows.append([family, f"{median(tokens_per_s):.1f}", f"{median(gb_per_s):.1f}", share_cell])
     click.echo(markdown_table(rows))
 
 

@@ -13,9 +13,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from served import Served
+from served import CHAT, COMPLETIONS, Served
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MOST_HEALTH_SECONDS = 0.5
 MOST_SLOWDOWN = 4
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -23,27 +22,28 @@ Heavy = Callable[[Served, random.Random], tuple[str, dict]]
 """Makes a route and a body. Each is new, so that no cache makes it light."""
 
 
-def large_enum(server: Served, dice: random.Random) -> tuple[str, dict]:
-    schema = {"enum": [dice.randbytes(8).hex() for _ in range(20_000)]}
+def large_enum(server: Served, rng: random.Random) -> tuple[str, dict]:
+    schema = {"enum": [rng.randbytes(8).hex() for _ in range(20_000)]}
     answer_format = {"type": "json_schema", "json_schema": {"name": "word", "schema": schema}}
     return CHAT, {"messages": HELLO, "n": 128, "max_tokens": 4, "temperature": 1, "response_format": answer_format}
 
 
-def many_logprobs(server: Served, dice: random.Random) -> tuple[str, dict]:
-    return CHAT, many_choices(server, dice)[1] | {"max_tokens": 16, "logprobs": True, "top_logprobs": 20}
+def many_logprobs(server: Served, rng: random.Random) -> tuple[str, dict]:
+    route, body = many_choices(server, rng)
+    return route, body | {"max_tokens": 16, "logprobs": True, "top_logprobs": 20}
 
 
-def many_choices(server: Served, dice: random.Random) -> tuple[str, dict]:
+def many_choices(server: Served, rng: random.Random) -> tuple[str, dict]:
     return CHAT, {"messages": HELLO, "n": 128, "max_tokens": 1000, "temperature": 1, "ignore_eos": True}
 
 
-def long_prefill(server: Served, dice: random.Random) -> tuple[str, dict]:
+def long_prefill(server: Served, rng: random.Random) -> tuple[str, dict]:
     context = server.client.models.list().data[0].max_model_len
-    return COMPLETIONS, {"prompt": dice.choices(range(100, 250), k=context - 8), "max_tokens": 4}
+    return COMPLETIONS, {"prompt": rng.choices(range(100, 250), k=context - 8), "max_tokens": 4}
 
 
-def long_stop_strings(server: Served, dice: random.Random) -> tuple[str, dict]:
-    """The answer repeats one token, so it always looks like the start of each."""
+def long_stop_strings(server: Served, rng: random.Random) -> tuple[str, dict]:
+    """Ask for an answer that repeats one token, so that it always looks like the start of each stop string."""
     body = {"messages": HELLO, "logit_bias": {"500": 100}, "temperature": 0}
     answer = server.client.chat.completions.create(model="any", max_tokens=2, **body)
     start = (answer.choices[0].message.content * 1000)[:1000]
@@ -61,8 +61,10 @@ HEAVY: dict[str, Heavy] = {
 
 @dataclass(frozen=True)
 class Outcome:
+    """How the server treated light requests beside one kind of heavy request."""
+
     health_seconds: float
-    """The longest."""
+    """The longest time that `/health` took."""
     slowdowns: list[float]
     """Each short request's time, over the usual time alone."""
     resident_mb: float
@@ -88,9 +90,9 @@ def _read_answer(connection: socket.socket) -> None:
         pass
 
 
-def short_request_seconds(server: Served, dice: random.Random) -> float:
-    messages = [{"role": "user", "content": f"{dice.randrange(1000, 10_000)} is a number. Tell me a story about it."}]
-    body = {"messages": messages, "max_tokens": 16, "ignore_eos": True, "temperature": 1, "seed": dice.randrange(1000)}
+def short_request_seconds(server: Served, rng: random.Random) -> float:
+    messages = [{"role": "user", "content": f"{rng.randrange(1000, 10_000)} is a number. Tell me a story about it."}]
+    body = {"messages": messages, "max_tokens": 16, "ignore_eos": True, "temperature": 1, "seed": rng.randrange(1000)}
     start = time.perf_counter()
     with server.send(CHAT, json.dumps(body).encode()) as connection:
         _read_answer(connection)
@@ -108,11 +110,11 @@ def _longest_health_check(server: Served, ended: threading.Event) -> float:
 
 
 def _send_one_after_another(server: Served, heavy: Heavy, ended: threading.Event) -> None:
-    """Hangs up on the last when the time is over."""
-    dice = random.Random(1)
+    """Send heavy requests until `ended` is set, and then hang up on the last."""
+    rng = random.Random(1)
     with ThreadPoolExecutor(1) as reader:
         while not ended.is_set():
-            path, body = heavy(server, dice)
+            path, body = heavy(server, rng)
             with server.send(path, json.dumps(body).encode()) as connection:
                 answer = reader.submit(_read_answer, connection)
                 while not answer.done():
@@ -123,9 +125,12 @@ def _send_one_after_another(server: Served, heavy: Heavy, ended: threading.Event
                 answer.result()
 
 
-def beside(server: Served, heavy: Heavy, seconds: float, dice: random.Random) -> Outcome:
-    """Short requests come at random moments, so that some meet a step that the heavy one has to itself."""
-    alone = statistics.median(short_request_seconds(server, dice) for _ in range(7))
+def beside(server: Served, heavy: Heavy, seconds: float, rng: random.Random) -> Outcome:
+    """Time short requests and `/health` for `seconds`, while another client sends heavy requests.
+
+    Short requests come at random moments, so that some meet a step that the heavy one has to itself.
+    """
+    alone = statistics.median(short_request_seconds(server, rng) for _ in range(7))
     ended = threading.Event()
     slowdowns: list[float] = []
     with ThreadPoolExecutor(2) as clients:
@@ -134,11 +139,11 @@ def beside(server: Served, heavy: Heavy, seconds: float, dice: random.Random) ->
         try:
             end = time.monotonic() + seconds
             while not slowdowns or time.monotonic() < end:
-                time.sleep(dice.uniform(0.3, 1.3))
-                slowdowns.append(short_request_seconds(server, dice) / alone)
+                time.sleep(rng.uniform(0.3, 1.3))
+                slowdowns.append(short_request_seconds(server, rng) / alone)
             resident = server.metrics()["process_resident_memory_bytes"]
         finally:
             ended.set()
         sending.result()
-    server.wait_until(lambda now: not now["qcompile_kv_pages_used"] + now["qcompile_sequences_waiting"])
+    server.wait_until_idle()
     return Outcome(health_seconds=health.result(), slowdowns=slowdowns, resident_mb=resident / 1e6)

@@ -28,11 +28,16 @@ RECIPES = [
 @click.option("--threads", default=2, show_default=True)
 def main(texts: tuple[Path, ...], model: str, llama_cpp: Path, work: Path, threads: int) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    setups = [Setup(model, work.resolve(), threads, llama_cpp.resolve(), None, text) for text in texts]
+    setups = [
+        Setup(model=model, work=work.resolve(), threads=threads, llama_cpp=llama_cpp.resolve(), text=text)
+        for text in texts
+    ]
     rows = [["recipe", "MB", *(f"KL, {text.name}" for text in texts)]]
     for recipe in RECIPES:
-        runs = [recipe(setup) for setup in setups]
-        rows.append([runs[0].name, f"{runs[0].size() / 1e6:.0f}", *(f"{each.divergence():.4f}" for each in runs)])
+        by_text = [recipe(setup) for setup in setups]
+        size = f"{by_text[0].size() / 1e6:.0f}"
+        divergences = [f"{contender.divergence():.4f}" for contender in by_text]
+        rows.append([by_text[0].name, size, *divergences])
         click.echo(rows[-1], err=True)
     click.echo(markdown_table(rows))
 

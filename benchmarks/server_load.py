@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 
 import heavy_neighbours
-from served import Served
+from served import CHAT, COMPLETIONS, Served
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SCHEMA = {
     "type": "object",
     "properties": {"days": {"type": "integer", "minimum": 1, "maximum": 9}},
@@ -21,68 +20,89 @@ TOOL = {"type": "function", "function": {"name": "forecast", "parameters": SCHEM
 WORDS = "why how river stone light market engine winter paper garden 河 é 🙂"
 ODD_VALUES = [None, True, -1, 0, 1e308, 2**70, "", "\x00", [], [[]], [None], {}, {"type": 1}, [{"role": "user"}]]
 KINDS = {"plain": 6, "stream": 6, "format": 2, "tools": 2, "leaves": 3, "cut": 1, "large": 1, "broken": 2, "odd": 4}
+"""The relative frequency of each kind of request."""
 EXPECTED = {"leaves": {None}, "cut": {None}, "large": {413}, "broken": {400}, "odd": {200, 400}}
+"""The statuses that each kind may get, with None for a client that leaves. Any other kind must get 200."""
 MOST_GROWTH = 1.05
 
 
-def good_request(kind: str, dice: random.Random) -> tuple[str, dict]:
-    text = " ".join(dice.choices(WORDS.split(), k=dice.choice([3, 10, 60])))
-    body = {"max_tokens": dice.choice([1, 4, 16, 40]), "temperature": dice.choice([0, 1]), "n": dice.choice([1, 1, 2])}
-    body |= {"stream": kind in ("stream", "leaves") and dice.random() < 0.8, "seed": dice.randrange(100)}
+def good_request(kind: str, rng: random.Random) -> tuple[str, dict]:
+    """Return the route and the body of a random valid request."""
+    text = " ".join(rng.choices(WORDS.split(), k=rng.choice([3, 10, 60])))
+    body = {
+        "max_tokens": rng.choice([1, 4, 16, 40]),
+        "temperature": rng.choice([0, 1]),
+        "n": rng.choice([1, 1, 2]),
+        "stream": kind in ("stream", "leaves") and rng.random() < 0.8,
+        "seed": rng.randrange(100),
+    }
     if kind == "format":
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
     if kind == "tools":
-        body |= {"tools": [TOOL], "tool_choice": dice.choice(["auto", "required"])}
-    elif dice.random() < 0.3:
-        return COMPLETIONS, body | {"prompt": text, "logprobs": dice.choice([None, 2]), "stop": ["."]}
-    return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": dice.random() < 0.2}
+        body |= {"tools": [TOOL], "tool_choice": rng.choice(["auto", "required"])}
+    elif rng.random() < 0.3:
+        return COMPLETIONS, body | {"prompt": text, "logprobs": rng.choice([None, 2]), "stop": ["."]}
+    return CHAT, body | {"messages": [{"role": "user", "content": text}], "logprobs": rng.random() < 0.2}
 
 
 def attempt(server: Served, seed: int) -> tuple[str, int | None]:
-    """The kind of request, and its status, or None if the client left."""
-    dice = random.Random(seed)
-    (kind,) = dice.choices(list(KINDS), list(KINDS.values()))
-    path, fields = good_request(kind, dice)
+    """Send one random request. Return its kind, and its status, or None if the client left."""
+    rng = random.Random(seed)
+    (kind,) = rng.choices(list(KINDS), list(KINDS.values()))
+    path, fields = good_request(kind, rng)
     if kind == "odd":
-        fields[dice.choice([*fields, "tools", "logit_bias", "response_format", "regex"])] = dice.choice(ODD_VALUES)
+        odd_value = rng.choice(ODD_VALUES)
+        name = rng.choice([*fields, "tools", "logit_bias", "response_format", "regex"])
+        fields[name] = odd_value
         fields["max_tokens"] = 4
-    body = json.dumps(fields | ({"max_tokens": 1000, "ignore_eos": True} if kind == "leaves" else {})).encode()
+    if kind == "leaves":
+        fields |= {"max_tokens": 1000, "ignore_eos": True}
+    body = json.dumps(fields).encode()
     length = len(body) if kind == "cut" else None
     if kind in ("cut", "broken"):
-        body = body[: dice.randrange(len(body))]
-    with server.send(path, body + b" " * 2**21 * (kind == "large"), length) as connection:
+        body = body[: rng.randrange(len(body))]
+    if kind == "large":
+        body += b" " * 2**21
+    with server.send(path, body, length) as connection:
         if kind in ("cut", "leaves"):
             if kind == "leaves" and fields["stream"]:
-                connection.makefile("rb").read(dice.choice([1, 600]))
+                connection.makefile("rb").read(rng.choice([1, 600]))
             return kind, None
         response = http.client.HTTPResponse(connection)
         response.begin()
         content = response.read()
     is_whole = content.endswith(b"data: [DONE]\n\n") if content.startswith(b"data:") else json.loads(content)
-    return kind, response.status if is_whole and b'data: {"error"' not in content else 500
+    if not is_whole or b'data: {"error"' in content:
+        return kind, 500
+    return kind, response.status
 
 
 def load(server: Served, requests: int, clients: int) -> tuple[collections.Counter, list[float]]:
-    """The outcomes, and the resident MB after each fifth. It raises if a page stays taken."""
-    outcomes, memory = collections.Counter(), []
+    """Send the requests, and return the count of each outcome and the resident MB after each fifth.
+
+    It raises if a page of the KV cache stays taken.
+    """
+    outcomes = collections.Counter()
+    memory = []
     with ThreadPoolExecutor(clients) as pool:
         for part in range(5):
             outcomes.update(pool.map(lambda seed: attempt(server, seed), range(part, requests, 5)))
-            idle = server.wait_until(lambda now: not now["qcompile_kv_pages_used"] + now["qcompile_sequences_waiting"])
+            idle = server.wait_until_idle()
             memory.append(idle["process_resident_memory_bytes"] / 1e6)
     return outcomes, memory
 
 
 def surprises(outcomes: collections.Counter) -> list[tuple[str, int | None]]:
+    """Return the outcomes whose status is not expected of their kind."""
     return [(kind, status) for kind, status in outcomes if status not in EXPECTED.get(kind, {200})]
 
 
 def time_beside_heavy_requests(artifact_or_model: str, seconds: float) -> None:
-    dice = random.Random(0)
+    rng = random.Random(0)
     missed = []
     with Served(artifact_or_model) as server:
         for name, heavy in heavy_neighbours.HEAVY.items():
-            outcome = heavy_neighbours.beside(server, heavy, seconds, dice)
+            outcome = heavy_neighbours.beside(server, heavy, seconds, rng)
             click.echo(f"{name}: {outcome}")
             if not outcome.holds:
                 missed.append(name)

@@ -1,13 +1,14 @@
 """Speculation, concurrent clients and the prefix cache, through our server and llama.cpp's. See docs/performance.md."""
 
 import inspect
+import itertools
 import shutil
 import socket
 import subprocess
 import textwrap
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,16 +20,34 @@ import click
 import openai
 
 from contenders import LlamaCpp, Qcompile, Setup, markdown_table
+from paired_rounds import in_turn, ratios, speed_up_cell
 from served import Served
 
-ROUNDS, NEW_TOKENS, CLIENTS = 5, 64, 8
+CASES = ("edit", "questions", "clients", "turns")
+ROUNDS = 5
+NEW_TOKENS = 64
+CLIENTS = 8
 QUESTIONS = [
-    *("Why is the sky blue?", "How do vaccines work?", "What caused the First World War?", "How do I cook rice?"),
-    *("What is inflation?", "Explain photosynthesis.", "How can I sleep better?", "What is a black hole?"),
-    *("Why do leaves change colour?", "How does a bicycle stay upright?", "Who was Marie Curie?", "What is DNA?"),
-    *("How should I prepare for a job interview?", "What should I see in Rome?", "How do tides work?"),
-    *("What is the difference between a virus and a bacterium?", "How do I start running?", "What is democracy?"),
-    *("How does the internet work?", "Why do we have seasons?"),
+    "Why is the sky blue?",
+    "How do vaccines work?",
+    "What caused the First World War?",
+    "How do I cook rice?",
+    "What is inflation?",
+    "Explain photosynthesis.",
+    "How can I sleep better?",
+    "What is a black hole?",
+    "Why do leaves change colour?",
+    "How does a bicycle stay upright?",
+    "Who was Marie Curie?",
+    "What is DNA?",
+    "How should I prepare for a job interview?",
+    "What should I see in Rome?",
+    "How do tides work?",
+    "What is the difference between a virus and a bacterium?",
+    "How do I start running?",
+    "What is democracy?",
+    "How does the internet work?",
+    "Why do we have seasons?",
 ]
 EDITS = [
     (textwrap.shorten, "Rename the variable w to wrapper"),
@@ -43,27 +62,37 @@ EDITS = [
 class Answer:
     text: str
     tokens: int
-    first_s: float
+    first_token_s: float
     decode_s: float
 
 
-def ask(client: openai.OpenAI, texts: list[str], most: int = NEW_TOKENS) -> Answer:
-    """The texts are the user's and the model's in turn."""
-    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
-    options = {"max_tokens": most, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    start, pieces = time.perf_counter(), []
+def ask(client: openai.OpenAI, texts: list[str], max_tokens: int = NEW_TOKENS) -> Answer:
+    """Stream a greedy answer to a conversation, and time it. The texts are the user's and the model's in turn."""
+    roles = itertools.cycle(["user", "assistant"])
+    messages = [{"role": next(roles), "content": text} for text in texts]
+    options = {"max_tokens": max_tokens, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    pieces = []
+    arrivals = []
+    start = time.perf_counter()
     for chunk in client.chat.completions.create(model="any", messages=messages, **options):
         if chunk.choices and chunk.choices[0].delta.content:
-            pieces.append((chunk.choices[0].delta.content, time.perf_counter()))
-    text, first = "".join(text for text, _ in pieces), pieces[0][1]
-    return Answer(text, chunk.usage.completion_tokens, first - start, time.perf_counter() - first)
+            pieces.append(chunk.choices[0].delta.content)
+            arrivals.append(time.perf_counter())
+    return Answer(
+        text="".join(pieces),
+        tokens=chunk.usage.completion_tokens,
+        first_token_s=arrivals[0] - start,
+        decode_s=time.perf_counter() - arrivals[0],
+    )
 
 
 @contextmanager
 def llama_server(setup: Setup, *flags: object) -> Iterator[openai.OpenAI]:
+    """Run llama-server on a free loopback port, and yield a client once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    peer, url = LlamaCpp(setup), f"http://127.0.0.1:{port}"
+    peer = LlamaCpp(setup)
+    url = f"http://127.0.0.1:{port}"
     command = [peer.tool("llama-server"), "-m", peer.gguf, "-t", setup.threads, "-c", 4096, "--port", port, *flags]
     with setup.path(f"server-{port}.log").open("w") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
@@ -77,105 +106,137 @@ def llama_server(setup: Setup, *flags: object) -> Iterator[openai.OpenAI]:
         process.kill()
 
 
-def cell(base: list[float], rates: list[float]) -> str:
-    ratios = [one / other for one, other in zip(rates, base, strict=True)]
-    return (
-        f"{median(base):.3g} → {median(rates):.3g}: **{median(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+def cell(base_rates: Sequence[float], rates: Sequence[float]) -> str:
+    """Print the median rate without and with a feature, and the speed-up."""
+    return f"{median(base_rates):.3g} → {median(rates):.3g}: {speed_up_cell(ratios(rates, base_rates))}"
 
 
-def decode_rates(servers: dict[str, openai.OpenAI], rounds: list[list[str]], most: int) -> dict[str, list[float]]:
-    """Every server answers a prompt before any gets the next. Ours must all say the same."""
-    rates, turn = {name: [] for name in servers}, list(servers)
+def decode_rates(servers: dict[str, openai.OpenAI], rounds: list[list[str]], max_tokens: int) -> dict[str, list[float]]:
+    """Return each server's decode rate on each round's prompts.
+
+    Every server answers a prompt before any gets the next. Ours must all say the same.
+    """
+    rates = {name: [] for name in servers}
+    order = list(servers)
     for prompts in rounds:
         answers = {name: [] for name in servers}
         for prompt in prompts:
-            turn.reverse()
-            for name in turn:
-                answers[name].append(ask(servers[name], [prompt], most))
-            if len({own[-1].text for name, own in answers.items() if name.startswith("our")}) > 1:
+            order.reverse()
+            for name in order:
+                answers[name].append(ask(servers[name], [prompt], max_tokens))
+            our_texts = {answers[name][-1].text for name in servers if name.startswith("our")}
+            if len(our_texts) > 1:
                 raise SystemExit(f"speculation changed the answer to {prompt!r}")
-        for name, own in answers.items():
-            rates[name].append(sum(each.tokens - 1 for each in own) / sum(each.decode_s for each in own))
-        click.echo({name: round(own[-1], 1) for name, own in rates.items()}, err=True)
+        for name in servers:
+            decoded_tokens = sum(answer.tokens - 1 for answer in answers[name])
+            seconds = sum(answer.decode_s for answer in answers[name])
+            rates[name].append(decoded_tokens / seconds)
+        click.echo({name: round(rates[name][-1], 1) for name in servers}, err=True)
     return rates
 
 
-def alone_and_together(client: openai.OpenAI, round: int) -> tuple[float, float]:
-    """Tokens a second, with the prefill. The first asks two of the same questions, one after the other."""
-    questions = [QUESTIONS[(round * CLIENTS + at) % len(QUESTIONS)] for at in range(CLIENTS)]
-    prompts = [[f"{round + 1}. {question} Answer in detail."] for question in questions]  # None is in a cache yet.
+def _throughput(client: openai.OpenAI, prompts: list[str], clients: int) -> tuple[float, list[str]]:
+    """Ask with that many clients at once. Return the tokens a second, prefill included, and the answers' texts."""
+    start = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        answers = list(pool.map(lambda prompt: ask(client, [prompt], max_tokens=96), prompts))
+    seconds = time.perf_counter() - start
+    tokens = sum(answer.tokens for answer in answers)
+    return tokens / seconds, [answer.text for answer in answers]
 
-    def timed(clients: int, own: list[list[str]]) -> tuple[float, list[str]]:
-        start = time.perf_counter()
-        with ThreadPoolExecutor(clients) as pool:
-            answers = list(pool.map(lambda texts: ask(client, texts, 96), own))
-        return sum(each.tokens for each in answers) / (time.perf_counter() - start), [each.text for each in answers]
 
-    (together, texts), (alone, own_texts) = timed(CLIENTS, prompts), timed(1, prompts[:2])
-    click.echo(f"{alone:.1f}, {together:.1f}; the same text: {own_texts == texts[:2]}", err=True)
+def alone_and_together(client: openai.OpenAI, round_index: int) -> tuple[float, float]:
+    """Return the throughput of one client, and of several. The one asks two of the same questions in turn."""
+    first = round_index * CLIENTS
+    questions = [QUESTIONS[(first + offset) % len(QUESTIONS)] for offset in range(CLIENTS)]
+    # The number keeps the prompts out of the prefix cache.
+    prompts = [f"{round_index + 1}. {question} Answer in detail." for question in questions]
+    together, texts_together = _throughput(client, prompts, clients=CLIENTS)
+    alone, texts_alone = _throughput(client, prompts[:2], clients=1)
+    click.echo(f"{alone:.1f}, {together:.1f}; the same text: {texts_alone == texts_together[:2]}", err=True)
     return alone, together
 
 
-def turns(client: openai.OpenAI, round: int) -> tuple[float, float]:
-    """How soon each turn's first token comes, as a rate."""
-    question = f"Text {round}:\n" + " ".join(topics["types"].split()[round * 50 :])[:9000] + "\nWhat is this about?"
-    first = ask(client, [question], 24)
-    second = ask(client, [question, first.text, "Can you say that more briefly?"], 2)
-    click.echo(f"{first.first_s:.2f} s, {second.first_s:.2f} s", err=True)
-    return 1 / first.first_s, 1 / second.first_s
+def turns(client: openai.OpenAI, round_index: int) -> tuple[float, float]:
+    """Return the inverse of the time to the first token, for a long first turn and for the turn after it."""
+    words = topics["types"].split()[round_index * 50 :]
+    document = " ".join(words)[:9000]
+    question = f"Text {round_index}:\n{document}\nWhat is this about?"
+    first = ask(client, [question], max_tokens=24)
+    second = ask(client, [question, first.text, "Can you say that more briefly?"], max_tokens=2)
+    click.echo(f"{first.first_token_s:.2f} s, {second.first_token_s:.2f} s", err=True)
+    return 1 / first.first_token_s, 1 / second.first_token_s
 
 
-def paired(measure: Callable, *clients: openai.OpenAI) -> list[str]:
-    found = {client: [] for client in clients}
-    for round in range(ROUNDS):
-        for client in clients[:: -1 if round % 2 else 1]:
-            found[client].append(measure(client, round))
-    return [cell(*zip(*own, strict=True)) for own in found.values()]
+def paired(measure: Callable[[openai.OpenAI, int], tuple[float, float]], *clients: openai.OpenAI) -> list[str]:
+    """Return a cell for each server. `measure` gives one round's rate without a feature, and with it."""
+    base_rates = {client: [] for client in clients}
+    rates = {client: [] for client in clients}
+    for round_index in range(ROUNDS):
+        for client in in_turn(clients, round_index):
+            base_rate, rate = measure(client, round_index)
+            base_rates[client].append(base_rate)
+            rates[client].append(rate)
+    return [cell(base_rates[client], rates[client]) for client in clients]
+
+
+def measure_case(case: str, target: Setup, draft: Setup, stack: ExitStack) -> list[list[str]]:
+    """Return a case's rows of the table. Its servers run until `stack` closes."""
+
+    def ours(*flags: object) -> openai.OpenAI:
+        server = Served(Qcompile(target).artifact, f"--threads={target.threads}", *flags)
+        return stack.enter_context(server).client
+
+    def theirs(*flags: object, slots: int = 1) -> openai.OpenAI:
+        return stack.enter_context(llama_server(target, "-np", slots, *flags))
+
+    if case == "clients":
+        return [[case, *paired(alone_and_together, ours(), theirs(slots=CLIENTS))]]
+    if case == "turns":
+        return [[case, *paired(turns, ours(), theirs())]]
+
+    lookup = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8]
+    servers = {
+        "our plain": ours("--no-speculate"),
+        "our lookup": ours(),
+        "their plain": theirs(),
+        "their lookup": theirs(*lookup),
+    }
+    if case == "edit":
+        methods = ["lookup"]
+        rounds = [
+            [f"{task}. Give the whole function.\n```python\n{inspect.getsource(function)}```"]
+            for function, task in EDITS
+        ]
+        rates = decode_rates(servers, rounds, max_tokens=160)
+    else:
+        methods = ["lookup", "draft"]
+        servers["our draft"] = ours("--draft", Qcompile(draft).artifact)
+        servers["their draft"] = theirs("--spec-type", "draft-simple", "-md", LlamaCpp(draft).gguf)
+        rounds = [QUESTIONS[round_index::ROUNDS] for round_index in range(ROUNDS)]
+        rates = decode_rates(servers, rounds, max_tokens=NEW_TOKENS)
+
+    rows = []
+    for method in methods:
+        our_cell = cell(rates["our plain"], rates[f"our {method}"])
+        their_cell = cell(rates["their plain"], rates[f"their {method}"])
+        rows.append([f"{case}, {method}", our_cell, their_cell])
+    return rows
 
 
 @click.command(help=__doc__)
-@click.argument("cases", nargs=-1, type=click.Choice(["edit", "questions", "clients", "turns"]))
+@click.argument("cases", nargs=-1, type=click.Choice(CASES))
 @click.option("--llama-cpp", type=click.Path(exists=True, path_type=Path), required=True, help="Its source, built.")
 @click.option("--work", type=click.Path(path_type=Path), default="artifacts/benchmarks", show_default=True)
 @click.option("--threads", default=2, show_default=True)
 def main(cases: tuple[str, ...], llama_cpp: Path, work: Path, threads: int) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    large, small = (
-        Setup(f"smollm2-{size}", work.resolve(), threads, llama_cpp, None, None) for size in ("1.7b", "135m")
-    )
+    target = Setup(model="smollm2-1.7b", work=work.resolve(), threads=threads, llama_cpp=llama_cpp)
+    draft = Setup(model="smollm2-135m", work=work.resolve(), threads=threads, llama_cpp=llama_cpp)
     rows = [["case", "qcompile", "llama.cpp Q4_0"]]
-    for case in cases or ("edit", "questions", "clients", "turns"):
+    for case in cases or CASES:
         with ExitStack() as stack:
-
-            def ours(*flags: object) -> openai.OpenAI:
-                return stack.enter_context(Served(Qcompile(large).artifact, f"--threads={threads}", *flags)).client
-
-            def theirs(*flags: object, slots: int = 1) -> openai.OpenAI:
-                return stack.enter_context(llama_server(large, "-np", slots, *flags))
-
-            if case == "clients":
-                rows.append([case, *paired(alone_and_together, ours(), theirs(slots=CLIENTS))])
-                continue
-            if case == "turns":
-                rows.append([case, *paired(turns, ours(), theirs())])
-                continue
-            servers = {"our plain": ours("--no-speculate"), "our lookup": ours(), "their plain": theirs()}
-            lookup = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8]
-            servers["their lookup"] = theirs(*lookup)
-            if case == "edit":
-                edits = [
-                    [f"{task}. Give the whole function.\n```python\n{inspect.getsource(each)}```"]
-                    for each, task in EDITS
-                ]
-                rates = decode_rates(servers, edits, 160)
-            else:
-                servers["our draft"] = ours("--draft", Qcompile(small).artifact)
-                servers["their draft"] = theirs("--spec-type", "draft-simple", "-md", LlamaCpp(small).gguf)
-                rates = decode_rates(servers, [QUESTIONS[at::ROUNDS] for at in range(ROUNDS)], NEW_TOKENS)
-            for way in ("lookup", "draft")[: len(servers) // 2 - 1]:
-                cells = (cell(rates[f"{who} plain"], rates[f"{who} {way}"]) for who in ("our", "their"))
-                rows.append([f"{case}, {way}", *cells])
+            rows += measure_case(case, target, draft, stack)
     click.echo(markdown_table(rows))
 
 
