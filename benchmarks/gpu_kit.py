@@ -39,7 +39,7 @@ from on_card.workloads import LARGE, SMALL  # noqa: E402
 from tiny import expected_logits, random_tokens, save_llama, with_stored_weights  # noqa: E402
 
 CONTEXT = 4096
-"""More than LLaMA-7B's own, so that an answer can follow a prompt of 2,048 tokens."""
+"""The context of every packed model: more than LLaMA-7B's own, so that an answer can follow 2,048 tokens."""
 SHAPES = {
     LARGE: LLAMA_7B,
     SMALL: {
@@ -52,12 +52,12 @@ SHAPES = {
     },
 }
 TINY = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 2, "max_position_embeddings": CONTEXT}
-"""Its heads are as wide as LLaMA-7B's."""
+"""The sizes of the tiny model, whose heads are as wide as LLaMA-7B's."""
 TINY_PROMPT_LENGTHS = (3, 61, 2100)
 QUESTION = "Why is the sky blue?"
 PART_BYTES = 50_000_000
 TOLERANCE = 0.01
-"""Of the relative L2 error in a row of logits. Kernels that sum in f16 come near half of it."""
+"""The limit on the relative L2 error in a row of logits. Kernels that sum in f16 come near half of it."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _suits(module: ModuleType, target: GpuTarget) -> bool:
 
 
 def find_cases() -> Iterator[Case]:
-    """Those of every `tests/support/*_cases.py`."""
+    """Yield the kernel cases of every `tests/support/*_cases.py`."""
     for path in sorted((ROOT / "tests/support").glob("*_cases.py")):
         module = importlib.import_module(path.stem)
         for name in module.CASES:
@@ -83,6 +83,7 @@ def find_cases() -> Iterator[Case]:
 
 
 def pack_runner(kit: Path) -> None:
+    """Copy the code that the kit runs, and list its requirements."""
     no_caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "src/qcompile", kit / "qcompile", ignore=no_caches)
     shutil.copytree(ROOT / "benchmarks/on_card", kit / "on_card", ignore=no_caches)
@@ -92,6 +93,7 @@ def pack_runner(kit: Path) -> None:
 
 
 def pack_cases(folder: Path, cases: Sequence[Case], builds: Sequence[BuildOptions]) -> None:
+    """Compile each case for every GPU build that it suits, and write it with its arrays."""
     folder.mkdir()
     targets = {build_name(each): GpuTarget(each.target, each.architecture) for each in builds if not each.cpu}
     index = []
@@ -101,7 +103,8 @@ def pack_cases(folder: Path, cases: Sequence[Case], builds: Sequence[BuildOption
         shared = {}  # Equal arrays become one object, which pickle stores once.
         for _, script in compiled.values():
             for name, array in script.arrays.items():
-                script.arrays[name] = shared.setdefault((array.dtype, array.shape, array.tobytes()), array)
+                content = (array.dtype, array.shape, array.tobytes())
+                script.arrays[name] = shared.setdefault(content, array)
         file = f"{number:03}.xz"
         (folder / file).write_bytes(lzma.compress(pickle.dumps(compiled)))
         index.append({"name": case.name, "file": file, "builds": list(compiled)})
@@ -116,7 +119,7 @@ def _copy_to_run(artifact: Path, folder: Path, *also_left_out: str) -> None:
 
 
 def pack_tiny_model(folder: Path, source: Path, artifact: Path, prompt_lengths: Sequence[int], rows: int = 90) -> None:
-    """With transformers' logits for that many rows, and its greedy answers to prompts of those lengths."""
+    """Copy an artifact, with transformers' logits for `rows` tokens and its greedy answers to random prompts."""
     _copy_to_run(artifact, folder)
     reference = with_stored_weights(source, artifact)
 
@@ -125,7 +128,7 @@ def pack_tiny_model(folder: Path, source: Path, artifact: Path, prompt_lengths: 
         for _ in range(8):
             logits = expected_logits(reference, tokens)[len(prompt) - 1 :]
             tokens.append(int(logits[-1].argmax()))
-        return Answer(prompt, tokens[len(prompt) :], logits)
+        return Answer(prompt=prompt, tokens=tokens[len(prompt) :], logits=logits)
 
     answers = [greedy_answer(random_tokens(length, seed=length)) for length in prompt_lengths]
     tokens = random_tokens(rows)
@@ -134,12 +137,15 @@ def pack_tiny_model(folder: Path, source: Path, artifact: Path, prompt_lengths: 
 
 
 def pack_real_model(parts: Path, artifact: Path, reference: Path, new_tokens: int = 48) -> None:
-    """Write it in parts, with what `reference`, the same weights on the CPU's reference path, makes of a question."""
+    """Write an artifact in parts, with the logits and the answer that it must give for a question.
+
+    Those come from `reference`, which has the same weights on the CPU's reference path.
+    """
     model = qcompile.load(reference, device="cpu")
     prompt = list(model._instance.jobs.encoder.encode(QUESTION, False, None).tokens)
     answer = model.generate(prompt, new_tokens, temperature=0, repetition_penalty=1, ignore_eos=True).tokens
     logits = model.logits(prompt + answer).astype(np.float16)
-    answers = [Answer(prompt, answer, logits[len(prompt) - 1 : -1])]
+    answers = [Answer(prompt=prompt, tokens=answer, logits=logits[len(prompt) - 1 : -1])]
     expected = Expected(prompt + answer, logits, tolerance=TOLERANCE, answers=answers, question=QUESTION)
 
     content = io.BytesIO()
@@ -155,7 +161,7 @@ def pack_real_model(parts: Path, artifact: Path, reference: Path, new_tokens: in
 
 
 def pack_shape(folder: Path, artifact: Path) -> None:
-    """The artifact without its matrices, which are generated on arrival."""
+    """Copy an artifact without its matrices, which are generated on arrival."""
     manifest = read_manifest(artifact)
     weights = artifact / manifest.builds[0].weights
     _copy_to_run(artifact, folder, weights.name)
@@ -171,7 +177,7 @@ def pack_shape(folder: Path, artifact: Path) -> None:
 
 
 def compile_shape(sizes: dict, output: Path, **options: object) -> Path:
-    """A random Llama whose layers share their tensors, so that it takes little memory. It has a word for each token."""
+    """Compile a random Llama whose layers share their tensors, to save memory. It has a word for each token."""
     config = transformers.LlamaConfig.from_dict(sizes | {"max_position_embeddings": CONTEXT})
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config)
@@ -180,7 +186,8 @@ def compile_shape(sizes: dict, output: Path, **options: object) -> Path:
     tensors = {}
     for name, tensor in model.state_dict().items():
         if tensor.shape not in by_shape:
-            by_shape[tensor.shape] = (torch.randn(tensor.shape) * 0.02 + (tensor.ndim == 1)).half()
+            mean = 1 if tensor.ndim == 1 else 0  # The vectors are the norms' weights.
+            by_shape[tensor.shape] = (torch.randn(tensor.shape) * 0.02 + mean).half()
         tensors[name] = by_shape[tensor.shape]
     model.load_state_dict(tensors, assign=True)
 
@@ -193,7 +200,8 @@ def compile_shape(sizes: dict, output: Path, **options: object) -> Path:
 
 
 def _megabytes(folder: Path) -> str:
-    return f"{folder}: {sum(path.stat().st_size for path in folder.rglob('*') if path.is_file()) / 1e6:.1f} MB"
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return f"{folder}: {size / 1e6:.1f} MB"
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
@@ -212,7 +220,7 @@ def main(
     options = {"target": "cuda,vulkan", "target_arch": target_arch}
 
     def with_todays_kernels(compile: Callable[..., Path], name: str) -> Path:
-        """An artifact counts as up to date after a change to the kernels, so one that exists is rebuilt."""
+        """Compile an artifact, or rebuild one that exists: it counts as up to date even if the kernels changed."""
         output = work / f"{name}-gpus"
         before = _written_at(output)
         compile(output=output, **options)

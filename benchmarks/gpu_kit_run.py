@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -20,6 +19,7 @@ from on_card.llama_cpp import LlamaCpp
 from on_card.weights import random_artifact
 from on_card.workloads import LARGE, SMALL, goals_by_row
 from qcompile.cli import main as qcompile_command
+from qcompile.files import JsonObject
 
 KIT = Path(__file__).resolve().parent
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -39,7 +39,9 @@ work_option = click.option(
 
 
 class _Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
+    """A group of commands that prints expected errors without a traceback."""
+
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except (qcompile.QcompileError, OSError) as error:
@@ -122,9 +124,9 @@ def compare(
         raise click.UsageError(f"there is no folder {output.parent} for --output. Make it first")
     rows = {name: goals for name, goals in goals_by_row(shorten).items() if name in names or not names}
     peer = LlamaCpp(llama_cpp, timeout) if llama_cpp else None
-    measured = comparison.Comparison(rows, KIT / "shapes", work, peer, timeout)
+    measured = comparison.Comparison(rows, shapes=KIT / "shapes", work=work, llama_cpp=peer, timeout_s=timeout)
 
-    def save() -> dict[str, Any]:
+    def save() -> JsonObject:
         report = measured.report()
         if output:
             output.write_text(json.dumps(report, indent=1) + "\n")

@@ -35,7 +35,7 @@ class Answer:
     prompt: list[int]
     tokens: list[int]
     logits: np.ndarray
-    """Those that each token was picked from."""
+    """The logits that each token was picked from."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Expected:
     tokens: list[int]
     logits: np.ndarray
     tolerance: float
-    """Of a row's relative L2 error."""
+    """The limit on the relative L2 error in a row of logits."""
     answers: list[Answer]
     question: str | None = None
     """The text of the first answer's prompt, if the model has a tokenizer."""
@@ -56,7 +56,7 @@ class RunnableBuild:
     name: str
     gpu: Gpu
     artifact: Path
-    """It has only this build, so that `load` cannot pick another."""
+    """A copy of the artifact with only this build, so that `load` cannot pick another."""
 
 
 def build_name(options: BuildOptions) -> str:
@@ -64,7 +64,10 @@ def build_name(options: BuildOptions) -> str:
 
 
 def runnable_builds(artifact: Path, devices: Sequence[str]) -> Iterator[RunnableBuild]:
-    """Each device must run one build at least. If none is named, one GPU of any kind must."""
+    """Yield the GPU builds that the devices can run.
+
+    Each device must run one build at least. If none is named, one GPU of any kind must.
+    """
     manifest = read_manifest(artifact)
     for device in devices or [None]:
         target = parse_device(device)[0] if device else None
@@ -81,7 +84,7 @@ def runnable_builds(artifact: Path, devices: Sequence[str]) -> Iterator[Runnable
                     continue
                 click.echo(f"{name} on {gpu.name} ({gpu.model})")
                 has_run = True
-                yield RunnableBuild(name, gpu, folder)
+                yield RunnableBuild(name=name, gpu=gpu, artifact=folder)
         if not has_run:
             raise click.ClickException(f"no GPU build runs on {device or 'this machine'}. Choose cuda or vulkan")
 
@@ -95,8 +98,10 @@ def _with_one_build(artifact: Path, build: Build, folder: Path) -> Path:
 
 
 def kernel_checks(cases: Path, build: RunnableBuild) -> Iterator[Check]:
+    """Yield a check for each packed kernel case that was compiled for this build."""
     def check(file: str) -> None:
-        vmfb, script = pickle.loads(lzma.decompress((cases / file).read_bytes()))[build.name]
+        by_build = pickle.loads(lzma.decompress((cases / file).read_bytes()))
+        vmfb, script = by_build[build.name]
         run_script(build.gpu.open(), vmfb, script)
 
     for case in msgspec.json.decode((cases / CASE_INDEX).read_bytes()):
@@ -105,6 +110,7 @@ def kernel_checks(cases: Path, build: RunnableBuild) -> Iterator[Check]:
 
 
 def model_checks(build: RunnableBuild) -> Iterator[Check]:
+    """Yield the checks of a whole model against the `Expected` in its artifact."""
     expected = pickle.loads((build.artifact / EXPECTED).read_bytes())
     load = cache(partial(qcompile.load, build.artifact, device=build.gpu.name))
 
@@ -127,22 +133,23 @@ def _check_logits(model: qcompile.Model, expected: Expected, rows: int) -> None:
     usual_rows = engine.rows_per_step
     engine.rows_per_step = rows
     try:
-        found = model.logits(expected.tokens)
+        logits = model.logits(expected.tokens)
     finally:
         engine.rows_per_step = usual_rows
-    logits = expected.logits.astype(np.float32)
-    error = (np.linalg.norm(found - logits, axis=-1) / np.linalg.norm(logits, axis=-1)).max()
+    reference = expected.logits.astype(np.float32)
+    row_errors = np.linalg.norm(logits - reference, axis=-1) / np.linalg.norm(reference, axis=-1)
+    error = row_errors.max()
     click.echo(f"worst error {error:.3%} ", nl=False)
     assert error < expected.tolerance, f"the limit is {expected.tolerance:.1%}"
 
 
 def _near_tie(logits: np.ndarray, tolerance: float) -> float:
-    """The gap between two logits that errors within the tolerance could close."""
+    """Return the gap between two logits that errors within the tolerance could close."""
     return 2 * tolerance * float(np.sqrt(np.square(logits, dtype=np.float32).mean()))
 
 
 def _assert_follows(tokens: Sequence[int], answer: Answer, tolerance: float) -> None:
-    """The two may part at a near tie. What follows one cannot be compared."""
+    """Check that `tokens` are the reference's, up to the first near tie. What follows one cannot be compared."""
     for token, wanted, logits in zip(tokens, answer.tokens, answer.logits, strict=True):
         if token != wanted:
             assert logits[wanted] - logits[token] < _near_tie(logits, tolerance), f"{tokens} is not {answer.tokens}"
@@ -157,11 +164,12 @@ def _check_greedy(model: qcompile.Model, expected: Expected, answers: Sequence[A
 
 
 def _check_seeded(model: qcompile.Model, expected: Expected) -> None:
-    """It must repeat, and each token must be among the likeliest by the device's own logits."""
+    """Check that a seeded answer repeats, and that each token is among the likeliest by the device's own logits."""
     prompt = expected.answers[0].prompt
     settings = {"temperature": 2, "top_k": TOP_K, "top_p": 0.99, "repetition_penalty": 1, "seed": 1}
     model.generate(prompt, 1)  # Both runs then find it in the prefix cache, and so take the same steps.
-    tokens, again = (model.generate(prompt, 8, ignore_eos=True, **settings).tokens for _ in range(2))
+    tokens = model.generate(prompt, 8, ignore_eos=True, **settings).tokens
+    again = model.generate(prompt, 8, ignore_eos=True, **settings).tokens
     assert tokens == again, f"one seed gave {tokens} and {again}"
     rows = model.logits(prompt + tokens)[len(prompt) - 1 : -1]
     for token, logits in zip(tokens, rows, strict=True):
@@ -178,7 +186,7 @@ def _check_question(model: qcompile.Model, expected: Expected) -> None:
 
 
 def run_checks(checks: Iterator[tuple[RunnableBuild, Check]], only: Sequence[str]) -> None:
-    """Run those whose build and name contain any text in `only`, or all. A failure does not stop the others."""
+    """Run the checks whose build and name contain any text in `only`, or all. A failure does not stop the others."""
     count = 0
     failed = []
     for build, (name, check) in checks:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import click
 
@@ -14,32 +14,36 @@ from on_card.llama_cpp import LlamaCpp
 from on_card.weights import random_artifact, random_gguf
 from on_card.worker import Worker
 from on_card.workloads import CUDA, LLAMA_CPP, VULKAN, Goal, Measurement, MeasurementError, Workload
+from qcompile.files import JsonObject
 from qcompile.report import table
 
 _DEVICES = {CUDA: "cuda:0", VULKAN: "vulkan"}
 
 
 class Comparison:
+    """Times every measurement that the rows' goals need. Without `llama_cpp`, only our side is measured."""
+
     def __init__(
         self, rows: Mapping[str, list[Goal]], shapes: Path, work: Path, llama_cpp: LlamaCpp | None, timeout_s: float
     ) -> None:
-        """Without `llama_cpp`, only our side is measured."""
         self._rows = rows
         self._llama_cpp = llama_cpp
         self._timeout_s = timeout_s
-        wanted = [each for goals in rows.values() for goal in goals for each in (goal.subject, goal.baseline) if each]
-        self._rates: dict[Measurement, list[float]] = {
-            each: [] for each in wanted if llama_cpp or each.engine != LLAMA_CPP
-        }
+        self._rates: dict[Measurement, list[float]] = {}
+        """The tokens a second of each measurement, in each round so far."""
+        for goal in chain.from_iterable(rows.values()):
+            for measurement in (goal.subject, goal.baseline):
+                if measurement and (llama_cpp or measurement.engine != LLAMA_CPP):
+                    self._rates[measurement] = []
         self.failures: dict[str, str] = {}
-        self._engines: dict[str, dict[str, Any]] = {}
-        self._profiles: list[dict[str, Any]] = []
+        self._engines: dict[str, JsonObject] = {}
+        self._profiles: list[JsonObject] = []
         self._notes: list[str] = []
 
         theirs = [each.workload for each in self._rates if each.engine == LLAMA_CPP]
         for workload in theirs:
             llama_cpp.require_tool_for(workload)
-        self._ggufs = {each.shape: random_gguf(shapes / each.shape, work) for each in theirs}
+        self._ggufs = {workload.shape: random_gguf(shapes / workload.shape, work) for workload in theirs}
         ours = dict.fromkeys((each.engine, each.workload.shape) for each in self._rates if each.engine != LLAMA_CPP)
         self._artifacts = {shape: random_artifact(shapes / shape, work) for _, shape in ours}
         self._timers = {(engine, shape): self._worker(Timer, engine, shape) for engine, shape in ours}
@@ -52,8 +56,14 @@ class Comparison:
         return Worker(make, self._timeout_s)
 
     def run_round(self, number: int) -> None:
-        """Every other round goes backwards, so that a drift in the card's clock favours neither side."""
-        for measurement in list(self._rates)[:: 1 if number % 2 else -1]:
+        """Take each measurement once.
+
+        Every other round goes backwards, so that a drift in the card's clock favours neither side.
+        """
+        order = list(self._rates)
+        if number % 2 == 0:
+            order.reverse()
+        for measurement in order:
             if str(measurement) in self.failures:
                 continue
             try:
@@ -93,7 +103,8 @@ class Comparison:
                 profiler.close()
 
     def _profile_one(self, profiler: Worker, workload: Workload) -> None:
-        if not (rates := self._rates[Measurement(CUDA, workload)]):
+        rates = self._rates[Measurement(CUDA, workload)]
+        if not rates:
             return
         try:
             kernels = profiler.call("kernels", workload)
@@ -103,21 +114,24 @@ class Comparison:
             self.failures[f"the kernels of {workload}"] = str(error)
             return
         tokens = workload.sequences if workload.decode_steps else workload.prompt_tokens
-        self._profiles.append({"workload": str(workload), "step_us": tokens / median(rates) * 1e6, "kernels": kernels})
+        step_us = tokens / median(rates) * 1e6
+        self._profiles.append({"workload": str(workload), "step_us": step_us, "kernels": kernels})
 
-    def report(self) -> dict[str, Any]:
-        goals = [{"row": row} | judge(goal, self._rates) for row, goals in self._rows.items() for goal in goals]
+    def report(self) -> JsonObject:
+        verdicts = []
+        for row, goals in self._rows.items():
+            verdicts += [{"row": row} | judge(goal, self._rates) for goal in goals]
         return {
             "engines": self._engines,
-            "goals": goals,
+            "goals": verdicts,
             "profiles": self._profiles,
             "failures": self.failures,
             "notes": [*_mismatches(self._engines), *self._notes],
         }
 
 
-def _mismatches(engines: Mapping[str, dict[str, Any]]) -> Iterator[str]:
-    """Why a ratio may not mean what it seems to."""
+def _mismatches(engines: Mapping[str, JsonObject]) -> Iterator[str]:
+    """Yield each reason why a ratio may not mean what it seems to."""
     peer = engines.get(LLAMA_CPP)
     if peer and not ("CUDA" in peer["backends"] and peer["gpu_info"]):
         yield f"llama.cpp did not run on a CUDA card (its backends: {peer['backends']})"
@@ -125,11 +139,18 @@ def _mismatches(engines: Mapping[str, dict[str, Any]]) -> Iterator[str]:
         yield "CUDA and Vulkan ran on different devices"
 
 
-def judge(goal: Goal, rates: Mapping[Measurement, Sequence[float]]) -> dict[str, Any]:
-    """A ratio is taken within each round. Without one round that has both sides, the result and `is_met` are None."""
+def judge(goal: Goal, rates: Mapping[Measurement, Sequence[float]]) -> JsonObject:
+    """Compare a goal with the measured rates, taking each ratio within one round.
+
+    Without one round that has both sides, the result and `is_met` are None.
+    """
     ours = list(rates.get(goal.subject, ()))
-    theirs = list(rates.get(goal.baseline, ())) if goal.baseline else []
-    results = [own / other for own, other in zip(ours, theirs, strict=False)] if goal.baseline else ours
+    if goal.baseline:
+        theirs = list(rates.get(goal.baseline, ()))
+        results = [our_rate / their_rate for our_rate, their_rate in zip(ours, theirs, strict=False)]
+    else:
+        theirs = []
+        results = ours
     return {
         "workload": str(goal.subject.workload),
         "engine": goal.subject.engine,
@@ -142,18 +163,18 @@ def judge(goal: Goal, rates: Mapping[Measurement, Sequence[float]]) -> dict[str,
     }
 
 
-def as_text(report: Mapping[str, Any]) -> str:
-    engines = [
-        f"{name}: {', '.join(str(value) for value in facts.values() if value)}"
-        for name, facts in report["engines"].items()
-        if facts
-    ]
+def as_text(report: JsonObject) -> str:
+    engines = []
+    for name, facts in report["engines"].items():
+        if facts:
+            known = [str(value) for value in facts.values() if value]
+            engines.append(f"{name}: {', '.join(known)}")
     rows = [["row", "workload", "tokens/s", "against", "its tokens/s", "result (range)", "goal", "met"]]
     rows += map(_goal_cells, report["goals"])
     return "\n".join([*engines, "", table(rows)])
 
 
-def _goal_cells(goal: Mapping[str, Any]) -> list[str]:
+def _goal_cells(goal: JsonObject) -> list[str]:
     def rate(rates: Sequence[float]) -> str:
         return f"{median(rates):.1f}" if rates else ""
 

@@ -18,7 +18,7 @@ _LEAST_PROMPT_ROWS = 128
 
 
 def _head_start(workload: Workload) -> int:
-    """More steps than those by which a batch's first sequence can be ahead of its last."""
+    """Return an upper bound on the steps by which a batch's first sequence can be ahead of its last."""
     if workload.sequences == 1:
         return 0
     return workload.sequences * workload.prompt_tokens // _LEAST_PROMPT_ROWS + 1
@@ -30,21 +30,24 @@ def cache_tokens_for(workload: Workload) -> int:
 
 
 class Timer:
+    """An artifact loaded on one device, with a KV cache that is large enough for all these workloads."""
+
     def __init__(self, artifact: Path, device: str, workloads: Sequence[Workload]) -> None:
         context = choose_context(read_manifest(artifact), None)
         cache_tokens = max(context, *map(cache_tokens_for, workloads))
         self._model = qcompile.load(artifact, cache_tokens=cache_tokens, device=device)
         self._random = np.random.default_rng(0)
-        self._is_warm: set[Workload] = set()
+        self._warmed_up: set[Workload] = set()
 
     def facts(self) -> dict[str, str]:
         placement = self._model._instance.placement
         return {"device": placement.device, "gpu": placement.gpu.model, "build": placement.build.options.architecture}
 
     def tokens_per_s(self, workload: Workload) -> float:
-        if workload not in self._is_warm:
+        """Return the median rate of a few runs, after a warm-up the first time."""
+        if workload not in self._warmed_up:
             self._once(workload)
-            self._is_warm.add(workload)
+            self._warmed_up.add(workload)
         return median(self._once(workload) for _ in range(REPEATS))
 
     def fresh_prompts(self, workload: Workload) -> list[list[int]]:

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from on_card.generation import Timer
 from on_card.workloads import MeasurementError, Workload
+from qcompile.files import JsonObject
 from qcompile.report import table
 
 _DEVICE_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -22,7 +22,10 @@ class NoProfilerError(MeasurementError):
 
 
 class Profiler:
-    """CUPTI slows every launch once it is attached. So nothing else is timed in a process that has one of these."""
+    """Traces the kernels of a workload.
+
+    CUPTI slows every launch once it is attached. So nothing else is timed in a process that has one of these.
+    """
 
     def __init__(self, artifact: Path, device: str, workloads: Sequence[Workload]) -> None:
         # Attaching CUPTI a second time can crash a process that has CUDA graphs.
@@ -37,7 +40,7 @@ class Profiler:
         self._trace(lambda: None)  # CUPTI must be there before any graph is built.
         self._timer = Timer(artifact, device, workloads)
 
-    def kernels(self, workload: Workload) -> list[dict[str, Any]]:
+    def kernels(self, workload: Workload) -> list[JsonObject]:
         steps = min(workload.decode_steps, _MOST_STEPS) or 1
         lengths = [steps] * workload.sequences
         prompts = self._timer.fresh_prompts(workload)
@@ -51,7 +54,7 @@ class Profiler:
             raise MeasurementError("the prefix cache lost a prompt, so the trace has more than decode steps")
         return summarize(events, steps)
 
-    def _trace(self, run: Callable[[], object]) -> list[dict[str, Any]]:
+    def _trace(self, run: Callable[[], object]) -> list[JsonObject]:
         with self._profiler.profile(activities=[self._profiler.ProfilerActivity.CUDA]) as profile:
             run()
         with tempfile.TemporaryDirectory() as scratch:
@@ -60,30 +63,37 @@ class Profiler:
             return json.loads(path.read_text())["traceEvents"]
 
 
-def summarize(events: Sequence[dict[str, Any]], steps: int) -> list[dict[str, Any]]:
-    """One entry for each kernel or kind of copy in a Chrome trace, with the costliest first."""
+def summarize(events: Sequence[JsonObject], steps: int) -> list[JsonObject]:
+    """Return one entry for each kernel or kind of copy in a Chrome trace, with the costliest first."""
     launches = defaultdict(list)
     for event in events:
         if event.get("cat") in _DEVICE_CATEGORIES:
             launches[event["name"]].append(event)
     if not launches:
         raise MeasurementError("the profiler saw no kernel. CUPTI may lack permission, or be older than the driver")
-    kernels = [
-        {
-            "name": name,
-            "launches_per_step": len(own) / steps,
-            "median_us": median(event["dur"] for event in own),
-            "us_per_step": sum(event["dur"] for event in own) / steps,
-            "grid": own[0].get("args", {}).get("grid"),
-            "block": own[0].get("args", {}).get("block"),
-            "registers": own[0].get("args", {}).get("registers per thread"),
-        }
-        for name, own in launches.items()
-    ]
+    kernels = [_kernel_entry(name, launches[name], steps) for name in launches]
     return sorted(kernels, key=lambda kernel: -kernel["us_per_step"])
 
 
-def as_text(profile: dict[str, Any]) -> str:
+def _kernel_entry(name: str, launches: Sequence[JsonObject], steps: int) -> JsonObject:
+    durations_us = [launch["dur"] for launch in launches]
+    configuration = launches[0].get("args", {})
+    return {
+        "name": name,
+        "launches_per_step": len(launches) / steps,
+        "median_us": median(durations_us),
+        "us_per_step": sum(durations_us) / steps,
+        "grid": configuration.get("grid"),
+        "block": configuration.get("block"),
+        "registers": configuration.get("registers per thread"),
+    }
+
+
+def _dimensions(sizes: Sequence[int] | None) -> str:
+    return "x".join(str(size) for size in sizes or ())
+
+
+def as_text(profile: JsonObject) -> str:
     kernels = profile["kernels"]
     step_us = profile["step_us"]
     busy_us = sum(kernel["us_per_step"] for kernel in kernels)
@@ -97,7 +107,8 @@ def as_text(profile: dict[str, Any]) -> str:
             f"{kernel['median_us']:.1f}",
             f"{kernel['us_per_step']:.1f}",
             f"{kernel['us_per_step'] / step_us:.1%}",
-            *("x".join(map(str, kernel[key] or ())) for key in ("grid", "block")),
+            _dimensions(kernel["grid"]),
+            _dimensions(kernel["block"]),
             kernel["registers"] or "",
         ]
         for kernel in kernels

@@ -1,27 +1,31 @@
 """Times llama.cpp with its own tools: all layers on the card, with flash attention."""
 
 import json
+import math
 import os
 import subprocess
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import click
 
 from on_card.workloads import REPEATS, MeasurementError, Workload
+from qcompile.files import JsonObject
 
-BENCH, BATCHED_BENCH = "llama-bench", "llama-batched-bench"
+BENCH = "llama-bench"
+BATCHED_BENCH = "llama-batched-bench"
 _MICRO_BATCHES = (512, 2048)
-"""Its default, and the size that is often faster for a long prompt. The faster counts."""
+"""llama.cpp's default micro-batch, and the size that is often faster for a long prompt. The faster counts."""
 _CONTEXT_PADDING = 256
 
 
 class LlamaCpp:
+    """llama.cpp's benchmark tools, in the folder of its binaries."""
+
     def __init__(self, folder: Path, timeout_s: float) -> None:
         self._folder = folder.resolve()
         self._timeout_s = timeout_s
-        self.facts: dict[str, Any] = {}
+        self.facts: JsonObject = {}
         """What llama-bench has said of its build and its device."""
 
     def require_tool_for(self, workload: Workload) -> None:
@@ -46,8 +50,9 @@ class LlamaCpp:
         return max(median(test["samples_ts"]) for test in tests)
 
     def _batch(self, gguf: Path, workload: Workload) -> float:
-        """Its own warm-up has only one sequence, so the first of these runs is dropped."""
-        padded_length = -(-(workload.prompt_tokens + workload.decode_steps) // _CONTEXT_PADDING) * _CONTEXT_PADDING
+        """Time several sequences. The tool's own warm-up has only one, so the first of these runs is dropped."""
+        length = workload.prompt_tokens + workload.decode_steps
+        padded_length = math.ceil(length / _CONTEXT_PADDING) * _CONTEXT_PADDING
         flags = {
             "-c": workload.sequences * padded_length,
             "-npp": workload.prompt_tokens,
@@ -56,11 +61,13 @@ class LlamaCpp:
             "-fa": "on",
             "--output-format": "jsonl",
         }
-        return median(test["speed_tg"] for test in self._run(BATCHED_BENCH, gguf, flags)[-REPEATS:])
+        tests = self._run(BATCHED_BENCH, gguf, flags)
+        return median(test["speed_tg"] for test in tests[-REPEATS:])
 
-    def _run(self, tool: str, gguf: Path, flags: dict[str, object]) -> list[dict[str, Any]]:
+    def _run(self, tool: str, gguf: Path, flags: dict[str, object]) -> list[JsonObject]:
         command = [str(self._folder / tool), "-m", str(gguf), "-ngl", "999"]
-        command += [str(word) for pair in flags.items() for word in pair]
+        for flag, value in flags.items():
+            command += [flag, str(value)]
         try:
             done = subprocess.run(
                 command, env=self._environment(), capture_output=True, errors="replace", timeout=self._timeout_s
@@ -74,7 +81,7 @@ class LlamaCpp:
         return list(map(json.loads, lines))
 
     def _environment(self) -> dict[str, str]:
-        """Its libraries may lie beside it. It sees only the first card, or it would split the model among all."""
+        """Let llama.cpp find the libraries beside it, and show it one card, or it would split the model among all."""
         libraries = os.pathsep.join(filter(None, [str(self._folder), os.environ.get("LD_LIBRARY_PATH")]))
         first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         return os.environ | {"LD_LIBRARY_PATH": libraries, "CUDA_VISIBLE_DEVICES": first_card}

@@ -28,7 +28,7 @@ def find_sanitizer() -> str:
 
 
 def is_clean(tool: str, command: Sequence[str]) -> bool:
-    """Whether the command succeeds, and the tool reports nothing: not even a warning, which leaves its status 0."""
+    """Tell whether the command succeeds and the tool reports nothing: not even a warning, which leaves status 0."""
     with subprocess.Popen(
         [find_sanitizer(), "--tool", tool, *TOOLS[tool], *_FLAGS, *command], stdout=subprocess.PIPE, errors="replace"
     ) as process:

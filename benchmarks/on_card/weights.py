@@ -23,22 +23,22 @@ from qcompile.runtime.artifact.integrity import seal
 from qcompile.runtime.artifact.manifest import MANIFEST, ModelInfo, file_sizes, read_manifest
 
 VECTORS = "vectors.npz"
-"""In a shape's folder: the tensors that are no matrices."""
+"""The file in a shape's folder that holds the tensors other than matrices."""
 
 _HEAD_GAIN = 7
-"""It spreads the logits so that a few tokens hold most of the probability, as in a trained model."""
+"""The factor that spreads the logits so that a few tokens hold most of the probability, as in a trained model."""
 
 
 def random_artifact(shape: Path, work: Path) -> Path:
-    return _kept(shape, work, "", partial(_write_artifact, shape))
+    return _write_once(shape, work, "", partial(_write_artifact, shape))
 
 
 def random_gguf(shape: Path, work: Path) -> Path:
-    return _kept(shape, work, ".gguf", partial(_write_gguf, read_manifest(shape).model))
+    return _write_once(shape, work, ".gguf", partial(_write_gguf, read_manifest(shape).model))
 
 
-def _kept(shape: Path, work: Path, suffix: str, write: Callable[[Path], None]) -> Path:
-    """Write it, unless an earlier command has finished doing so from the same files."""
+def _write_once(shape: Path, work: Path, suffix: str, write: Callable[[Path], None]) -> Path:
+    """Return the path that `write` fills, calling it unless an earlier command has done so from the same files."""
     content = b"".join(file.read_bytes() for file in [shape / MANIFEST, *sorted(shape.glob("*.vmfb"))])
     path = work / f"{shape.name}-{hashlib.sha256(content).hexdigest()[:8]}{suffix}"
     if not path.exists():
@@ -56,9 +56,8 @@ def _write_artifact(shape: Path, folder: Path) -> None:
     tensors = dict(np.load(folder / VECTORS))
     for layer in manifest.model.layers:
         matrix = PackedMatrix(layer.format, layer.outputs, layer.inputs, layer.experts)
-        is_head = (
-            manifest.builds[0].layer_kernels[layer.name] != "lookup" and layer.outputs == manifest.model.vocabulary
-        )
+        is_lookup = manifest.builds[0].layer_kernels[layer.name] == "lookup"
+        is_head = not is_lookup and layer.outputs == manifest.model.vocabulary
         tensors[layer.name] = _random_matrix(matrix, is_head)
     index = rt.ParameterIndex()
     for name, content in tensors.items():
@@ -71,8 +70,9 @@ def _write_artifact(shape: Path, folder: Path) -> None:
 
 @cache
 def _random_matrix(matrix: PackedMatrix, is_head: bool) -> np.ndarray:
-    """Layers share it, and its rows repeat. A GPU gets a copy for each layer, so its caches gain nothing from that.
+    """Return a packed random matrix.
 
+    Layers share it, and its rows repeat. A GPU gets a copy for each layer, so its caches gain nothing from that.
     The head's rows all differ, since ties among the logits would change the work of sampling.
     """
     random = np.random.default_rng(0)
@@ -82,7 +82,8 @@ def _random_matrix(matrix: PackedMatrix, is_head: bool) -> np.ndarray:
     if format.is_quantized:
         middle = 2 ** (format.bits - 1)
         ones = np.ones((rows, matrix.groups), np.float32)
-        codes = random.integers(1, 2 * middle if format.is_integer else 8, (*ones.shape, format.group_size), np.uint8)
+        code_limit = 2 * middle if format.is_integer else 8
+        codes = random.integers(1, code_limit, (*ones.shape, format.group_size), np.uint8)
         block = pack_quantized(QuantizedWeight(codes, scale=ones * size / middle, zero_point=ones * middle), format)
     else:
         block = pack_float(random.normal(0, size, (rows, matrix.inputs)), format)
@@ -90,7 +91,7 @@ def _random_matrix(matrix: PackedMatrix, is_head: bool) -> np.ndarray:
 
 
 def _write_gguf(model: ModelInfo, path: Path) -> None:
-    """With the types that `llama-quantize` gives a Llama at Q4_0, and no vocabulary."""
+    """Write a random GGUF file with the types that `llama-quantize` gives a Llama at Q4_0, and no vocabulary."""
     try:
         import gguf
     except ImportError as error:
@@ -136,7 +137,10 @@ def _write_gguf(model: ModelInfo, path: Path) -> None:
     for name, layer in layers.items():
         kind = head_type if name == head else types.Q4_0
         writer.add_tensor(name, random_blocks(layer.outputs, layer.inputs, kind), raw_dtype=kind)
-    for norm in ["output_norm", *(f"blk.{block}.{part}_norm" for block in range(blocks) for part in ("attn", "ffn"))]:
+    norms = ["output_norm"]
+    for block in range(blocks):
+        norms += [f"blk.{block}.attn_norm", f"blk.{block}.ffn_norm"]
+    for norm in norms:
         writer.add_tensor(f"{norm}.weight", np.ones(width, np.float32))
 
     writer.write_header_to_file()

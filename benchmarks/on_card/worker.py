@@ -6,11 +6,14 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import Any, TypeVar
 
 from on_card.workloads import MeasurementError
 
-_held: dict[str, Any] = {}
+_Result = TypeVar("_Result")
+
+_held: dict[str, object] = {}
+"""In the child process, the object that it was started for."""
 
 
 def _start(make: Callable[[], object]) -> None:
@@ -18,11 +21,12 @@ def _start(make: Callable[[], object]) -> None:
     _held["object"] = make()
 
 
-def _call(method: str, *arguments: object) -> Any:
+def _call(method: str, *arguments: object) -> object:
     return getattr(_held["object"], method)(*arguments)
 
 
-def _explained(function: Callable[..., Any], *arguments: object) -> Any:
+def _explained(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Call `function`, and turn any error into a `MeasurementError`."""
     try:
         return function(*arguments)
     except MeasurementError:
@@ -32,7 +36,10 @@ def _explained(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 class Worker:
-    """It makes its object at the first call, and again after a failed one. If making it fails, every call does."""
+    """Holds the object that `make` returns in a child process.
+
+    The object is made at the first call, and again after a failed one. If making it fails, every call does.
+    """
 
     def __init__(self, make: Callable[[], object], timeout_s: float) -> None:
         self._make = make
@@ -42,10 +49,11 @@ class Worker:
         self._start_error: MeasurementError | None = None
 
     def call(self, method: str, *arguments: object) -> Any:
+        """Call one of the object's methods, and return its result."""
         if self._start_error:
             raise self._start_error
         if self._pool is None:
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            self._pool = ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("spawn"))
             self._pid = self._pool.submit(os.getpid).result()
             try:
                 self._run(_start, self._make)
@@ -54,7 +62,7 @@ class Worker:
                 raise
         return self._run(_call, method, *arguments)
 
-    def _run(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def _run(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         try:
             return self._pool.submit(_explained, function, *arguments).result(self._timeout_s)
         except BrokenProcessPool as error:

@@ -2,14 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-LARGE, SMALL = "llama-7b", "smollm2-1.7b"
-"""The names of the two shapes."""
-CUDA, VULKAN, LLAMA_CPP = "cuda", "vulkan", "llama.cpp"
-"""The engines. The first two are ours."""
+# The names of the two shapes.
+LARGE = "llama-7b"
+SMALL = "smollm2-1.7b"
+
+# The engines. The first two are ours.
+CUDA = "cuda"
+VULKAN = "vulkan"
+LLAMA_CPP = "llama.cpp"
 
 DECODE_STEPS = 128
 REPEATS = 3
-"""In one round. Their median counts."""
+"""The number of timings of a workload in one round. Their median counts."""
 
 
 class MeasurementError(Exception):
@@ -21,14 +25,17 @@ class Workload:
     shape: str
     prompt_tokens: int
     decode_steps: int = 0
-    """If there are none, the prompt is what is timed."""
+    """The number of steps to time. With none, the prefill is timed instead."""
     sequences: int = 1
     uses_top_p: bool = False
 
     def __str__(self) -> str:
         if not self.decode_steps:
             return f"{self.shape}: prefill of {self.prompt_tokens}"
-        what = f"{self.sequences} sequences" if self.sequences > 1 else "top-p" if self.uses_top_p else "decode"
+        if self.sequences > 1:
+            what = f"{self.sequences} sequences"
+        else:
+            what = "top-p" if self.uses_top_p else "decode"
         return f"{self.shape}: {what}, {self.prompt_tokens} deep"
 
 
@@ -45,31 +52,38 @@ class Measurement:
 class Goal:
     subject: Measurement
     least: float
-    """A ratio to the baseline, or tokens a second if there is none."""
+    """The lowest result that meets the goal: a ratio to the baseline, or tokens a second if there is none."""
     baseline: Measurement | None = None
     baseline_name: str = ""
 
 
 def goals_by_row(shorten: int = 1) -> dict[str, list[Goal]]:
-    """Every length is divided by `shorten`."""
+    """Return the goals of each row of the report, with every length divided by `shorten`."""
 
     def length(tokens: int) -> int:
         return max(2, tokens // shorten)
 
     def against_llama_cpp(workload: Workload, least: float) -> Goal:
-        return Goal(Measurement(CUDA, workload), least, Measurement(LLAMA_CPP, workload), LLAMA_CPP)
+        ours = Measurement(CUDA, workload)
+        theirs = Measurement(LLAMA_CPP, workload)
+        return Goal(ours, least=least, baseline=theirs, baseline_name=LLAMA_CPP)
 
-    decode = Workload(LARGE, length(256), length(DECODE_STEPS))
+    decode = Workload(LARGE, prompt_tokens=length(256), decode_steps=length(DECODE_STEPS))
+    deep = replace(decode, prompt_tokens=length(2000))
+    top_p = replace(decode, uses_top_p=True)
+    batch_of_8 = replace(decode, sequences=8)
     greedy = Measurement(CUDA, decode)
-    eight = replace(decode, sequences=8)
     return {
-        "decode": [Goal(greedy, 430), against_llama_cpp(decode, 1.3)],
-        "deep": [against_llama_cpp(replace(decode, prompt_tokens=length(2000)), 1.2)],
-        "small": [against_llama_cpp(replace(decode, shape=SMALL), 1.2)],
-        "top-p": [Goal(Measurement(CUDA, replace(decode, uses_top_p=True)), 0.95, greedy, "our greedy")],
-        "prefill-512": [against_llama_cpp(Workload(LARGE, length(512)), 1.3)],
-        "prefill-2048": [against_llama_cpp(Workload(LARGE, length(2048)), 1.3)],
-        "batch-8": [against_llama_cpp(eight, 1.4), Goal(Measurement(CUDA, eight), 5, greedy, "our one sequence")],
-        "batch-32": [against_llama_cpp(replace(decode, sequences=32), 1.4)],
-        "vulkan": [Goal(Measurement(VULKAN, decode), 0.6, greedy, "our CUDA")],
+        "decode": [Goal(greedy, least=430), against_llama_cpp(decode, least=1.3)],
+        "deep": [against_llama_cpp(deep, least=1.2)],
+        "small": [against_llama_cpp(replace(decode, shape=SMALL), least=1.2)],
+        "top-p": [Goal(Measurement(CUDA, top_p), least=0.95, baseline=greedy, baseline_name="our greedy")],
+        "prefill-512": [against_llama_cpp(Workload(LARGE, prompt_tokens=length(512)), least=1.3)],
+        "prefill-2048": [against_llama_cpp(Workload(LARGE, prompt_tokens=length(2048)), least=1.3)],
+        "batch-8": [
+            against_llama_cpp(batch_of_8, least=1.4),
+            Goal(Measurement(CUDA, batch_of_8), least=5, baseline=greedy, baseline_name="our one sequence"),
+        ],
+        "batch-32": [against_llama_cpp(replace(decode, sequences=32), least=1.4)],
+        "vulkan": [Goal(Measurement(VULKAN, decode), least=0.6, baseline=greedy, baseline_name="our CUDA")],
     }
