@@ -99,6 +99,7 @@ def _with_one_build(artifact: Path, build: Build, folder: Path) -> Path:
 
 def kernel_checks(cases: Path, build: RunnableBuild) -> Iterator[Check]:
     """Yield a check for each packed kernel case that was compiled for this build."""
+
     def check(file: str) -> None:
         by_build = pickle.loads(lzma.decompress((cases / file).read_bytes()))
         vmfb, script = by_build[build.name]

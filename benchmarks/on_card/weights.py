@@ -11,14 +11,8 @@ import iree.runtime as rt
 import msgspec
 import numpy as np
 
-from qcompile.compiler.weights.layout import (
-    ROW_PADDING,
-    PackedMatrix,
-    QuantizedWeight,
-    ceil_div,
-    pack_float,
-    pack_quantized,
-)
+from qcompile.compiler.weights.codecs import FloatCodec, quantized_codec
+from qcompile.compiler.weights.layout import ROW_PADDING, PackedMatrix, QuantizedWeight, ceil_div
 from qcompile.runtime.artifact.integrity import seal
 from qcompile.runtime.artifact.manifest import MANIFEST, ModelInfo, file_sizes, read_manifest
 
@@ -84,9 +78,10 @@ def _random_matrix(matrix: PackedMatrix, is_head: bool) -> np.ndarray:
         ones = np.ones((rows, matrix.groups), np.float32)
         code_limit = 2 * middle if format.is_integer else 8
         codes = random.integers(1, code_limit, (*ones.shape, format.group_size), np.uint8)
-        block = pack_quantized(QuantizedWeight(codes, scale=ones * size / middle, zero_point=ones * middle), format)
+        weight = QuantizedWeight(codes, scale=ones * size / middle, zero_point=ones * middle)
+        block = quantized_codec(format).pack(weight)
     else:
-        block = pack_float(random.normal(0, size, (rows, matrix.inputs)), format)
+        block = FloatCodec(format).pack(random.normal(0, size, (rows, matrix.inputs)))
     return np.tile(block.view(np.uint8).ravel(), matrix.bytes // block.nbytes)
 
 

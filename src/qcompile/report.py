@@ -95,8 +95,7 @@ def _describe_matrix_units(build: Build, manifest: Manifest) -> str | None:
 def _describe_recipe(manifest: Manifest) -> str:
     recipe = manifest.recipe
     method = f"imported from {recipe.imported}" if recipe.imported else recipe.method
-    smoothed = recipe.precision == "w8a8" and recipe.calibrates_blocks and recipe.method != "awq"
-    if smoothed:
+    if recipe.uses_smoothquant:
         method += " after SmoothQuant"
 
     formats: Counter[str] = Counter()
