@@ -121,6 +121,7 @@ class Qcompile:
             count=DEFAULT_WINDOWS,
             other=None,
             threads=self.setup.threads,
+            device=None,
             layers=False,
         )
         return report["kl_divergence"]
