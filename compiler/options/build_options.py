@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
 
 from qcompile.compiler.backends.cpu.targets import cpu_level
@@ -10,18 +11,22 @@ from qcompile.errors import InputError, choice
 from qcompile.runtime.artifact.manifest import CPU_TARGET, TARGETS, BuildOptions, architectures_by_target
 
 _TARGET_FLAGS = (
-    *("iree-hal-target-", "iree-llvmcpu-target-cpu", "iree-llvmcpu-target-triple"),
-    *("iree-cuda-target", "iree-vulkan-target", "iree-vulkan-dispatch-abi"),
+    "iree-hal-target-",
+    "iree-llvmcpu-target-cpu",
+    "iree-llvmcpu-target-triple",
+    "iree-cuda-target",
+    "iree-vulkan-target",
+    "iree-vulkan-dispatch-abi",
 )
 
 
-def _items(text: object) -> list[str]:
+def _split_at_commas(text: object) -> list[str]:
     return [item.strip().lower() for item in str(text).split(",")]
 
 
 @dataclass(frozen=True)
 class BuildRequest:
-    """As the caller gave it. None is the default."""
+    """The targets and IREE's options, as the caller gave them. None stands for the default."""
 
     target: str | None = None
     target_cpu: str = "host"
@@ -30,10 +35,10 @@ class BuildRequest:
     iree_flags: Sequence[str] = ()
     dump_executables: bool = False
     previous_architectures: Mapping[str, list[str]] = field(default_factory=dict)
-    """In a rebuild: those of each target, which stay unless `target_arch` names others for it."""
+    """Each target's architectures before a rebuild. They stay unless `target_arch` names others for it."""
 
     def after(self, old: Sequence[BuildOptions]) -> "BuildRequest":
-        """For a rebuild: what was not given stays as it was, except for the CPU."""
+        """Return the request for a rebuild: what was not given stays as it was in `old`, except for the CPU."""
         target = ",".join(each.target for each in old) if self.target is None else self.target
         return replace(
             self,
@@ -44,29 +49,42 @@ class BuildRequest:
         )
 
     def options(self) -> list[BuildOptions]:
-        """One for each build: in the order of `TARGETS`, and within a target from the least demanding."""
+        """Return each build's options: in the order of `TARGETS`, and within a target from the least demanding."""
         self._check_flags()
-        given = {
-            choice("--target", each, TARGETS) for each in _items(CPU_TARGET if self.target is None else self.target)
-        }
-        targets = [target for target in TARGETS if target in given]
+        targets = self._targets()
         if CPU_TARGET not in targets and self.target_cpu.lower() != "host":
             raise InputError(f"--target-cpu is for {CPU_TARGET}. Add that to --target, or use --target-arch")
-        names = _items(self.target_arch) if self.target_arch else []
-        gpus = gpu_architectures(targets, names, self.previous_architectures)
-        kernels = choice("--kernels", self.kernels or "tuned", ("tuned", "reference"))
-        common = kernels, list(self.iree_flags), version("iree-base-compiler"), self.dump_executables
-        builds = [
-            BuildOptions(target, "", architecture, [], *common) for target in gpus for architecture in gpus[target]
-        ]
+        named_architectures = _split_at_commas(self.target_arch) if self.target_arch else []
+        architectures_of = gpu_architectures(targets, named_architectures, self.previous_architectures)
+        build_for = partial(
+            BuildOptions,
+            kernels=choice("--kernels", self.kernels or "tuned", ("tuned", "reference")),
+            iree_flags=list(self.iree_flags),
+            iree_version=version("iree-base-compiler"),
+            dump_executables=self.dump_executables,
+        )
+
+        builds = []
         if CPU_TARGET in targets:
             level = cpu_level(self.target_cpu.lower())
-            builds.insert(0, BuildOptions(CPU_TARGET, level.name, level.architecture, list(level.features), *common))
+            features = list(level.features)
+            builds.append(
+                build_for(target=CPU_TARGET, cpu=level.name, architecture=level.architecture, cpu_features=features)
+            )
+        for target, architectures in architectures_of.items():
+            for architecture in architectures:
+                builds.append(build_for(target=target, cpu="", architecture=architecture, cpu_features=[]))
         return builds
+
+    def _targets(self) -> list[str]:
+        names = [CPU_TARGET] if self.target is None else _split_at_commas(self.target)
+        chosen = {choice("--target", name, TARGETS) for name in names}
+        return [target for target in TARGETS if target in chosen]
 
     def _check_flags(self) -> None:
         is_text = isinstance(self.iree_flags, str)
-        for flag in [str(self.iree_flags)] if is_text else self.iree_flags:
+        flags = [str(self.iree_flags)] if is_text else self.iree_flags
+        for flag in flags:
             if is_text or not flag.startswith("-"):
                 raise InputError(f"IREE flags are a list of items like --name=value, not {flag!r}")
             if flag.lstrip("-").startswith(_TARGET_FLAGS):

@@ -1,4 +1,4 @@
-"""One request to compile."""
+"""One request to compile, and whether an artifact already answers it."""
 
 from __future__ import annotations
 
@@ -18,29 +18,43 @@ from qcompile.runtime.artifact.manifest import BuildOptions, Source, architectur
 from qcompile.runtime.artifact.recipe import Recipe
 
 if TYPE_CHECKING:
+    from qcompile.compiler.options.compile_options import CompileOptions
     from qcompile.compiler.sources.in_memory import ObjectModel
     from qcompile.prompt_file import Entry
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The text that a calibration reads."""
+
     path: Path
     documents: list[Entry]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CompileRequest:
+    """A language model's compile: the caller's options, and what they come to for this model."""
+
     model: ModelSource | ObjectModel
+    options: CompileOptions
     scheme: Scheme | None
+    """How the checkpoint is already quantized, if it is."""
+    adapter: Adapter | None
+    """The LoRA adapter that the options name, or else one that lies beside the model."""
     recipe: Recipe
     builds: list[BuildOptions]
-    chat_template: str | None
-    calibration: Calibration | None
     versions: dict[str, str]
-    adapter: Adapter | None = None
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.options.recipe.chat_template
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.options.recipe.calibration
 
     def difference_from(self, folder: Path) -> str | None:
-        """Why the artifact in `folder` is not what this job would make, or None if it is."""
+        """Say why the artifact in `folder` is not what this request would make, or return None if it is."""
         return difference(folder, self.recipe, self.builds, self.versions, self.model.change_since)
 
 
@@ -51,6 +65,7 @@ def difference(
     versions: dict[str, str],
     change_since: Callable[[Source], str | None],
 ) -> str | None:
+    """Say why the artifact in `folder` is out of date, or return None. `change_since` judges its source."""
     try:
         old = read_manifest(folder)
     except ArtifactError:
@@ -65,7 +80,9 @@ def difference(
     for old_build, build in zip(old.build_options, builds, strict=True):
         old_settings = _settings(old.recipe, old_build, old.versions)
         for name, value in _settings(recipe, build, versions).items():
-            if old_settings.get(name) != value and (name, value) != ("dump_executables", False):
+            if name == "dump_executables" and not value:  # Dumps that nobody wants do no harm.
+                continue
+            if old_settings.get(name) != value:
                 return f"{name.replace('_', ' ')} changed from {old_settings.get(name)} to {value}"
     if old.is_edited:
         return "it was built from edited IR"

@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from qcompile.compiler.options.build_options import BuildRequest
-from qcompile.compiler.options.recipe_options import RecipeOptions, compiler_versions, make_recipe
+from qcompile.compiler.options.compile_options import CompileOptions
+from qcompile.compiler.options.recipe_options import compiler_versions, default_folder, make_recipe
 from qcompile.compiler.options.request import CompileRequest
 from qcompile.compiler.sources.adapter import adapter_beside
 from qcompile.compiler.sources.model_source import ModelSource, locate
@@ -28,6 +29,7 @@ from qcompile.runtime.artifact.manifest import (
     IR_FILES,
     LINALG_BYTECODE,
     BuildOptions,
+    Manifest,
     file_sizes,
     is_artifact,
     read_manifest,
@@ -35,71 +37,93 @@ from qcompile.runtime.artifact.manifest import (
 
 if TYPE_CHECKING:
     from qcompile.compiler.sources.in_memory import ObjectModel
+    from qcompile.compiler.sources.transformers_types import HfModel
 
 _log = logging.getLogger("qcompile")
 
 
 def find_model(model: str | os.PathLike[str], revision: str | None) -> ModelSource:
+    """Return the source that a folder, a hub id or an alias names. Only a string can be one of the last two."""
     if is_artifact(Path(model)):
         raise InputError(f"{model} is already an artifact. Use `qcompile run` or `qcompile rebuild` on it")
-    return locate(model if isinstance(model, str) else Path(model), revision)
+    name = model if isinstance(model, str) else Path(model)
+    return locate(name, revision)
 
 
-def source_of(model: Any, tokenizer: Any, revision: str | None) -> ModelSource | ObjectModel:
+def _source_of(model: str | os.PathLike[str] | HfModel, options: CompileOptions) -> ModelSource | ObjectModel:
     if isinstance(model, str | os.PathLike):
-        if tokenizer is not None:
+        if options.tokenizer is not None:
             raise InputError("a tokenizer goes with a model in memory. Drop it: a folder or a hub model has its own")
-        return find_model(model, revision)
-    if revision:
+        return find_model(model, options.revision)
+    if options.revision:
         raise InputError("a revision applies to hub models, and this one is in memory. Drop it")
     from qcompile.compiler.sources.in_memory import ObjectModel
 
-    return ObjectModel(model, tokenizer)
+    return ObjectModel(model, options.tokenizer)
 
 
-def ensure_artifact(
-    model: ModelSource | ObjectModel,
-    options: RecipeOptions,
-    builds: list[BuildOptions],
-    name: Callable[[CompileRequest], Path],
-    force: bool,
-    stages: Stages,
-) -> Path:
-    """`name` gives the artifact's folder. If the stages stop early, the result is the file of the last one's IR."""
+def ensure_artifact(model: str | os.PathLike[str] | HfModel, options: CompileOptions) -> Path:
+    """Compile a language model unless its artifact is up to date, and return the artifact's folder.
 
-    def plan(source_folder: Path | None) -> tuple[CompileRequest, Path]:
-        scheme = read_scheme(read_settings(source_folder)) if source_folder else None
-        adapter = options.lora
-        if not adapter and source_folder and isinstance(model, ModelSource):
-            adapter = adapter_beside(model, source_folder)
-        recipe, versions = make_recipe(replace(options, lora=adapter), scheme), compiler_versions()
-        job = CompileRequest(
-            model, scheme, recipe, builds, options.chat_template, options.calibration, versions, adapter
-        )
-        store.check_replaceable(name(job))
-        return job, name(job)
+    If the options stop the stages early, the result is the file with the last one's IR.
+    """
+    builds = options.build.options()
+    source = _source_of(model, options)
+    stages = Stages.asked(options.dump_passes, options.stop_after)
 
-    def build(folder: Path, work: Path) -> None:
-        _compile(job, source_folder, folder, work, stages)
-
-    job, output = plan(model.at_hand())
-    force = force or bool(stages.dumps or stages.stop_after)
-    if force or not is_artifact(output) or job.difference_from(output):
+    request = _request(source, source.at_hand(), options, builds)
+    output = _output_folder(request)
+    if options.ignores_cache or not is_artifact(output) or request.difference_from(output):
         with stages("fetch"):
-            source_folder = model.fetch()  # A wrong name is reported at once, and leaves nothing behind.
-        job, output = plan(source_folder)  # Its config may show only now that it is already quantized.
+            source_folder = source.fetch()  # A wrong name is reported at once, and leaves nothing behind.
+        # Its config may show only now that it is already quantized.
+        request = _request(source, source_folder, options, builds)
+        output = _output_folder(request)
+
+        def build(folder: Path, work: Path) -> None:
+            _compile(request, source_folder, folder, work, stages)
+
         if stages.stop_after:
-            stages.dumps = stages.dumps or output.resolve().with_name(f"{output.resolve().name}.stages")
+            resolved = output.resolve()
+            stages.dumps = stages.dumps or resolved.with_name(f"{resolved.name}.stages")
             return _until_stopped(build)
-        put_in_place(output, job.difference_from, force, build)
+        put_in_place(output, request.difference_from, options.ignores_cache, build)
     report(output, stages)
     return output
 
 
-def _compile(job: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
+def _request(
+    source: ModelSource | ObjectModel, source_folder: Path | None, options: CompileOptions, builds: list[BuildOptions]
+) -> CompileRequest:
+    """Work out what the options come to for this model. Until it is fetched, it may have no `source_folder`."""
+    scheme = None
+    adapter = options.recipe.lora
+    if source_folder:
+        scheme = read_scheme(read_settings(source_folder))
+        if not adapter and isinstance(source, ModelSource):
+            adapter = adapter_beside(source, source_folder)
+    return CompileRequest(
+        model=source,
+        options=options,
+        scheme=scheme,
+        adapter=adapter,
+        recipe=make_recipe(replace(options.recipe, lora=adapter), scheme),
+        builds=builds,
+        versions=compiler_versions(),
+    )
+
+
+def _output_folder(request: CompileRequest) -> Path:
+    """Return the artifact's folder, after checking that what is there may be replaced."""
+    folder = request.options.output or default_folder(request, request.options.build)
+    store.check_replaceable(folder)
+    return folder
+
+
+def _compile(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     with stages("import"):
         from qcompile.compiler.pipelines.language_model import run_pipeline
-    run_pipeline(job, source_folder, folder, work, stages)
+    run_pipeline(request, source_folder, folder, work, stages)
 
 
 def _until_stopped(build: Callable[[Path, Path], None]) -> Path:
@@ -114,12 +138,17 @@ def _until_stopped(build: Callable[[Path, Path], None]) -> Path:
 def put_in_place(
     output: Path, difference: Callable[[Path], str | None], force: bool, build: Callable[[Path, Path], None]
 ) -> None:
-    """`build` fills its first folder, and may keep work in its second. It runs unless `difference` finds none."""
+    """Make the artifact at `output`, unless one is there in which `difference` finds nothing out of date.
+
+    `build` fills its first folder, and may keep work in its second.
+    """
     store.check_replaceable(output)
-    with store.locked(folder := output.resolve()):
+    folder = output.resolve()
+    with store.locked(folder):
         # Judged under the lock: another process may just have made the same artifact.
         if is_artifact(folder):
-            if not (reason := "--force was given" if force else difference(folder)):
+            reason = "--force was given" if force else difference(folder)
+            if not reason:
                 return
             _log.info("rebuilding %s: %s", output, reason)
         with store.lasting_work(folder) as work, store.staged(folder) as staging:
@@ -128,29 +157,30 @@ def put_in_place(
 
 
 def rebuild_artifact(artifact: Path, request: BuildRequest, edited: Path | None = None) -> None:
-    """New vmfbs from the artifact's linalg IR, or from an edited copy, which then takes its place."""
-    from qcompile.compiler.backends.build import EXECUTABLES, build_vmfbs
+    """Make new vmfbs from the artifact's linalg IR, or from an edited copy, which then takes its place."""
+    from qcompile.compiler.backends.build import build_vmfbs
     from qcompile.compiler.lowering.edited import checked_ir
 
-    folder, stages = artifact.resolve(), Stages()
+    folder = artifact.resolve()
+    stages = Stages()
     read_manifest(artifact)  # No lock file appears beside something that is not an artifact.
     with store.locked(folder), stages("build"):
         manifest = read_manifest(folder)
         options = request.after(manifest.build_options).options()
-        replaced = (EXECUTABLES, *(name for old in manifest.builds for name in (old.vmfb, old.compiled_ir)))
-        replaced += (IR_FILES["linalg"], LINALG_BYTECODE) if edited else ()
-        kept = [name for name in manifest.files if not name.startswith(replaced)]
+        kept = _kept_by_rebuild(manifest, replaces_ir=edited is not None)
         if damage := find_damage(manifest, folder, [*kept, LINALG_BYTECODE]):
             raise ArtifactError(f"{artifact} is damaged: {damage}. Run `{manifest.compile_command(artifact)}`")
         with store.staged(folder) as staging:
             for name in kept:
                 store.carry_over(name, folder, staging)
+            linalg_file = staging / IR_FILES["linalg"]
             if edited:
                 original = (folder / LINALG_BYTECODE).read_bytes()
-                text, bytecode = checked_ir(edited, original, for_gpu=any(not each.cpu for each in options))
-                (staging / IR_FILES["linalg"]).write_text(text, encoding="utf-8")
+                has_gpu_build = any(not build.cpu for build in options)
+                text, bytecode = checked_ir(edited, original, for_gpu=has_gpu_build)
+                linalg_file.write_text(text, encoding="utf-8")
                 (staging / LINALG_BYTECODE).write_bytes(bytecode)
-            builds = build_vmfbs((staging / IR_FILES["linalg"]).read_text(encoding="utf-8"), options, staging, stages)
+            builds = build_vmfbs(linalg_file.read_text(encoding="utf-8"), options, staging, stages)
             rebuilt = msgspec.structs.replace(
                 manifest,
                 builds=builds,
@@ -163,7 +193,20 @@ def rebuild_artifact(artifact: Path, request: BuildRequest, edited: Path | None 
     report(artifact, stages)
 
 
+def _kept_by_rebuild(manifest: Manifest, replaces_ir: bool) -> list[str]:
+    """Return the names of the files that a rebuild does not make again."""
+    from qcompile.compiler.backends.build import EXECUTABLES
+
+    replaced = [EXECUTABLES]
+    for build in manifest.builds:
+        replaced += [build.vmfb, build.compiled_ir]
+    if replaces_ir:
+        replaced += [IR_FILES["linalg"], LINALG_BYTECODE]
+    return [name for name in manifest.files if not name.startswith(tuple(replaced))]
+
+
 def report(folder: Path, stages: Stages) -> None:
+    """Log what was built, or that nothing had to be, and the artifact's notes."""
     manifest = read_manifest(folder)
     if "build" in stages.seconds:
         _log.info("%s", summary(manifest, stages.seconds))

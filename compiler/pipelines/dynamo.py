@@ -6,8 +6,9 @@ and again if they change. Dynamo decides which sizes vary.
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import platformdirs
 import torch
@@ -16,123 +17,184 @@ from torch.export import Dim
 from torch.fx import GraphModule, Interpreter, Node
 
 from qcompile.compiler.options.build_options import BuildRequest
+from qcompile.compiler.options.compile_options import CompileOptions
+from qcompile.compiler.options.recipe_options import RecipeOptions
 from qcompile.compiler.pipelines.fingerprint import content_fingerprint, identity_fingerprint
 from qcompile.compiler.pipelines.module import PRECISIONS, ensure_module
-from qcompile.compiler.workspace.stages import Stages
 from qcompile.errors import InputError, choice
 from qcompile.runtime.module import Module
 
-_DEFAULTS: dict[str, Any] = {
-    "precision": "int8",
-    "target": "llvm-cpu",
-    "target_arch": None,
-    "iree_flags": (),
-    "threads": None,
-    "device": None,
-    "check": True,
-    "frozen_weights": False,
-}
+GraphArgument: TypeAlias = Any
+"""A tensor, or an integer that may be symbolic. Its position among the graph's arguments tells which."""
+
 _MOST_VARIANTS = 64
+_LEAST_DYNAMIC_SIZE = 2
+"""Export takes a size of 0 or 1 for a constant."""
+
+
+@dataclass(frozen=True)
+class _BackendOptions:
+    """What `torch.compile(..., options={...})` may set."""
+
+    precision: str = "int8"
+    target: str = "llvm-cpu"
+    target_arch: str | None = None
+    iree_flags: Sequence[str] = ()
+    threads: int | None = None
+    device: str | None = None
+    check: bool = True
+    frozen_weights: bool = False
+
+    def for_compile(self) -> CompileOptions:
+        """Return the options of each compile. A bad one raises here, and not at the first call."""
+        precision = choice("precision", self.precision, PRECISIONS)
+        build = BuildRequest(target=self.target, target_arch=self.target_arch, iree_flags=self.iree_flags)
+        build.options()
+        return CompileOptions(recipe=RecipeOptions(precision=precision), build=build, check=self.check)
 
 
 def backend(
-    graph: GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
-    if unknown := sorted(set(options or {}) - set(_DEFAULTS)):
-        raise InputError(f"the backend has no option {unknown[0]}. Choose from {', '.join(_DEFAULTS)}")
-    return _Compiled(graph, examples, _DEFAULTS | dict(options or {}))
+    graph: GraphModule, examples: Sequence[GraphArgument], options: Mapping[str, Any] | None = None
+) -> Callable[..., object]:
+    """Return a function that takes the place of `graph`."""
+    options = options or {}
+    known = [option.name for option in fields(_BackendOptions)]
+    if unknown := sorted(set(options) - set(known)):
+        raise InputError(f"the backend has no option {unknown[0]}. Choose from {', '.join(known)}")
+    return _CompiledGraph(graph, examples, _BackendOptions(**options))
 
 
-class _Arguments:
-    """What each of the graph's arguments is to us."""
+class _ArgumentRoles:
+    """The role of each of the graph's arguments, by position. Sizes go by dynamo's names, such as "s0" or "64"."""
 
-    def __init__(self, graph: GraphModule, examples: Sequence[Any]) -> None:
-        nodes = graph.graph.find_nodes(op="placeholder")
-        self.weights = [at for at, each in enumerate(examples) if isinstance(each, nn.Parameter)]
-        self.names = {at: re.sub("^l_self_|modules_|parameters_", "", nodes[at].name) + str(at) for at in self.weights}
-        self.floats = [at for at, node in enumerate(nodes) if _is_wrapped_float(node)]
-        others = [at for at in range(len(nodes)) if at not in (*self.weights, *self.floats)]
-        self.tensors = [at for at in others if isinstance(examples[at], Tensor)]
-        self.shapes = [[str(size) for size in nodes[at].meta["example_value"].shape] for at in self.tensors]
-        self.integers = {at: str(nodes[at].meta["example_value"]) for at in others if at not in self.tensors}
-        self.carried = [at for at, name in self.integers.items() if not any(name in shape for shape in self.shapes)]
-        """An integer that is no tensor's size travels as the length of one, plus 2 so that it stays dynamic."""
-        self.shapes += [[f"{self.integers[at]} + 2"] for at in self.carried]
+    def __init__(self, graph: GraphModule, examples: Sequence[GraphArgument]) -> None:
+        self.weights: dict[int, str] = {}
+        """The name of each one as a parameter."""
+        self.floats: list[int] = []
+        self.tensors: list[int] = []
+        self.integers: dict[int, str] = {}
+        """The name of each one as a size."""
+        self.shapes: list[list[str]] = []
+        """The shape of each of the `inputs`."""
+        for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+            value = node.meta["example_value"]
+            if isinstance(examples[position], nn.Parameter):
+                self.weights[position] = re.sub("^l_self_|modules_|parameters_", "", node.name) + str(position)
+            elif _is_wrapped_float(node):
+                self.floats.append(position)
+            elif isinstance(examples[position], Tensor):
+                self.tensors.append(position)
+                self.shapes.append([str(size) for size in value.shape])
+            else:
+                self.integers[position] = str(value)
 
-    def inputs(self, given: Sequence[Any]) -> list[Tensor]:
-        return [
-            *(given[at] for at in self.tensors),
-            *(torch.empty(given[at] + 2, dtype=torch.uint8) for at in self.carried),
-        ]
+        tensor_sizes = {size for shape in self.shapes for size in shape}
+        self.carried = [position for position, name in self.integers.items() if name not in tensor_sizes]
+        """An integer that is no tensor's size travels as the length of one, made longer so that it stays dynamic."""
+        self.shapes += [[_carrier_size(self.integers[position])] for position in self.carried]
+
+    def inputs(self, arguments: Sequence[GraphArgument]) -> list[Tensor]:
+        """Return what the compiled module takes: the tensors, and then one for each carried integer."""
+        inputs = [arguments[position] for position in self.tensors]
+        for position in self.carried:
+            inputs.append(torch.empty(arguments[position] + _LEAST_DYNAMIC_SIZE, dtype=torch.uint8))
+        return inputs
+
+
+def _carrier_size(integer: str) -> str:
+    return f"{integer} + {_LEAST_DYNAMIC_SIZE}"
 
 
 def _is_wrapped_float(node: Node) -> bool:
+    """Tell whether an argument is a Python float, which dynamo passes as a tensor that is only ever unwrapped."""
     value = node.meta["example_value"]
-    return (
-        isinstance(value, Tensor) and value.dtype == torch.float64 and all(user.target == "item" for user in node.users)
-    )
+    is_double = isinstance(value, Tensor) and value.dtype == torch.float64
+    return is_double and all(user.target == "item" for user in node.users)
 
 
 class Graph(nn.Module):
     """Dynamo's graph as a module that holds its weights."""
 
-    def __init__(self, graph: GraphModule, arguments: _Arguments, given: Sequence[Any]) -> None:
+    def __init__(self, graph: GraphModule, roles: _ArgumentRoles, arguments: Sequence[GraphArgument]) -> None:
         super().__init__()
-        self.graph, self.arguments = graph, arguments
-        self.floats = {at: float(given[at]) for at in arguments.floats}
-        for at, name in arguments.names.items():
-            self.register_parameter(name, given[at])
+        self.graph = graph
+        self.roles = roles
+        self.floats = {position: float(arguments[position]) for position in roles.floats}
+        for position, name in roles.weights.items():
+            self.register_parameter(name, arguments[position])
 
-    def forward(self, inputs: list[Tensor]) -> Any:
-        arguments, sizes = self.arguments, dict[str, Any]()
-        for tensor, shape in zip(inputs, arguments.shapes, strict=True):
+    def forward(self, inputs: list[Tensor]) -> object:
+        roles = self.roles
+        sizes: dict[str, int] = {}
+        for tensor, shape in zip(inputs, roles.shapes, strict=True):
             for name, size in zip(shape, tensor.shape, strict=True):
                 torch._check(sizes.setdefault(name, size) == size)  # type: ignore[no-untyped-call]
-        values: dict[int, Any] = dict(zip(arguments.tensors, inputs, strict=False))
-        values |= {at: getattr(self, name) for at, name in arguments.names.items()}
-        values |= {at: SimpleNamespace(item=each.__float__) for at, each in self.floats.items()}
-        values |= {
-            at: sizes[f"{name} + 2"] - 2 if at in arguments.carried else sizes[name]
-            for at, name in arguments.integers.items()
-        }
+
+        arguments: dict[int, object] = dict(zip(roles.tensors, inputs, strict=False))
+        for position, name in roles.weights.items():
+            arguments[position] = getattr(self, name)
+        for position, number in self.floats.items():
+            arguments[position] = SimpleNamespace(item=number.__float__)
+        for position, name in roles.integers.items():
+            if position in roles.carried:
+                arguments[position] = sizes[_carrier_size(name)] - _LEAST_DYNAMIC_SIZE
+            else:
+                arguments[position] = sizes[name]
+
+        in_order = [arguments[position] for position in range(len(arguments))]
         with torch.fx.traceback.preserve_node_meta():
-            return Interpreter(self.graph).run(*(values[at] for at in range(len(values))))
+            return Interpreter(self.graph).run(*in_order)
 
 
-class _Compiled:
-    def __init__(self, graph: GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self._graph, self._arguments, self._options = graph, _Arguments(graph, examples), options
-        self._precision = choice("precision", options["precision"], PRECISIONS)
-        self._builds = BuildRequest(
-            options["target"], target_arch=options["target_arch"], iree_flags=options["iree_flags"]
-        ).options()
-        self._variants: dict[tuple[object, ...], tuple[list[Tensor], list[Module]]] = {}
-        """The weights are kept, so that no other tensor can take their identity."""
-        self._fingerprint = identity_fingerprint if options["frozen_weights"] else content_fingerprint
+@dataclass
+class _WeightsVariant:
+    """What was compiled for one set of weights and floats."""
 
-    def __call__(self, *given: Any) -> Any:
-        arguments = self._arguments
-        weights, inputs = [given[at] for at in arguments.weights], arguments.inputs(given)
-        key = (*map(self._fingerprint, weights), *(float(given[at]) for at in arguments.floats))
-        if key not in self._variants and len(self._variants) == _MOST_VARIANTS:
-            del self._variants[next(iter(self._variants))]
-        _, modules = self._variants.setdefault(key, (weights, []))
+    weights: list[Tensor]
+    """They are kept, so that no other tensor can take their identity."""
+    modules: list[Module] = field(default_factory=list)
+
+
+class _CompiledGraph:
+    """Runs a graph through the module that was compiled for the call's weights, and compiles one if there is none."""
+
+    def __init__(self, graph: GraphModule, examples: Sequence[GraphArgument], options: _BackendOptions) -> None:
+        self._graph = graph
+        self._roles = _ArgumentRoles(graph, examples)
+        self._options = options
+        self._compile_options = options.for_compile()
+        self._variants: dict[tuple[object, ...], _WeightsVariant] = {}
+        self._fingerprint = identity_fingerprint if options.frozen_weights else content_fingerprint
+
+    def __call__(self, *arguments: GraphArgument) -> object:
+        inputs = self._roles.inputs(arguments)
+        modules = self._variant_for(arguments).modules
         for module in modules:
             try:
                 return module(inputs)
             except InputError:  # Export can narrow a range that dynamo left open.
                 continue
-        modules.append(self._compile(given, inputs))
+        modules.append(self._compile(arguments, inputs))
         return modules[-1](inputs)
 
-    def _compile(self, given: Sequence[Any], inputs: list[Tensor]) -> Module:
-        dynamic = [
-            {axis: Dim.AUTO for axis, name in enumerate(shape) if not name.isdigit()}
-            for shape in self._arguments.shapes
-        ]
-        module, cache = Graph(self._graph, self._arguments, given), platformdirs.user_cache_path("qcompile") / "graphs"
-        check = self._options["check"]
-        folder = ensure_module(
-            module, (inputs,), (dynamic,), self._precision, self._builds, cache.joinpath, False, Stages(), check
-        )
-        return Module(folder, self._options["threads"], self._options["device"])
+    def _variant_for(self, arguments: Sequence[GraphArgument]) -> _WeightsVariant:
+        weights = [arguments[position] for position in self._roles.weights]
+        floats = [float(arguments[position]) for position in self._roles.floats]
+        key = (*map(self._fingerprint, weights), *floats)
+        if key not in self._variants:
+            if len(self._variants) == _MOST_VARIANTS:
+                oldest = next(iter(self._variants))
+                del self._variants[oldest]
+            self._variants[key] = _WeightsVariant(weights)
+        return self._variants[key]
+
+    def _compile(self, arguments: Sequence[GraphArgument], inputs: list[Tensor]) -> Module:
+        module = Graph(self._graph, self._roles, arguments)
+        dynamic_shapes = [_dynamic_axes(shape) for shape in self._roles.shapes]
+        cache = platformdirs.user_cache_path("qcompile") / "graphs"
+        folder = ensure_module(module, (inputs,), (dynamic_shapes,), self._compile_options, cache)
+        return Module(folder, threads=self._options.threads, device=self._options.device)
+
+
+def _dynamic_axes(shape: Sequence[str]) -> dict[int, object]:
+    return {axis: Dim.AUTO for axis, size in enumerate(shape) if not size.isdigit()}

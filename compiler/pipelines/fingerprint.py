@@ -10,7 +10,7 @@ _ROWS_IN_CACHE = 1024
 
 
 def content_fingerprint(tensor: Tensor) -> bytes:
-    """A checksum of all its bytes, which takes about as long as reading them from memory.
+    """Return a checksum of all the tensor's bytes, which takes about as long as reading them from memory.
 
     The bytes are laid out as a matrix of 64-bit integers, of which only the sums of the rows and the columns are
     hashed. A changed value changes both, and a moved one at least one.
@@ -28,5 +28,9 @@ def content_fingerprint(tensor: Tensor) -> bytes:
 
 
 def identity_fingerprint(tensor: Tensor) -> tuple[int, int, int]:
-    """It costs nothing, and misses the writes that torch does not count: through `.data`, or in inference mode."""
-    return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+    """Return what identifies the tensor and its version, at no cost.
+
+    This misses the writes that torch does not count: through `.data`, or in inference mode.
+    """
+    version = 0 if tensor.is_inference() else tensor._version
+    return id(tensor), tensor.data_ptr(), version

@@ -1,8 +1,6 @@
 """The stages of a module's compile. Its graph and weights decide whether the artifact is up to date."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -10,7 +8,8 @@ from torch import nn
 
 from qcompile.compiler.frontends.modules.check import check_module
 from qcompile.compiler.frontends.modules.export import export_module
-from qcompile.compiler.options.recipe_options import RecipeOptions, compiler_versions, make_recipe
+from qcompile.compiler.options.compile_options import CompileOptions
+from qcompile.compiler.options.recipe_options import compiler_versions, make_recipe
 from qcompile.compiler.options.request import difference
 from qcompile.compiler.passes.assign_formats import pack_weights
 from qcompile.compiler.passes.fusion import fuse
@@ -25,7 +24,6 @@ from qcompile.runtime.artifact.manifest import (
     FORMAT,
     FORMAT_VERSION,
     IN_MEMORY,
-    BuildOptions,
     Manifest,
     ModelInfo,
     Source,
@@ -39,42 +37,71 @@ PRECISIONS = ("int4", "int8", "fp16", "bf16", "fp32")
 @torch.inference_mode(False)
 def ensure_module(
     module: nn.Module,
-    example: Any,
-    dynamic_shapes: Any,
-    precision: str,
-    builds: list[BuildOptions],
-    output: Callable[[str], Path],
-    force: bool,
-    stages: Stages,
-    check: bool,
+    example: object,
+    dynamic_shapes: object,
+    options: CompileOptions,
+    parent: Path = Path("artifacts"),
 ) -> Path:
-    """`output` gives the artifact's folder from its default name."""
-    recipe = make_recipe(RecipeOptions(choice("precision", precision, PRECISIONS)), None)
-    recipe, versions, name = msgspec.structs.replace(recipe, lm_head=None), compiler_versions(), type(module).__name__
+    """Compile a module unless its artifact is up to date, and return the artifact's folder.
+
+    Unless the options name that folder, it lies in `parent`.
+    """
+    builds = options.build.options()
+    stages = Stages.asked(options.dump_passes, None)
+    choice("precision", options.recipe.precision, PRECISIONS)
+    recipe = msgspec.structs.replace(make_recipe(options.recipe, None), lm_head=None)
+    versions = compiler_versions()
+    name = type(module).__name__
+
     with stages("export"):
         skeleton, signature, call = export_module(module, example, dynamic_shapes)
         stages.dump("export.txt", skeleton.text)
         pack_weights(skeleton, recipe, {})
         fuse(skeleton, stages)
-        content = digest_of(f"{skeleton.text()}{signature}", (each.read() for each in skeleton.stored.values()))
-    fingerprint = {"content": content} if check else {"unchecked content": content}
-    source = Source(name + IN_MEMORY, None, None, fingerprint)
+        weights = (tensor.read() for tensor in skeleton.stored.values())
+        content = digest_of(f"{skeleton.text()}{signature}", weights)
+    fingerprint = {"content": content} if options.check else {"unchecked content": content}
+    source = Source(model=name + IN_MEMORY, requested_revision=None, revision=None, files=fingerprint)
 
-    def build(folder: Path, _: Path) -> None:
+    def build(folder: Path, _work: Path) -> None:
         fused = skeleton.copy()
         built = emit(skeleton, QuantizationPlan(Rescaling()), builds, folder, stages)
-        about = ModelInfo(name, skeleton.parameter_count, 0, 0, 0, [], layers_of(skeleton)), TextInfo([], {}, {})
-        facts = versions, source, recipe, None, *about, built, file_sizes(folder)
-        Manifest(FORMAT, FORMAT_VERSION, *facts, signature=signature).write(folder)
-        if check:
+        model = ModelInfo(
+            architecture=name,
+            parameters=skeleton.parameter_count,
+            vocabulary=0,
+            context=0,
+            longest_context=0,
+            caches=[],
+            layers=layers_of(skeleton),
+        )
+        manifest = Manifest(
+            format=FORMAT,
+            format_version=FORMAT_VERSION,
+            versions=versions,
+            source=source,
+            recipe=recipe,
+            calibration_file=None,
+            model=model,
+            text=TextInfo(eos_ids=[], special_tokens={}, sampling={}),
+            builds=built,
+            files=file_sizes(folder),
+            signature=signature,
+        )
+        manifest.write(folder)
+        if options.check:
             with stages("check"):
                 check_module(call, fused, folder)
 
     def change_since(old: Source) -> str | None:
         return None if old == source else "the module, its weights, its inputs or `check` changed"
 
-    words = name, recipe.precision, *(each.target for each in builds), digest_of(repr((content, builds)), [])[:8]
-    folder = output("-".join(words))
-    driver.put_in_place(folder, lambda old: difference(old, recipe, builds, versions, change_since), force, build)
+    def difference_from(old_folder: Path) -> str | None:
+        return difference(old_folder, recipe, builds, versions, change_since)
+
+    targets = [each.target for each in builds]
+    digest = digest_of(repr((content, builds)), [])[:8]
+    folder = options.output or parent / "-".join([name, recipe.precision, *targets, digest])
+    driver.put_in_place(folder, difference_from, options.ignores_cache, build)
     driver.report(folder, stages)
     return folder

@@ -9,7 +9,7 @@ import importlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, overload
 
 from qcompile.errors import (
     ArtifactError,
@@ -26,6 +26,7 @@ from qcompile.version import __version__ as __version__
 if TYPE_CHECKING:
     import torch
 
+    from qcompile.compiler.sources.transformers_types import HfTokenizer
     from qcompile.runtime.engine.jobs import Logprob, Result, Timings
     from qcompile.runtime.model import Model, Stream
     from qcompile.runtime.module import Module
@@ -60,10 +61,19 @@ _LAZY = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _import_lazily(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"qcompile.runtime.{_LAZY[name]}"), name)
+    module = importlib.import_module(f"qcompile.runtime.{_LAZY[name]}")
+    return getattr(module, name)
+
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+    __getattr__ = _import_lazily
+
+
+def _expanded(path: str | os.PathLike[str] | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
 
 
 def compile(
@@ -89,7 +99,7 @@ def compile(
     revision: str | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | None = None,
-    tokenizer: Any = None,
+    tokenizer: HfTokenizer | None = None,
     dump_executables: bool = False,
     dump_passes: str | os.PathLike[str] | None = None,
     stop_after: str | None = None,
@@ -97,50 +107,62 @@ def compile(
 ) -> Path:
     """Compile a language model, unless that is already done, and return the artifact's folder.
 
-    It is a hub id, a local folder, an alias, or one of transformers' models in memory.
+    `model` is a hub id, a local folder, an alias, or one of transformers' models in memory.
     The precision is int4 by default, or that of a checkpoint which is already quantized.
     """
     with compiler_needed():
-        from qcompile.compiler.options import recipe_options as options
         from qcompile.compiler.options.build_options import BuildRequest
-        from qcompile.compiler.pipelines import driver
+        from qcompile.compiler.options.compile_options import CompileOptions
+        from qcompile.compiler.options.recipe_options import RecipeOptions, read_calibration, read_chat_template
+        from qcompile.compiler.pipelines.driver import ensure_artifact
         from qcompile.compiler.sources.adapter import find_adapter
-        from qcompile.compiler.workspace.stages import Stages
 
-        template = None if chat_template is None else options.read_chat_template(Path(chat_template))
-        recipe = options.RecipeOptions(
-            precision=precision,
-            group_size=group_size,
-            symmetric=symmetric,
-            zero_point=zero_point,
-            lm_head=lm_head,
-            method=method,
-            calibration=None if calibration is None else options.read_calibration(Path(calibration).expanduser()),
-            layers=layers,
-            bits_per_weight=bits_per_weight,
-            activations=activations,
-            kv_cache=kv_cache,
-            chat_template=template,
-            lora=None if lora is None else find_adapter(lora if isinstance(lora, str) else Path(lora)),
+        template = None if chat_template is None else read_chat_template(Path(chat_template))
+        calibration_text = None if calibration is None else read_calibration(Path(calibration).expanduser())
+        adapter = None
+        if lora is not None:
+            adapter_name = lora if isinstance(lora, str) else Path(lora)  # Only a string can be a hub id.
+            adapter = find_adapter(adapter_name)
+        options = CompileOptions(
+            recipe=RecipeOptions(
+                precision=precision,
+                group_size=group_size,
+                symmetric=symmetric,
+                zero_point=zero_point,
+                lm_head=lm_head,
+                method=method,
+                calibration=calibration_text,
+                layers=layers,
+                bits_per_weight=bits_per_weight,
+                activations=activations,
+                kv_cache=kv_cache,
+                chat_template=template,
+                lora=adapter,
+            ),
+            build=BuildRequest(
+                target=target,
+                target_cpu=target_cpu,
+                target_arch=target_arch,
+                kernels=kernels,
+                iree_flags=iree_flags,
+                dump_executables=dump_executables,
+            ),
+            output=_expanded(output or None),
+            force=force,
+            dump_passes=_expanded(dump_passes),
+            revision=revision,
+            tokenizer=tokenizer,
+            stop_after=stop_after,
         )
-        request = BuildRequest(target, target_cpu, target_arch, kernels, iree_flags, dump_executables)
-        builds = request.options()
-        return driver.ensure_artifact(
-            driver.source_of(model, tokenizer, revision),
-            recipe,
-            builds,
-            lambda job: Path(output).expanduser() if output else options.default_folder(job, request),
-            force,
-            Stages.asked(dump_passes, stop_after),
-        )
+        return ensure_artifact(model, options)
 
 
 def compile_module(
     module: torch.nn.Module,
-    example_inputs: Any,
+    example_inputs: object,
     precision: str = "int8",
     target: str = "llvm-cpu",
-    dynamic_shapes: Any = None,
+    dynamic_shapes: object = None,
     output: str | os.PathLike[str] | None = None,
     iree_flags: Sequence[str] = (),
     *,
@@ -159,25 +181,31 @@ def compile_module(
     """
     with compiler_needed():
         from qcompile.compiler.options.build_options import BuildRequest
+        from qcompile.compiler.options.compile_options import CompileOptions
+        from qcompile.compiler.options.recipe_options import RecipeOptions
         from qcompile.compiler.pipelines.module import ensure_module
-        from qcompile.compiler.workspace.stages import Stages
         from qcompile.runtime.module import Module
 
-        builds = BuildRequest(target, target_cpu, target_arch, kernels, iree_flags, dump_executables).options()
-        folder = ensure_module(
-            module,
-            example_inputs,
-            dynamic_shapes,
-            precision,
-            builds,
-            lambda name: Path(output).expanduser() if output else Path("artifacts", name),
-            force or dump_passes is not None,
-            Stages.asked(dump_passes, None),
-            check,
+        options = CompileOptions(
+            recipe=RecipeOptions(precision=precision),
+            build=BuildRequest(
+                target=target,
+                target_cpu=target_cpu,
+                target_arch=target_arch,
+                kernels=kernels,
+                iree_flags=iree_flags,
+                dump_executables=dump_executables,
+            ),
+            output=_expanded(output or None),
+            force=force,
+            dump_passes=_expanded(dump_passes),
+            check=check,
         )
-    return Module(folder, None, None, may_wait=True)
+        folder = ensure_module(module, example_inputs, dynamic_shapes, options)
+    return Module(folder, threads=None, device=None, may_wait=True)
 
 
+@overload
 def load(
     path: str | os.PathLike[str],
     threads: int | None = None,
@@ -185,22 +213,64 @@ def load(
     cache_tokens: int | None = None,
     device: str | None = None,
     draft: str | os.PathLike[str] | None = None,
-) -> Any:
+    *,
+    kind: type[Model],
+) -> Model: ...
+@overload
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, device: str | None = None, kind: type[Module]
+) -> Module: ...
+@overload
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    context: int | None = None,
+    cache_tokens: int | None = None,
+    device: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    *,
+    kind: None = None,
+) -> Model | Module: ...
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    context: int | None = None,
+    cache_tokens: int | None = None,
+    device: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    *,
+    kind: type[Model] | type[Module] | None = None,
+) -> Model | Module:
     """Load an artifact: a `Model`, or a `Module` if `compile_module` made it.
 
     By default it uses every physical core, and the model's context up to 4,096 tokens.
 
     `cache_tokens` sizes the KV cache that all sequences share. By default it holds one context.
     `device` is a name from `qcompile devices`. By default it is the best one that the artifact has a build for.
-    `draft` is the artifact of a smaller model with the same tokenizer. Its guesses speed decoding up.
+    `draft` is the artifact of a smaller model with the same tokenizer. Its draft tokens speed decoding up.
+    `kind` is `Model` or `Module`. The other kind is then refused, and a type checker knows which one it gets.
     """
     from qcompile.runtime.artifact.manifest import read_manifest
     from qcompile.runtime.instance import Instance
     from qcompile.runtime.model import Model
     from qcompile.runtime.module import Module
 
-    if read_manifest(folder := Path(path).expanduser()).signature:
+    if kind not in (None, Model, Module):
+        raise InputError(f"kind cannot be {kind!r}. Give qcompile.Model or qcompile.Module")
+    folder = Path(path).expanduser()
+    is_module = read_manifest(folder).signature is not None
+    if is_module and kind is not Model:
         if (context, cache_tokens, draft) != (None, None, None):
             raise InputError(f"{folder} is a compiled module, which has no context, cache or draft. Drop them")
-        return Module(folder, threads, device)
-    return Model(Instance(folder, threads, context, cache_tokens, device, Path(draft).expanduser() if draft else None))
+        return Module(folder, threads=threads, device=device)
+    if kind is Module:
+        raise InputError(f"{folder} is a language model, not a compiled module. Load it with kind=qcompile.Model")
+    instance = Instance(  # It refuses a module.
+        folder,
+        threads=threads,
+        context=context,
+        cache_tokens=cache_tokens,
+        device=device,
+        draft=_expanded(draft or None),
+    )
+    return Model(instance)

@@ -3,32 +3,40 @@
 from collections.abc import Mapping
 from typing import Any
 
-from qcompile.runtime.engine.job_maker import JobMaker
-from qcompile.runtime.engine.jobs import Generation
+from qcompile.runtime.model import Model, Stream
+
+_MESSAGES_IN_A_TURN = 2
 
 
 class Conversation:
-    def __init__(self, maker: JobMaker, settings: Mapping[str, Any]) -> None:
-        self._maker, self._settings = maker, maker.settings({"max_new_tokens": maker.context}, settings)
-        self.messages: list[dict[str, str]] = []
-        """Questions and answers in turn. The system prompt is a setting, so it is never dropped."""
+    """The questions and answers so far. The system prompt is one of the `settings`, so it is never dropped."""
 
-    def ask(self, question: str) -> tuple[Generation, int]:
-        """The job that answers it, and how many turns were dropped for it. A question that cannot fit drops none.
+    def __init__(self, model: Model, settings: Mapping[str, Any]) -> None:
+        self._model = model
+        self._settings = dict(settings)
+        if settings.get("max_new_tokens") is None:
+            self._settings["max_new_tokens"] = model.context
+        self.messages: list[dict[str, str]] = []
+        model.tokenize([{"role": "user", "content": "?"}])  # A model without a chat template is refused now.
+
+    def ask(self, question: str) -> tuple[Stream, int]:
+        """Return the answer's stream, and how many turns were dropped for it. A question that cannot fit drops none.
 
         Dropping a turn means prefilling all the others again, so it makes room for several more.
         """
-        context, settings = self._maker.context, self._settings
-        limit = context - max(1, min(settings.max_new_tokens, context // 4))
-        for start in range(0, len(self.messages) + 1, 2):
-            messages = [*self.messages[start:], {"role": "user", "content": question}]
-            prompt = self._maker.encoder.encode(messages, raw=False, system=settings.system)
-            if len(prompt.tokens) <= limit:
+        context = self._model.context
+        room_for_answer = max(1, min(self._settings["max_new_tokens"], context // 4))
+        longest_prompt = context - room_for_answer
+        for first_kept in range(0, len(self.messages) + 1, _MESSAGES_IN_A_TURN):
+            messages = [*self.messages[first_kept:], {"role": "user", "content": question}]
+            tokens = self._model.tokenize(messages, system=self._settings.get("system"))
+            if len(tokens) <= longest_prompt:
                 break
-            limit = context // 2
-        job = self._maker.continuation(prompt, settings, None)
+            longest_prompt = context // 2
+        stream = self._model.stream(messages, **self._settings)
         self.messages = messages
-        return job, start // 2
+        return stream, first_kept // _MESSAGES_IN_A_TURN
 
     def record(self, answer: str) -> None:
+        """Add the answer to the last question."""
         self.messages.append({"role": "assistant", "content": answer})

@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 
+from tokenizers import Tokenizer
+
+import qcompile
 from qcompile.conversation import Conversation
-from qcompile.runtime.instance import Instance
 
 
 def test_turns_build_on_each_other_until_a_reset(cli, tiny, tiny_artifact):
@@ -33,15 +35,18 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(cli, tiny_artifact):
 
 
 def test_the_newest_turns_and_the_system_prompt_stay(tiny_artifact):
-    maker = Instance(tiny_artifact, 1, 256, None).jobs
-    conversation, dropped = Conversation(maker, {"system": "Be brief."}), 0
+    model = qcompile.load(tiny_artifact, threads=1, context=256)
+    tokenizer = Tokenizer.from_file(str(tiny_artifact / "tokenizer.json"))
+    conversation = Conversation(model, {"system": "Be brief."})
+    dropped = 0
     for turn in range(30):
-        job, count = conversation.ask(f"Q{turn}.")
+        stream, count = conversation.ask(f"Q{turn}.")
+        prompt = stream._job.tokens
         conversation.record("Yes.")
         dropped += count
-        text = maker.encoder.tokenizer.decode(job.tokens)
+        text = tokenizer.decode(prompt)
         assert "Be brief." in text and [at for at in range(30) if f"Q{at}." in text] == list(range(dropped, turn + 1))
-        assert len(job.tokens) <= 192
+        assert len(prompt) <= 192
     assert 0 < dropped < 28
 
 

@@ -13,9 +13,10 @@ from tokenizers import Tokenizer
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.loop import Engine
+from qcompile.runtime.serving_loop import ServingLoop
 from qcompile.runtime.text.chat_template import TOOL_TEMPLATE, ChatTemplate
 from qcompile.serve import protocol, tools
-from qcompile.serve.choices import Planner
+from qcompile.serve.planner import Planner
 from qcompile.serve.pump import Pump
 from tiny import CHAT_TEMPLATE, SCHEMA
 
@@ -75,13 +76,14 @@ def test_what_the_template_would_write_is_read_as_calls(tiny_artifact, tmp_path,
     functions = [{"name": "time"}, {"name": "weather", "parameters": SCHEMA}]
     body = {"messages": [{"role": "user", "content": "Rain?"}], "tool_choice": tool_choice, "max_tokens": 200}
     body["tools"] = [{"type": "function", "function": each} for each in functions]
-    planner = Planner(JobMaker(tmp_path, read_manifest(tiny_artifact), 2048), {"speculate": False})
+    maker = JobMaker(tmp_path, read_manifest(tiny_artifact), 2048)
+    planner = Planner(maker, {"speculate": False})
     (choice,) = planner.chat(protocol.parse(json.dumps(body).encode(), protocol.ChatRequest))
     assert '"name": "weather"' in choice.calling.conversation
     assert ("<tools>" in choice.calling.conversation) == (style == "ours")
 
     pieces = []
-    asyncio.run(choice.run(Pump(engine), pieces.append))
+    asyncio.run(choice.run(Pump(ServingLoop(engine, maker)), pieces.append))
     found = [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in pieces[-2].calls]
     assert found == [tuple(call["function"].values()) for call in calls]
     assert ("".join(piece.text for piece in pieces), pieces[-1].finish_reason) == (preamble, "tool_calls")

@@ -4,7 +4,6 @@ import difflib
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -24,12 +23,15 @@ _PLAIN_HUB_ID = "ctrl"
 """The one model that compiles and has neither an owner nor a digit in its id."""
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), err=True)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + record.getMessage(), err=True)
 
 
 class _Commands(click.Group):
+    """The group of commands. `compile` is the default one, and our errors are printed without a traceback."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*self.commands, "-h", "--help", "--version"):
             self._refuse_unknown_command(ctx, args[0])
@@ -37,18 +39,20 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def _refuse_unknown_command(self, ctx: click.Context, word: str) -> None:
-        """A hub id has an owner, or else, like gpt2, nearly always a digit. A plain word is meant as a command."""
-        if word.lower() in (*ALIASES, _PLAIN_HUB_ID) or not re.fullmatch(r"\w[\w-]*", word) or Path(word).exists():
+        """Refuse a plain word, which is meant as a command. A hub id has an owner or, like gpt2, a digit."""
+        is_known_model = word.lower() in (*ALIASES, _PLAIN_HUB_ID)
+        if is_known_model or not re.fullmatch(r"\w[\w-]*", word) or Path(word).exists():
             return
-        similar = difflib.get_close_matches(word.lower(), [*self.commands], n=1)
         if re.search(r"\d", word) and word.lower().rstrip("0123456789") not in self.commands:
             return
+        similar = difflib.get_close_matches(word.lower(), list(self.commands), n=1)
         hint = f"Did you mean `{similar[0]}`?" if similar else f"The commands are {', '.join(sorted(self.commands))}."
         ctx.fail(f"there is no command or folder {word!r}. {hint} For a hub model, run `qcompile compile {word}`")
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         log = logging.getLogger("qcompile")
-        handler, level = _Stderr(), log.level
+        handler = _StderrHandler()
+        level = log.level
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         log.propagate = False  # A library that we import adds a handler to the root logger.

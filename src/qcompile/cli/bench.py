@@ -8,20 +8,21 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from qcompile.cli.compile import FILE, choice
 from qcompile.cli.destinations import check_destination, check_plot
 from qcompile.cli.loading import device_option, speculate_option, threads_option
+from qcompile.cli.parameters import PATH, one_of
 from qcompile.files import write_whole
 
-_TOKENS, _BATCH = click.IntRange(1, 2**24), click.IntRange(1, 256)
+_TOKENS = click.IntRange(1, 2**24)
+_BATCH = click.IntRange(1, 256)
 
 
-def _given(name: str) -> bool:
+def _was_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
 
 
 @click.command("bench", context_settings={"show_default": True})
-@click.argument("artifacts", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.argument("artifacts", nargs=-1, required=True, type=PATH)
 @click.option("--prompt-tokens", type=_TOKENS, metavar="N", default=256, help="Random tokens in each prompt.")
 @click.option("--new-tokens", type=_TOKENS, metavar="N", default=64, help="Tokens in each answer.")
 @click.option("--depth", type=click.IntRange(0), metavar="N", default=0, help="Untimed tokens before the prompt.")
@@ -30,15 +31,15 @@ def _given(name: str) -> bool:
 @device_option
 @click.option("--runs", type=click.IntRange(1, 10_000), metavar="N", default=5, help="After one warm-up.")
 @click.option("--tag", metavar="TEXT", help="A label for the results.")
-@click.option("--prompts", type=FILE, metavar="FILE", help="Real prompts: JSONL with `text`, or one a line.")
-@click.option("--suite", type=FILE, metavar="FILE", help="Categories of prompts, in JSON.")
+@click.option("--prompts", type=PATH, metavar="FILE", help="Real prompts: JSONL with `text`, or one a line.")
+@click.option("--suite", type=PATH, metavar="FILE", help="Categories of prompts, in JSON.")
 @speculate_option
-@click.option("--draft", type=click.Path(path_type=Path), metavar="ARTIFACT", help="A smaller model, to guess.")
+@click.option("--draft", type=PATH, metavar="ARTIFACT", help="A smaller model, to guess.")
 @click.option("--force", is_flag=True, help="Measure a suite's finished results again.")
-@click.option("--baseline", type=choice("fp32", "bf16", "fp16", "8bit", "4bit"), help="Also time transformers.")
+@click.option("--baseline", type=one_of("fp32", "bf16", "fp16", "8bit", "4bit"), help="Also time transformers.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or a list for several artifacts.")
-@click.option("-o", "--output", "destination", type=FILE, metavar="FILE", help="Also write .json, .csv or .md.")
-@click.option("--plot", type=FILE, metavar="FILE", help="Draw the comparison as .png, .svg or .pdf.")
+@click.option("-o", "--output", "destination", type=PATH, metavar="FILE", help="Also write .json, .csv or .md.")
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw the comparison as .png, .svg or .pdf.")
 def bench_command(
     artifacts: tuple[Path, ...],
     threads: int | None,
@@ -50,7 +51,7 @@ def bench_command(
     as_json: bool,
     destination: Path | None,
     plot: Path | None,
-    **sizes: Any,
+    **workload_options: Any,
 ) -> None:
     """Measure the speed, memory and energy of one or more artifacts."""
     from qcompile.bench import output
@@ -62,9 +63,10 @@ def bench_command(
     from qcompile.runtime.artifact.manifest import MANIFEST
     from qcompile.runtime.instance import choose_threads
 
-    if sum(map(bool, (prompts, suite, _given("prompt_tokens") or _given("depth")))) > 1:
+    wants_random_prompts = _was_given("prompt_tokens") or _was_given("depth")
+    if sum(map(bool, (prompts, suite, wants_random_prompts))) > 1:
         raise click.UsageError("the prompts come from --prompts, --suite, or --prompt-tokens and --depth. Give one")
-    if sizes["draft"] and not (sizes["speculate"] and (prompts or suite)):
+    if workload_options["draft"] and not (workload_options["speculate"] and (prompts or suite)):
         raise click.UsageError("--draft needs speculation, and real prompts. Give --prompts or --suite")
     inputs = [prompts, suite, *(folder / MANIFEST for folder in artifacts)]
     if destination:
@@ -72,19 +74,24 @@ def bench_command(
     if plot:
         check_plot(plot, inputs)
 
-    workload = Workload(threads=choose_threads(threads), prompts=read_prompts(prompts) if prompts else (), **sizes)
-    workloads = read_suite(suite, workload, keep_runs=_given("runs")) if suite else {"": workload}
-    reports = Session(workloads, tag, baseline, FinishedResults(suite, force) if suite else None).run(artifacts)
+    threads = choose_threads(threads)
+    entries = read_prompts(prompts) if prompts else ()
+    workload = Workload(threads=threads, prompts=entries, **workload_options)
+    workloads = read_suite(suite, workload, keep_runs=_was_given("runs")) if suite else {"": workload}
+    finished = FinishedResults(suite, force) if suite else None
+    reports = Session(workloads, tag, baseline, finished).run(artifacts)
 
-    click.echo(results_json(reports) if as_json else output.as_text(reports), nl=False)
+    printed = results_json(reports) if as_json else output.as_text(reports)
+    click.echo(printed, nl=False)
     if destination:
-        write_whole(destination, output.WRITERS[destination.suffix.lower()](reports).encode(errors="replace"))
+        as_file = output.WRITERS[destination.suffix.lower()]
+        write_whole(destination, as_file(reports).encode(errors="replace"))
     if plot:
         write_whole(plot, output.as_plot(reports, plot.suffix.lower()))
 
 
 @click.command("profile", context_settings={"show_default": True})
-@click.argument("artifact", type=click.Path(path_type=Path))
+@click.argument("artifact", type=PATH)
 @click.option(
     "--rows", type=click.IntRange(1, 4096), metavar="N", default=1, help="New tokens: 1 decodes, more prefill."
 )
@@ -100,4 +107,5 @@ def profile_command(
     from qcompile.bench.profile import profile
 
     result = profile(artifact, rows, batch, depth, threads, steps)
-    click.echo(json.dumps(dataclasses.asdict(result), indent=1) if as_json else str(result))
+    printed = json.dumps(dataclasses.asdict(result), indent=1) if as_json else str(result)
+    click.echo(printed)

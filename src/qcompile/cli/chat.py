@@ -9,7 +9,7 @@ import select
 import signal
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -18,9 +18,8 @@ from qcompile.cli.run import summary
 from qcompile.errors import InputError
 
 if TYPE_CHECKING:
+    from qcompile import Result
     from qcompile.conversation import Conversation
-    from qcompile.runtime.engine.jobs import Result
-    from qcompile.runtime.engine.loop import Engine
 
 _HELP = "/reset forgets the chat, /stats shows the last answer's speed, /exit or Ctrl-D ends. Ctrl-C stops an answer."
 _COMMANDS = ("/exit", "/quit", "/reset", "/stats")
@@ -33,32 +32,33 @@ _log = logging.getLogger("qcompile")
 @click.option("-n", "--max-new-tokens", type=int, help="In each answer.  [default: until the context is full]")
 @sampling_options
 @loading_options
-def chat_command(**options: Any) -> None:
+def chat_command(**options: object) -> None:
     """Talk to a model. Given one that is not compiled, compile it first."""
     from qcompile.conversation import Conversation
 
-    load, settings = split_options(options)
-    instance, last = load(), None
-    instance.jobs.encoder.render([{"role": "user", "content": "?"}])  # A model without a template is refused now.
-    conversation = Conversation(instance.jobs, settings)
+    loader, settings = split_options(options)
+    model = loader.load()
+    conversation = Conversation(model, settings)
+    last: Result | None = None
     _log.info(_HELP)
     for line in _turns():
         match line.strip().lower():
             case "/exit" | "/quit":
                 break
             case "/reset":
-                conversation.messages, last = [], None
+                conversation.messages = []
+                last = None
                 _log.info("The chat starts anew.")
             case "/stats" if last:
                 used = last.prompt_tokens + len(last.tokens)
-                click.echo(f"{summary(last)}; context: {used} of {instance.jobs.context} tokens")
+                click.echo(f"{summary(last)}; context: {used} of {model.context} tokens")
             case "/stats":
                 click.echo("There is no answer yet.")
             case command if command.startswith("/") and command[1:].isalpha():
                 _log.info(_HELP)
             case _:
                 try:
-                    last = _answer(instance.engine, conversation, line)
+                    last = _answer(conversation, line)
                 except InputError as error:
                     _log.warning("%s", error)
 
@@ -71,7 +71,8 @@ def _turns() -> Iterator[str]:
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     while True:
         try:
-            if (turn := _typed_or_pasted() if sys.stdin.isatty() else input()).strip():
+            turn = _typed_or_pasted() if sys.stdin.isatty() else input()
+            if turn.strip():
                 yield turn
         except KeyboardInterrupt:
             click.echo()
@@ -89,31 +90,30 @@ def _typed_or_pasted() -> str:
     return "\n".join(lines).strip("\n")
 
 
-def _answer(engine: Engine, conversation: Conversation, question: str) -> Result:
-    from qcompile.runtime.model import Stream
-
-    job, dropped = conversation.ask(question)
+def _answer(conversation: Conversation, question: str) -> Result:
+    """Print the answer as it is made, until it ends or Ctrl-C stops it."""
+    stream, dropped = conversation.ask(question)
     if dropped:
-        _log.warning(
-            "the context is full, so the oldest %s dropped", f"{dropped} turns were" if dropped > 1 else "turn was"
-        )
-    interrupts = []
+        turns = f"{dropped} turns were" if dropped > 1 else "turn was"
+        _log.warning("the context is full, so the oldest %s dropped", turns)
+    was_interrupted = False
 
     def stop(*_: object) -> None:
-        """An exception could strike halfway through a step."""
-        interrupts.append(True)
-        job.done = True
+        """Stop the answer without an exception, which could strike halfway through a step."""
+        nonlocal was_interrupted
+        was_interrupted = True
+        stream.cancel()
 
-    usual = signal.signal(signal.SIGINT, stop)
+    usual_handler = signal.signal(signal.SIGINT, stop)
     try:
-        for piece in Stream(engine, job):
+        for piece in stream:
             click.echo(piece.encode(), nl=False)
     finally:
-        signal.signal(signal.SIGINT, usual)
+        signal.signal(signal.SIGINT, usual_handler)
     click.echo()
-    result = job.result()
+    result = stream.result
     conversation.record(result.text)
-    if interrupts:
+    if was_interrupted:
         _log.info("(stopped)")
     elif result.finish_reason == "length":
         _log.warning("the answer was cut at %d tokens. Raise --max-new-tokens or --context", len(result.tokens))

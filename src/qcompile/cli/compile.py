@@ -1,31 +1,14 @@
 """`qcompile compile` and `qcompile rebuild`."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 import qcompile
+from qcompile.cli.parameters import PATH, PRECISION, one_of, option_group
 from qcompile.errors import compiler_needed
-
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-
-def choice(*names: str) -> click.Choice[str]:
-    return click.Choice(names, case_sensitive=False)
-
-
-def options(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    """Several options as one decorator."""
-
-    def apply(command: Command) -> Command:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
 
 
 def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) -> None:
@@ -34,9 +17,7 @@ def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) 
 
 
 _TARGETS = "llvm-cpu, cuda or vulkan, or several with commas."
-FILE = click.Path(path_type=Path)
-PRECISION = choice("int4", "int8", "w8a8", "fp8", "nf4", "fp16", "bf16", "fp32")
-_build_options = options(
+_build_options = option_group(
     click.option(
         "--target-cpu",
         metavar="CPU",
@@ -48,7 +29,7 @@ _build_options = options(
         metavar="GPU",
         help="Such as sm_80 or rdna3, or several with commas.  [default: builds for old and for new GPUs]",
     ),
-    click.option("--kernels", type=choice("tuned", "reference"), help="reference is plain linalg.  [default: tuned]"),
+    click.option("--kernels", type=one_of("tuned", "reference"), help="reference is plain linalg.  [default: tuned]"),
     click.option("--iree-flag", "iree_flags", metavar="FLAG", multiple=True, help="For iree-compile. Repeatable."),
     click.option("--dump-executables", is_flag=True, help="Keep each kernel's source and assembly in ir/."),
     click.option(
@@ -62,41 +43,42 @@ _build_options = options(
 @click.option("--precision", type=PRECISION, help="Of the linear layers.  [default: int4, or the checkpoint's]")
 @click.option("--group-size", type=int, help="Weights that share a scale.  [default: 64]")
 @click.option("--symmetric", is_flag=True, help="Store no zero points.")
-@click.option("--zero-point", type=choice("int", "float"), help="[default: int]")
+@click.option("--zero-point", type=one_of("int", "float"), help="[default: int]")
 @click.option("--lm-head", type=PRECISION, help="Of the head and embedding.  [default: int8, or a float --precision]")
-@click.option("--method", type=choice("rtn", "awq", "gptq"), help="awq and gptq calibrate.  [default: rtn]")
-@click.option("--calibration", type=FILE, metavar="FILE", help="Text or JSONL.  [default: text by the model itself]")
+@click.option("--method", type=one_of("rtn", "awq", "gptq"), help="awq and gptq calibrate.  [default: rtn]")
+@click.option("--calibration", type=PATH, metavar="FILE", help="Text or JSONL.  [default: text by the model itself]")
 @click.option(
     "--layer", "layers", metavar="PATTERN=PRECISION", multiple=True, help="Such as down_proj=int8. Repeatable."
 )
 @click.option(
     "--bits-per-weight", type=float, metavar="X", help="Give int8 to the layers that need it, up to this size."
 )
-@click.option("--activations", type=choice("fp8"), help="With fp8 weights, round their inputs to fp8 too.")
-@click.option("--kv-cache", type=choice("fp16", "int8", "fp8", "fp32"), help="[default: fp16; fp32 at that precision]")
+@click.option("--activations", type=one_of("fp8"), help="With fp8 weights, round their inputs to fp8 too.")
+@click.option("--kv-cache", type=one_of("fp16", "int8", "fp8", "fp32"), help="[default: fp16; fp32 at that precision]")
 @click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: llvm-cpu]")
 @_build_options
 @click.option("--lora", metavar="ADAPTER", help="A PEFT adapter's folder or hub id, to merge before quantizing.")
-@click.option("--dump-passes", type=FILE, metavar="DIR", help="Write the IR after each step there.")
+@click.option("--dump-passes", type=PATH, metavar="DIR", help="Write the IR after each step there.")
 @click.option(
     "--stop-after",
-    type=choice("export", "fuse", "torch", "linalg", "compiled"),
+    type=one_of("export", "fuse", "torch", "linalg", "compiled"),
     help="Print the path of that IR, and make no artifact.",
 )
 @click.option("--revision", help="A branch, tag or commit of a hub model.")
-@click.option("--chat-template", type=FILE, metavar="FILE", help="Replaces the model's.")
+@click.option("--chat-template", type=PATH, metavar="FILE", help="Replaces the model's.")
 @click.option("-o", "--output", metavar="DIR", help="[default: artifacts/NAME-PRECISION-TARGET]")
 @click.option("--force", is_flag=True, help="Compile even if the artifact is up to date.")
 def compile_command(model: str, **given: Any) -> None:
     """Compile MODEL: a hub id, a local folder, or an alias such as llama-7b."""
-    click.echo(qcompile.compile(model, **{name: value for name, value in given.items() if value is not None}))
+    keywords = {name: value for name, value in given.items() if value is not None}
+    click.echo(qcompile.compile(model, **keywords))
 
 
 @click.command("rebuild")
-@click.argument("artifact", type=click.Path(path_type=Path))
+@click.argument("artifact", type=PATH)
 @click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: the artifact's]")
 @_build_options
-@click.option("--from-ir", type=FILE, metavar="FILE", help="An edited copy of ir/linalg.mlir, which takes its place.")
+@click.option("--from-ir", type=PATH, metavar="FILE", help="An edited copy of ir/linalg.mlir, which takes its place.")
 def rebuild_command(artifact: Path, from_ir: Path | None, **given: Any) -> None:
     """Make a new vmfb from ARTIFACT alone, for another CPU, GPU or IREE release."""
     with compiler_needed():

@@ -8,6 +8,7 @@ from qcompile.errors import InputError, require
 
 
 def check_destination(path: Path, suffixes: Collection[str], inputs: Collection[Path | None]) -> None:
+    """Refuse a file of an unknown format, one that cannot be written, and one that is among the `inputs`."""
     if path.suffix.lower() not in suffixes:
         raise InputError(f"cannot tell the format of {path}. End its name in {' or '.join(suffixes)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -17,5 +18,6 @@ def check_destination(path: Path, suffixes: Collection[str], inputs: Collection[
 
 
 def check_plot(path: Path, inputs: Collection[Path | None]) -> None:
+    """Refuse a file that `--plot` could not draw."""
     check_destination(path, (".png", ".svg", ".pdf"), inputs)
     require(["matplotlib"], "--plot")

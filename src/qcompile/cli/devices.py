@@ -1,9 +1,22 @@
 """`qcompile devices`."""
 
 import json
-from typing import Any
+from dataclasses import asdict, dataclass
 
 import click
+
+from qcompile.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class _ListedDevice:
+    name: str
+    target: str
+    model: str
+    memory_bytes: int
+    kernels: str
+    """Which kernels it can run, in words."""
+    features: list[str]
 
 
 @click.command("devices")
@@ -11,43 +24,68 @@ import click
 def devices_command(as_json: bool) -> None:
     """List the devices that can run an artifact, and say why a kind of GPU has none."""
     from qcompile.report import table
+    from qcompile.runtime.artifact.manifest import GPU_TARGETS
 
-    devices, absent = _survey()
+    cpu = _cpu()
+    devices = [cpu]
+    unavailable = {}
+    for target in GPU_TARGETS:
+        try:
+            devices += _gpus(target)
+        except DeviceError as error:
+            unavailable[target] = str(error)
+
     if as_json:
-        click.echo(json.dumps({"devices": devices, "unavailable": absent}, indent=1))
+        listing = {"devices": [asdict(device) for device in devices], "unavailable": unavailable}
+        click.echo(json.dumps(listing, indent=1))
         return
-    rows = [(each["name"], each["model"], f"{each['memory_bytes'] / 1e9:.1f} GB", each["kernels"]) for each in devices]
-    click.echo(table([("device", "model", "memory", "kernels"), *rows]))
-    click.echo(f"\nCPU features: {' '.join(devices[0]['features']) or 'none that the kernels use'}")
-    for target, cause in absent.items():
+    rows = [("device", "model", "memory", "kernels")]
+    for device in devices:
+        rows.append((device.name, device.model, f"{device.memory_bytes / 1e9:.1f} GB", device.kernels))
+    click.echo(table(rows))
+    features = " ".join(cpu.features) or "none that the kernels use"
+    click.echo(f"\nCPU features: {features}")
+    for target, cause in unavailable.items():
         click.echo(f"{target}: {cause}")
 
 
-def _survey() -> tuple[list[dict[str, Any]], dict[str, str]]:
+def _cpu() -> _ListedDevice:
     from qcompile.compiler.backends.cpu.targets import CPU_LEVELS, cpu_level
-    from qcompile.errors import DeviceError
-    from qcompile.runtime.artifact.manifest import CPU_TARGET, GPU_TARGETS, TENSOR_CORES_FROM, compute_capability
-    from qcompile.runtime.artifact.vulkan_levels import best_level
+    from qcompile.runtime.artifact.manifest import CPU_TARGET
     from qcompile.runtime.devices import host
+
+    level = cpu_level("host")
+    kernels = f"tuned for {level.name}" if level.features else "reference only: tuned ones need AVX2 or Arm dot-product"
+    used_features = {feature for each in CPU_LEVELS.values() for feature in each.features}
+    return _ListedDevice(
+        name="cpu",
+        target=CPU_TARGET,
+        model=host.model(),
+        memory_bytes=host.memory_bytes(),
+        kernels=kernels,
+        features=sorted(used_features & host.cpu_features()),
+    )
+
+
+def _gpus(target: str) -> list[_ListedDevice]:
+    from qcompile.runtime.artifact.manifest import TENSOR_CORES_FROM, compute_capability
+    from qcompile.runtime.artifact.vulkan_levels import best_level
     from qcompile.runtime.devices.gpus import find_gpus
 
-    level, used = cpu_level("host"), {feature for level in CPU_LEVELS.values() for feature in level.features}
-    kernels = f"tuned for {level.name}" if level.features else "reference only: tuned ones need AVX2 or Arm dot-product"
-    rows = [("cpu", CPU_TARGET, host.model(), host.memory_bytes(), kernels, sorted(used & host.cpu_features()))]
-    absent = {}
-    for target in GPU_TARGETS:
-        try:
-            gpus = find_gpus(target)
-        except DeviceError as error:
-            absent[target] = str(error)
-            continue
-        for gpu in gpus:
-            kernels = "tuned, on a software device" if gpu.is_software else "tuned"
-            if gpu.architecture and compute_capability(gpu.architecture) >= TENSOR_CORES_FROM:
-                kernels += ", on tensor cores"
-            if target == "vulkan":
-                kernels += f", in builds up to {best_level(gpu.features)}"
-            features = [name for name, is_there in gpu.features.items() if is_there]
-            rows.append((gpu.name, target, gpu.model, gpu.memory_bytes, kernels, features))
-    keys = "name", "target", "model", "memory_bytes", "kernels", "features"
-    return [dict(zip(keys, row, strict=True)) for row in rows], absent
+    devices = []
+    for gpu in find_gpus(target):
+        kernels = "tuned, on a software device" if gpu.is_software else "tuned"
+        if gpu.architecture and compute_capability(gpu.architecture) >= TENSOR_CORES_FROM:
+            kernels += ", on tensor cores"
+        if target == "vulkan":
+            kernels += f", in builds up to {best_level(gpu.features)}"
+        device = _ListedDevice(
+            name=gpu.name,
+            target=target,
+            model=gpu.model,
+            memory_bytes=gpu.memory_bytes,
+            kernels=kernels,
+            features=[name for name, is_there in gpu.features.items() if is_there],
+        )
+        devices.append(device)
+    return devices

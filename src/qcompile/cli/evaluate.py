@@ -4,23 +4,23 @@ from pathlib import Path
 
 import click
 
-from qcompile.cli.compile import FILE
 from qcompile.cli.destinations import check_plot
 from qcompile.cli.loading import device_option, threads_option
+from qcompile.cli.parameters import PATH
 from qcompile.errors import compiler_needed
 from qcompile.files import write_whole
 
 
 @click.command("eval")
-@click.argument("artifacts", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("--text", required=True, type=FILE, metavar="FILE", help="Plain text, or JSONL with `text`.")
+@click.argument("artifacts", nargs=-1, required=True, type=PATH)
+@click.option("--text", required=True, type=PATH, metavar="FILE", help="Plain text, or JSONL with `text`.")
 @click.option("--windows", type=click.IntRange(1, 10_000), metavar="N", help="Of 512 tokens.  [default: up to 8]")
 @click.option("--layers", is_flag=True, help="Also rank the layers by the error that they add.")
 @click.option("--reference", metavar="MODEL", help="What to compare with.  [default: each artifact's source]")
 @threads_option
 @device_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or a list for several artifacts.")
-@click.option("--plot", type=FILE, metavar="FILE", help="Draw error against size as .png, .svg or .pdf.")
+@click.option("--plot", type=PATH, metavar="FILE", help="Draw error against size as .png, .svg or .pdf.")
 def eval_command(
     artifacts: tuple[Path, ...],
     text: Path,
@@ -42,6 +42,7 @@ def eval_command(
         from qcompile.evaluation.session import evaluate
 
         reports = evaluate(artifacts, text, windows, reference, threads, device, layers)
-    click.echo(report.results_json(reports) if as_json else output.as_text(reports) + "\n", nl=False)
+    printed = report.results_json(reports) if as_json else output.as_text(reports) + "\n"
+    click.echo(printed, nl=False)
     if plot:
         write_whole(plot, output.as_plot(reports, plot.suffix.lower()))

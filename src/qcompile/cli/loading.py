@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import qcompile
-from qcompile.cli.compile import PRECISION
+from qcompile.cli.parameters import PRECISION, option_group
 from qcompile.errors import InputError
 
-if TYPE_CHECKING:
-    from qcompile.runtime.instance import Instance
-
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-_LOADING = ("artifact_or_model", "precision", "draft", "context", "cache_tokens", "threads", "device")
-
-
-def _together(*options: Decorator) -> Decorator:
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
+GenerationSettings = dict[str, Any]
+"""Keywords for `Model.generate`. None stands for a flag that was not given."""
 
 threads_option = click.option("--threads", type=int, metavar="N", help="[default: one per physical core]")
 device_option = click.option(
@@ -35,7 +23,7 @@ device_option = click.option(
 speculate_option = click.option(
     "--speculate/--no-speculate", default=True, help="Guess tokens ahead. It changes only the speed."
 )
-sampling_options = _together(
+sampling_options = option_group(
     click.option("--system", metavar="TEXT", help="A system prompt."),
     click.option("--temperature", type=float, help="0 is greedy. This and the next four default to the model's."),
     click.option("--top-k", type=int, help="0 is off."),
@@ -45,7 +33,7 @@ sampling_options = _together(
     click.option("--seed", type=int, help="Makes sampling repeatable."),
     click.option("--stop", metavar="TEXT", multiple=True, help="End before this text. Repeatable."),
 )
-loading_options = _together(
+loading_options = option_group(
     click.argument("artifact_or_model"),
     click.option("--draft", metavar="ARTIFACT", help="A smaller model with the same tokenizer, to guess tokens ahead."),
     speculate_option,
@@ -57,26 +45,48 @@ loading_options = _together(
 )
 
 
-def split_options(options: dict[str, Any]) -> tuple[Callable[[], Instance], dict[str, Any]]:
-    """What loads the model, and the generation settings. Those are checked now, and not after a compile."""
-    from qcompile.runtime.instance import Instance
+@dataclass(frozen=True)
+class ModelLoader:
+    """The values of the options that say which model to load, and how."""
+
+    artifact_or_model: str
+    precision: str | None
+    draft: str | None
+    context: int | None
+    cache_tokens: int | None
+    threads: int | None
+    device: str | None
+
+    def load(self) -> qcompile.Model:
+        """Load the model and any draft model, and first compile those that are not artifacts."""
+        draft = _artifact(self.draft, None, self.device) if self.draft else None
+        return qcompile.load(
+            _artifact(self.artifact_or_model, self.precision, self.device),
+            threads=self.threads,
+            context=self.context,
+            cache_tokens=self.cache_tokens,
+            device=self.device,
+            draft=draft,
+            kind=qcompile.Model,
+        )
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[ModelLoader, GenerationSettings]:
+    """Split a command's options in two. The settings are checked now, and not after a compile."""
     from qcompile.runtime.sampling.constraints import grammar_of
     from qcompile.runtime.sampling.settings import make_settings
 
-    settings = {name: value for name, value in options.items() if name not in _LOADING}
-    name, precision, draft, context, cache_tokens, threads, device = (options[each] for each in _LOADING)
+    settings = dict(options)
+    loading = {field.name: settings.pop(field.name) for field in fields(ModelLoader)}
+    loader = ModelLoader(**loading)
     grammar_of(make_settings(settings))
-    if draft and not settings["speculate"]:
+    if loader.draft and not settings["speculate"]:
         raise click.UsageError("--draft is for speculation. Drop it, or --no-speculate")
-
-    def load() -> Instance:
-        guesser = draft and _artifact(draft, None, device)
-        return Instance(_artifact(name, precision, device), threads, context, cache_tokens, device, guesser)
-
-    return load, settings
+    return loader, settings
 
 
 def _artifact(name: str, precision: str | None, device: str | None) -> Path:
+    """Return the artifact that `name` is, or else compile the model that it is."""
     from qcompile.runtime.artifact.manifest import CPU_TARGET, MANIFEST
     from qcompile.runtime.devices.placement import parse_device
 
@@ -84,7 +94,8 @@ def _artifact(name: str, precision: str | None, device: str | None) -> Path:
     # A path under artifacts/ that does not exist is a mistyped artifact, although it looks like a hub id.
     is_artifact = (path / MANIFEST).exists() or any(path.glob("*.vmfb")) or path.parts[:1] == ("artifacts",)
     if not is_artifact or (path / "config.json").exists():
-        return qcompile.compile(name, precision, CPU_TARGET if device is None else parse_device(device)[0])
+        target = CPU_TARGET if device is None else parse_device(device)[0]
+        return qcompile.compile(name, precision, target)
     if precision:
         raise InputError(f"{name} is already compiled, so --precision does not apply. Drop it, or give the model")
     return path

@@ -8,26 +8,25 @@ import io
 import json
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from qcompile.cli.compile import FILE
-from qcompile.cli.loading import loading_options, sampling_options, split_options
-from qcompile.errors import InputError
-from qcompile.files import parse_json_object, read_json_object
+from qcompile.cli.loading import GenerationSettings, loading_options, sampling_options, split_options
+from qcompile.cli.parameters import PATH
+from qcompile.errors import InputError, QcompileError
+from qcompile.files import JsonObject, parse_json_object, read_json_object
 
 if TYPE_CHECKING:
+    from qcompile import Model, Result, Stream
     from qcompile.prompt_file import BadLine, Entry
-    from qcompile.runtime.engine.jobs import Result
-    from qcompile.runtime.instance import Instance
-    from qcompile.runtime.model import Stream
 
 
 @click.command("run")
 @click.option("-p", "--prompt", metavar="TEXT", help="[default: standard input]")
-@click.option("--prompts", type=FILE, metavar="FILE", help="JSONL, JSON or CSV with `text`, or one prompt a line.")
+@click.option("--prompts", type=PATH, metavar="FILE", help="JSONL, JSON or CSV with `text`, or one prompt a line.")
 @click.option("-n", "--max-new-tokens", type=int, help="[default: 256]")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @sampling_options
@@ -36,26 +35,28 @@ if TYPE_CHECKING:
 @loading_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end, instead of streaming.")
 def run_command(
-    prompt: str | None, prompts: Path | None, json_schema: str | None, as_json: bool, **options: Any
+    prompt: str | None, prompts: Path | None, json_schema: str | None, as_json: bool, **options: object
 ) -> None:
     """Generate text from an artifact. Given a model, compile it first."""
     from qcompile.prompt_file import read_prompt_lines
-    from qcompile.runtime.model import Model
 
-    load, settings = split_options(options | {"json_schema": None if json_schema is None else _schema(json_schema)})
+    options["json_schema"] = None if json_schema is None else _schema(json_schema)
+    loader, settings = split_options(options)
     if prompts and prompt is not None:
         raise click.UsageError("give either -p or --prompts")
     if prompts:
         lines = read_prompt_lines(prompts)
-        _answer_all(load(), lines, settings)
+        _answer_all(loader.load(), lines, settings)
     else:
         prompt = _standard_input() if prompt is None else prompt
-        _answer(Model(load()).stream(prompt, **settings), as_json)
+        stream = loader.load().stream(prompt, **settings)
+        _answer(stream, as_json)
 
 
-def _schema(given: str) -> dict[str, Any]:
-    is_json = given.lstrip().startswith("{")
-    return parse_json_object(given, "--json-schema") if is_json else read_json_object(Path(given).expanduser())
+def _schema(json_or_file: str) -> JsonObject:
+    if json_or_file.lstrip().startswith("{"):
+        return parse_json_object(json_or_file, "--json-schema")
+    return read_json_object(Path(json_or_file).expanduser())
 
 
 def _answer(stream: Stream, as_json: bool) -> None:
@@ -63,49 +64,67 @@ def _answer(stream: Stream, as_json: bool) -> None:
         if not as_json:
             click.echo(piece.encode(), nl=False)
     result = stream.result
-    click.echo(json.dumps(dataclasses.asdict(result)) if as_json else "")
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(result)))
+    else:
+        click.echo()
     click.echo(summary(result), err=True)
 
 
 def summary(result: Result) -> str:
+    """Describe an answer's speed in one line."""
+    prefilled = f"{result.prompt_tokens} tokens"
+    if result.cached_tokens:
+        prefilled += f", {result.cached_tokens} of them cached"
+    decoded = f"{len(result.tokens)} tokens"
+    if result.guessed_tokens:
+        decoded += f", {result.accepted_tokens} of {result.guessed_tokens} guesses right"
     timings = result.timings
     return (
         f"time to first token {timings.time_to_first_token_s * 1000:.0f} ms; "
-        f"prefill {timings.prefill_tokens_per_s:.1f} tokens/s ({result.prompt_tokens} tokens"
-        + (f", {result.cached_tokens} of them cached); " if result.cached_tokens else "); ")
-        + f"decode {timings.decode_tokens_per_s:.1f} tokens/s ({len(result.tokens)} tokens"
-        + (
-            f", {result.accepted_tokens} of {result.guessed_tokens} guesses right); "
-            if result.guessed_tokens
-            else "); "
-        )
-        + f"finish reason: {result.finish_reason}"
+        f"prefill {timings.prefill_tokens_per_s:.1f} tokens/s ({prefilled}); "
+        f"decode {timings.decode_tokens_per_s:.1f} tokens/s ({decoded}); "
+        f"finish reason: {result.finish_reason}"
     )
 
 
-def _answer_all(instance: Instance, lines: list[Entry | BadLine], settings: dict[str, Any]) -> None:
+def _answer_all(model: Model, lines: Sequence[Entry | BadLine], settings: GenerationSettings) -> None:
+    """Print a line of JSON for each line of a prompt file, in order."""
     from tqdm import tqdm
 
-    from qcompile.answering import answer_in_order
+    from qcompile.prompt_file import Entry
 
-    instance.jobs.settings(settings)  # A bad flag is no line's fault.
+    requests = ({"prompt": line.prompt, **line.settings} for line in lines if isinstance(line, Entry))
+    outcomes = model.generate_iter(requests, **settings)
     start = time.perf_counter()
-    tokens = failures = 0
-    first_error = None
-    outcomes = tqdm(answer_in_order(instance, lines, settings), total=len(lines), unit=" prompts", mininterval=1)
-    for outcome, line in zip(outcomes, lines, strict=True):
-        if isinstance(outcome, str):
-            failures += 1
-            first_error = first_error or outcome
-            fields = {"error": outcome}
+    tokens = 0
+    errors = []
+    answers = tqdm(_answers(lines, outcomes), total=len(lines), unit=" prompts", mininterval=1)
+    for answer, line in zip(answers, lines, strict=True):
+        if isinstance(answer, str):
+            errors.append(answer)
+            fields = {"error": answer}
         else:
-            tokens += len(outcome.tokens)
-            fields = dataclasses.asdict(outcome)
+            tokens += len(answer.tokens)
+            fields = dataclasses.asdict(answer)
         with tqdm.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext():
             click.echo(json.dumps({"input": line.record} | fields))
-    click.echo(f"{tokens} new tokens at {tokens / (time.perf_counter() - start):.1f} tokens/s", err=True)
-    if failures:
-        raise InputError(f"{failures} of {len(lines)} prompts got no answer. The first is {first_error}")
+    seconds = time.perf_counter() - start
+    click.echo(f"{tokens} new tokens at {tokens / seconds:.1f} tokens/s", err=True)
+    if errors:
+        raise InputError(f"{len(errors)} of {len(lines)} prompts got no answer. The first is {errors[0]}")
+
+
+def _answers(lines: Sequence[Entry | BadLine], outcomes: Iterator[Result | QcompileError]) -> Iterator[Result | str]:
+    """Yield each line's result, or the message of its error. Only the good lines have `outcomes`."""
+    from qcompile.prompt_file import BadLine
+
+    for line in lines:
+        if isinstance(line, BadLine):
+            yield line.error
+            continue
+        outcome = next(outcomes)
+        yield f"{line.place}: {outcome}" if isinstance(outcome, QcompileError) else outcome
 
 
 def _standard_input() -> str:

@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -10,7 +9,7 @@ from qcompile.cli.loading import loading_options, split_options
 
 
 def _checked_origins(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
-    """As browsers write them, since any other spelling would never match."""
+    """Return the origins as browsers write them, since any other spelling would never match."""
     origins = [origin.lower().removesuffix("/") for origin in given]
     for origin in origins:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*,\s]+", origin):
@@ -40,7 +39,7 @@ def _checked_origins(_context: click.Context, _option: click.Parameter, given: t
 )
 @loading_options
 def serve_command(
-    host: str, port: int, api_key: str | None, max_queue: int, origins: list[str], **options: Any
+    host: str, port: int, api_key: str | None, max_queue: int, origins: list[str], **options: object
 ) -> None:
     """Serve a model with OpenAI's API. Given one that is not compiled, compile it first."""
     from qcompile.serve.app import make_app
@@ -48,9 +47,9 @@ def serve_command(
 
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty. Give a key, or drop the option")
-    load, settings = split_options(options)
+    loader, settings = split_options(options)
     with bind(host, port) as listener:
-        given = options["artifact_or_model"]
-        name = Path(given).resolve().name if Path(given).exists() else given
-        app = make_app(load(), name, settings, api_key, max_queue, origins)
+        path = Path(loader.artifact_or_model)
+        name = path.resolve().name if path.exists() else loader.artifact_or_model
+        app = make_app(loader.load(), name, defaults=settings, api_key=api_key, max_queue=max_queue, origins=origins)
         serve(app, listener, has_key=bool(api_key))

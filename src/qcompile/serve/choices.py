@@ -1,189 +1,125 @@
-"""From a request to the jobs of each of its choices, and from those to pieces of an answer."""
+"""Runs the jobs of one of a request's choices, and turns what they write into pieces of an answer."""
 
 import asyncio
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
-from qcompile.errors import InputError, located
+from qcompile.files import JsonObject
 from qcompile.runtime.engine.job_maker import JobMaker, PromptLengthError
 from qcompile.runtime.engine.jobs import Generation, Logprob, Result
 from qcompile.runtime.sampling.settings import Settings
-from qcompile.runtime.text.prompts import EncodedPrompt
 from qcompile.serve import tools
-from qcompile.serve.protocol import ChatRequest, CompletionRequest, Function, RequestError, Tool
+from qcompile.serve.protocol import Function
 from qcompile.serve.pump import Pump
 
 _MOST_HELD_LOGPROBS = 32
-"""They go out with their text, unless so much of that is held back that writing them at once would take long."""
+"""Logprobs go out with their text, unless so much of that is held back that writing them at once would take long."""
 
 
 @dataclass
 class Piece:
+    """What a choice adds to its answer at one time. A stream sends each as a chunk."""
+
     text: str = ""
     logprobs: list[Logprob] = field(default_factory=list)
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[JsonObject] = field(default_factory=list)
     finish_reason: str | None = None
 
 
 @dataclass(frozen=True)
-class Calling:
+class ToolCalling:
     """Makes the job that writes a choice's tool calls. A grammar holds them to their schemas."""
 
     maker: JobMaker
     conversation: str
+    """The prompt, as the chat template rendered it."""
     format: tools.CallFormat
     functions: Sequence[Function]
     grammar: str
-    signs: Sequence[str]
+    triggers: Sequence[str]
+    """The texts by which an answer turns to a call. There are none if it must be one from the start."""
+
+    @property
+    def is_required(self) -> bool:
+        return not self.triggers
 
     def job(self, settings: Settings, written: Result | None = None) -> Generation:
-        text = self.conversation + (written.text if written else "") + self.format.opening
-        left = settings.max_new_tokens - (len(written.tokens) if written else 0)
-        own = msgspec.structs.replace(settings, max_new_tokens=left, stop=(), logprobs=None)
-        return self.maker.continuation(self.maker.encoder.encode_rendered(text), own, self.grammar)
+        """Make the job, to follow any text that the choice has `written`."""
+        text = self.conversation
+        tokens_left = settings.max_new_tokens
+        if written:
+            text += written.text
+            tokens_left -= len(written.tokens)
+        prompt = self.maker.encoder.encode_rendered(text + self.format.opening)
+        call_settings = msgspec.structs.replace(settings, max_new_tokens=tokens_left, stop=(), logprobs=None)
+        return self.maker.continuation(prompt, call_settings, self.grammar)
 
-    def calls(self, job: Generation) -> list[dict[str, Any]]:
-        """Those that it completed."""
+    def completed_calls(self, job: Generation) -> list[JsonObject]:
+        """Return the calls that a job wrote to their ends."""
         captures = job.constraint.captures if job.constraint else []
-        return [tools.new_call(self.functions[int(at)].name, arguments.decode()) for at, arguments in captures]
+        calls = []
+        for function_index, arguments in captures:
+            function = self.functions[int(function_index)]
+            calls.append(tools.new_call(function.name, arguments.decode()))
+        return calls
 
 
 @dataclass
 class AnswerChoice:
-    """Its first job writes text, or calls if they are required. Text that turns to a call is followed by a second."""
+    """One of the answers that a request asks for.
+
+    Its first job writes text, or calls if they are required. Text that turns to a call is followed by a second job.
+    """
 
     job: Generation
     settings: Settings
     echo: str = ""
-    calling: Calling | None = None
+    calling: ToolCalling | None = None
     results: list[Result] = field(default_factory=list)
+    """The result of each job that has ended."""
 
     async def run(self, pump: Pump, emit: Callable[[Piece], None]) -> None:
-        calling, calls = self.calling, list[dict[str, Any]]()
+        """Run its jobs, and `emit` each piece. The last one has the finish reason."""
+        calling = self.calling
         if self.echo:
             emit(Piece(self.echo))
-        if calling and not calling.signs:
-            reason, calls = await self._call(pump, calling, self.job)
+        if calling and calling.is_required:
+            reason = await self._write_calls(pump, emit, calling, self.job)
         else:
-            reason = await self._write(pump, emit)
-            if calling and self.job.stops.stopped in calling.signs:
+            reason = await self._write_text(pump, emit)
+            if calling and self.job.stops.stopped in calling.triggers:
                 try:
                     job = await asyncio.to_thread(calling.job, self.settings, self.results[0])
                     job.request = self.job.request
-                    reason, calls = await self._call(pump, calling, job)
+                    reason = await self._write_calls(pump, emit, calling, job)
                 except PromptLengthError:
                     reason = "length"
-        if calls:
-            emit(Piece(calls=calls))
         emit(Piece(finish_reason=reason))
 
-    async def _write(self, pump: Pump, emit: Callable[[Piece], None]) -> str:
+    async def _write_text(self, pump: Pump, emit: Callable[[Piece], None]) -> str:
+        """Run the first job, emit its text as it comes, and return the finish reason."""
         job = self.job
 
-        def send() -> None:
+        def emit_new_text() -> None:
             if job.unread or (job.done and job.logprobs) or len(job.logprobs) >= _MOST_HELD_LOGPROBS:
-                emit(Piece("".join(job.unread), job.logprobs))
+                emit(Piece(text="".join(job.unread), logprobs=job.logprobs))
                 job.unread.clear()
                 job.logprobs = []
 
-        await pump.finish(job, send)
-        self.results.append(job.result())
-        return self.results[-1].finish_reason
+        await pump.finish(job, emit_new_text)
+        result = job.result()
+        self.results.append(result)
+        return result.finish_reason
 
-    async def _call(self, pump: Pump, calling: Calling, job: Generation) -> tuple[str, list[dict[str, Any]]]:
+    async def _write_calls(
+        self, pump: Pump, emit: Callable[[Piece], None], calling: ToolCalling, job: Generation
+    ) -> str:
+        """Run a job of `calling`, emit its calls at the end, and return the finish reason."""
         await pump.finish(job, job.unread.clear)
-        self.results.append(job.result())
-        return "tool_calls" if self.results[-1].finish_reason == "stop" else "length", calling.calls(job)
-
-
-class Planner:
-    """Whatever is wrong with a request shows here, before any of its answer is sent."""
-
-    def __init__(self, maker: JobMaker, defaults: Mapping[str, Any]) -> None:
-        self._maker, self._defaults = maker, defaults
-        try:
-            self._format = tools.format_of(maker.encoder.template)
-        except InputError as error:
-            self._format, note = None, f"only /v1/completions will work: {error}"
-        else:
-            note = "the chat template has no tool calls in JSON, so any tools are described in the system prompt"
-            if maker.encoder.template.has_tool_template:
-                note = 'the template tool_use has no calls in JSON, so they may come as text unless they are "required"'
-        if not self._format:
-            logging.getLogger("qcompile").info("note: %s", note)
-
-    def completions(self, request: CompletionRequest) -> list[AnswerChoice]:
-        encoder = self._maker.encoder
-        all_settings = self._settings(request)
-        grammar = self._maker.grammar(all_settings[0])
-        choices = []
-        for prompt in request.prompts():
-            encoded = encoder.encode(prompt, raw=True, system=None)
-            echo = "" if not request.echo else prompt if isinstance(prompt, str) else encoder.tokenizer.decode(prompt)
-            for settings in all_settings:
-                choices.append(AnswerChoice(self._maker.continuation(encoded, settings, grammar), settings, echo))
-        return choices
-
-    def chat(self, request: ChatRequest) -> list[AnswerChoice]:
-        messages = [message.for_template() for message in request.messages]
-        listed = [_described(tool.function) for tool in request.tools if request.tool_choice != "none"]
-        template = self._maker.encoder.template
-        if self._format or (listed and template.has_tool_template):
-            conversation = template.render(messages, listed or None)
-        else:
-            conversation = template.render(tools.in_plain_words(messages, listed))
-        prompt = self._maker.encoder.encode_rendered(conversation)
-        all_settings = self._settings(request)
-        grammar = self._maker.grammar(all_settings[0])
-        calling = self._calling(request, conversation, all_settings[0].cache_salt)
-        return [
-            AnswerChoice(self._first_job(prompt, each, grammar, calling), each, calling=calling)
-            for each in all_settings
-        ]
-
-    def _settings(self, request: ChatRequest | CompletionRequest) -> list[Settings]:
-        """Those of each choice for one prompt. They differ only in their seeds."""
-        shared = self._maker.settings(self._defaults, request.shared_settings())
-        return [msgspec.structs.replace(shared, seed=request.seed_of(choice)) for choice in range(request.n)]
-
-    def _first_job(
-        self, prompt: EncodedPrompt, settings: Settings, grammar: str | None, calling: Calling | None
-    ) -> Generation:
-        if not calling:
-            return self._maker.continuation(prompt, settings, grammar)
-        if not calling.signs:
-            return calling.job(settings)
-        if grammar:
-            message = (
-                'an answer that is held to a format cannot turn to a call. Set tool_choice to "none" or "required"'
-            )
-            raise RequestError(message, param="tool_choice")
-        watching = msgspec.structs.replace(settings, stop=(*settings.stop, *calling.signs))
-        return self._maker.continuation(prompt, watching, None)
-
-    def _calling(self, request: ChatRequest, conversation: str, cache_salt: str | None) -> Calling | None:
-        choice, functions = request.tool_choice, [tool.function for tool in request.tools]
-        if len({each.name for each in functions}) < len(functions):
-            raise RequestError("two tools have the same name. Rename one", param="tools")
-        if choice == "none" or (choice == "auto" and not functions):
-            return None
-        if isinstance(choice, Tool):
-            functions = [each for each in functions if each.name == choice.function.name]
-        if not functions:
-            raise RequestError("tool_choice asks for a tool that is not in tools. Add it", param="tool_choice")
-        format, is_required = self._format or tools.OURS, choice != "auto"
-        is_single = isinstance(choice, Tool) or not request.parallel_tool_calls
-        with located("tools"):
-            grammar = format.grammar(functions, self._maker.token_table, is_required, is_single)
-            self._maker.constraint(grammar, cache_salt)
-        signs = [] if is_required else format.signs(functions, self._maker.encoder.tokenizer)
-        return Calling(self._maker, conversation, format, functions, grammar, signs)
-
-
-def _described(function: Function) -> dict[str, Any]:
-    fields = {"name": function.name, "description": function.description or "", "parameters": function.parameters or {}}
-    return {"type": "function", "function": fields}
+        result = job.result()
+        self.results.append(result)
+        if calls := calling.completed_calls(job):
+            emit(Piece(calls=calls))
+        return "tool_calls" if result.finish_reason == "stop" else "length"

@@ -11,6 +11,8 @@ from qcompile.serve.pump import Pump
 
 
 class Exchange:
+    """Runs choices as one request of the scheduler's, until they end, one fails, or the client leaves."""
+
     def __init__(
         self, client: Request, pump: Pump, choices: Sequence[AnswerChoice], on_end: Callable[[], None]
     ) -> None:
@@ -22,7 +24,7 @@ class Exchange:
         self.task = asyncio.create_task(self._run(client, pump, choices, on_end))
 
     async def pieces(self) -> AsyncIterator[tuple[int, Piece]]:
-        """Each with the number of its choice."""
+        """Yield each piece as it comes, after the index of its choice."""
         while item := await self._pieces.get():
             yield item
             if not self._pieces.empty():  # Then `get` does not wait, and a long backlog would hold up the event loop.
@@ -36,7 +38,8 @@ class Exchange:
         try:
             async with asyncio.TaskGroup() as group:
                 watch = group.create_task(_raise_on_disconnect(client))
-                await asyncio.wait([group.create_task(self._choice(pump, *each)) for each in enumerate(choices)])
+                tasks = [group.create_task(self._choice(pump, index, choice)) for index, choice in enumerate(choices)]
+                await asyncio.wait(tasks)
                 watch.cancel()
         except ExceptionGroup as errors:
             self._error = errors.exceptions[0]

@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import time
+from typing import NamedTuple
 
 import uvicorn
 from fastapi import FastAPI
@@ -17,7 +18,7 @@ STALL_SECONDS_AT_EXIT = 10
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model is compiled, so that a port in use is reported at once."""
+    """Open the server's socket. Do it before the model is compiled, so that a port in use is reported at once."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
@@ -27,23 +28,33 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Backlog(NamedTuple):
+    """A connection's unsent bytes, and since when it has had that many."""
+
+    size: int
+    since: float
+
+
 class StalledClients:
     """Drops the connections that have stopped reading. They would hold their answers, and the server's exit."""
 
     def __init__(self) -> None:
-        self._unsent: dict[asyncio.WriteTransport, tuple[int, float]] = {}
-        """Each connection's unsent bytes, and since when it has had that many."""
+        self._backlogs: dict[asyncio.WriteTransport, _Backlog] = {}
 
     def drop(self, transports: list[asyncio.WriteTransport], now: float, patience: float) -> None:
-        unsent = {}
+        """Abort each connection whose backlog has not changed for `patience` seconds."""
+        backlogs = {}
         for transport in transports:
-            if size := transport.get_write_buffer_size():
-                last = self._unsent.get(transport)
-                since = last[1] if last and last[0] == size else now
-                unsent[transport] = size, since
-                if now - since >= patience:
-                    transport.abort()
-        self._unsent = unsent
+            size = transport.get_write_buffer_size()
+            if not size:
+                continue
+            backlog = self._backlogs.get(transport)
+            if backlog is None or backlog.size != size:
+                backlog = _Backlog(size=size, since=now)
+            backlogs[transport] = backlog
+            if now - backlog.since >= patience:
+                transport.abort()
+        self._backlogs = backlogs
 
 
 class _Server(uvicorn.Server):
@@ -53,17 +64,20 @@ class _Server(uvicorn.Server):
         while not serving.done():
             await asyncio.wait([serving], timeout=1)
             transports: list[asyncio.WriteTransport] = [each.transport for each in self.server_state.connections]
-            stalled.drop(transports, time.monotonic(), STALL_SECONDS_AT_EXIT if self.should_exit else STALL_SECONDS)
+            patience = STALL_SECONDS_AT_EXIT if self.should_exit else STALL_SECONDS
+            stalled.drop(transports, time.monotonic(), patience)
         await serving
 
 
 def serve(app: FastAPI, listener: socket.socket, has_key: bool) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the running requests have finished."""
-    log, (host, port, *_) = logging.getLogger("qcompile"), listener.getsockname()
+    """Serve until SIGTERM or Ctrl-C, and then until the running requests have finished."""
+    log = logging.getLogger("qcompile")
+    host, port, *_ = listener.getsockname()
     server = _Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75))
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again at its end, which would kill us.
         signal.signal(number, server.handle_exit)
     if not has_key and not ipaddress.ip_address(host).is_loopback:
         log.warning("anyone who can reach this machine can use the model. Set --api-key")
-    log.info("serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+    url_host = f"[{host}]" if ":" in host else host
+    log.info("serving on http://%s:%d/v1", url_host, port)
     server.run([listener])

@@ -1,23 +1,51 @@
 """OpenAI's requests. A parameter is either obeyed, of no effect on the answer, or refused."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from qcompile.errors import InputError
+from qcompile.files import JsonObject
 
 MOST_TOOLS = 128
 _SETTINGS = (
-    *("temperature", "top_p", "top_k", "min_p", "stop", "logit_bias", "ignore_eos", "regex"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "cache_salt"),
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "stop",
+    "logit_bias",
+    "ignore_eos",
+    "regex",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "cache_salt",
 )
+"""The parameters that are generation settings of the same name."""
 _NO_EFFECT = (
-    *("model", "user", "metadata", "store", "service_tier", "prediction"),
-    *("safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
-    *("cache_prompt", "keep_alive", "id_slot", "slot_id", "request_id", "return_progress", "timings_per_token"),
+    # OpenAI's
+    "model",
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "prediction",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    # Other servers'
+    "cache_prompt",
+    "keep_alive",
+    "id_slot",
+    "slot_id",
+    "request_id",
+    "return_progress",
+    "timings_per_token",
 )
+"""The parameters that are accepted and ignored."""
 _DEFAULTS_ONLY = {
     # OpenAI's
     "suffix": "",
@@ -43,21 +71,26 @@ _DEFAULTS_ONLY = {
     "n_probs": 0,
     "grammar": "",
 }
+"""The parameters that are accepted only at these values."""
 _OTHER_NAMES = {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens", "max_new_tokens": "max_tokens"}
 _UNLIMITED = 2**31
 _Count = Annotated[int, Meta(ge=0)]
 
 
 class RequestError(InputError):
+    """A refusal, with its HTTP status and the `code` and `param` of OpenAI's error object."""
+
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
 
 class Function(Struct):
     name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}\Z")]
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
 
 
@@ -66,36 +99,42 @@ class Tool(Struct):
     function: Function
 
 
-class _Call(Struct):
+class _FunctionCall(Struct):
     name: str
     arguments: str
 
 
 class _ToolCall(Struct):
     id: str
-    function: _Call
+    function: _FunctionCall
+
+    def for_template(self) -> JsonObject:
+        """Return the call as chat templates read it, with its arguments parsed."""
+        try:
+            arguments = msgspec.json.decode(self.function.arguments or "{}", type=JsonObject)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise RequestError(f"a tool call's arguments must be a JSON object ({error})", param="messages") from error
+        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
 
 
-class _Part(Struct):
+class _ContentPart(Struct):
     type: str
     text: str | None = None
 
 
 class Message(Struct):
-    """Clients send answers back with all their fields, so unknown ones pass."""
+    """A chat message. Clients send answers back with all their fields, so unknown ones pass."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[_ContentPart] | None = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
-    def for_template(self) -> dict[str, Any]:
+    def for_template(self) -> JsonObject:
+        """Return the message as chat templates read it."""
         role = "system" if self.role == "developer" else self.role
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": _arguments(call)}}
-            for call in self.tool_calls or ()
-        ]
+        calls = [call.for_template() for call in self.tool_calls or ()]
         extras = {"name": self.name, "tool_call_id": self.tool_call_id, "tool_calls": calls}
         return {"role": role, "content": self._text()} | {key: value for key, value in extras.items() if value}
 
@@ -110,22 +149,15 @@ class Message(Struct):
         return "".join(part.text or "" for part in self.content)
 
 
-def _arguments(call: _ToolCall) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(call.function.arguments or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(f"a tool call's arguments must be a JSON object ({error})", param="messages") from error
-
-
 class _Schema(Struct):
-    schema: dict[str, Any] = {}
+    schema: JsonObject = {}
 
 
 class _ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
-    def schema(self) -> dict[str, Any] | None:
+    def schema(self) -> JsonObject | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise RequestError('give json_schema with the type "json_schema", and only then', param="response_format")
         if self.json_schema:
@@ -138,10 +170,12 @@ class _StreamOptions(Struct):
 
 
 class Request(Struct, kw_only=True):
+    """The parameters that both routes take."""
+
     default_max_tokens: ClassVar[int]
 
-    settings: dict[str, Any]
-    """Those that have our names, and are checked as ours."""
+    settings: JsonObject
+    """The parameters that have our settings' names, and are checked as those."""
     max_tokens: _Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int | None = None
@@ -151,14 +185,14 @@ class Request(Struct, kw_only=True):
 
     @property
     def choices(self) -> int:
+        """How many answers it asks for."""
         return self.n
 
-    def shared_settings(self) -> dict[str, Any]:
-        """The settings of all its choices, but for their seeds."""
-        return self.settings | {
-            "max_new_tokens": self.default_max_tokens if self.max_tokens is None else self.max_tokens,
-            "json_schema": self.response_format and self.response_format.schema(),
-        }
+    def shared_settings(self) -> JsonObject:
+        """Return the settings of all its choices, but for their seeds."""
+        max_new_tokens = self.default_max_tokens if self.max_tokens is None else self.max_tokens
+        json_schema = self.response_format.schema() if self.response_format else None
+        return self.settings | {"max_new_tokens": max_new_tokens, "json_schema": json_schema}
 
     def seed_of(self, choice: int) -> int | None:
         return None if self.seed is None else (self.seed + choice) % 2**64
@@ -200,6 +234,7 @@ class CompletionRequest(Request, kw_only=True):
         return self.n * len(self.prompts())
 
     def prompts(self) -> list[Any]:
+        """Return each prompt: text or token ids, or, from a mixed list, a number that the encoder then refuses."""
         is_one = isinstance(self.prompt, str) or all(isinstance(each, int) for each in self.prompt)
         return [self.prompt] if is_one else list(self.prompt)
 
@@ -208,8 +243,9 @@ AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
 def parse(body: bytes, kind: type[AnyRequest]) -> AnyRequest:
+    """Read and check a request's body."""
     try:
-        fields = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, Any])
+        fields = msgspec.json.decode(body.decode("utf-8-sig"), type=JsonObject)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError(f"the body must be a JSON object in UTF-8 ({error})") from error
     given = {
@@ -227,14 +263,14 @@ def parse(body: bytes, kind: type[AnyRequest]) -> AnyRequest:
         raise RequestError(str(error), param=place or None) from error
 
 
-def _in_our_terms(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _in_our_terms(fields: JsonObject) -> JsonObject:
     """Translate the names and special values that the clients of vLLM and llama.cpp send."""
     given = dict(fields)
-    for other, own in _OTHER_NAMES.items():
+    for other, ours in _OTHER_NAMES.items():
         if other in given:
             value = given.pop(other)
-            if given.setdefault(own, value) != value:
-                raise RequestError(f"{other} is another name for {own}, and they differ. Drop one", param=other)
+            if given.setdefault(ours, value) != value:
+                raise RequestError(f"{other} is another name for {ours}, and they differ. Drop one", param=other)
     if given.get("top_k") == -1:
         given["top_k"] = 0
     if given.get("top_p") == 0:  # The likeliest token is always kept.

@@ -2,29 +2,36 @@
 
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 from llguidance import LLTokenizer
 
 from qcompile.errors import InputError
+from qcompile.files import JsonObject
 from qcompile.runtime.engine.job_maker import PromptLengthError
 from qcompile.runtime.engine.jobs import Logprob
 from qcompile.serve.choices import AnswerChoice, Piece
 from qcompile.serve.protocol import RequestError
 
-Json = dict[str, Any]
+LogprobEntry = TypeVar("LogprobEntry")
+"""What a kind of reply keeps of one token's logprobs."""
 
 
-def failure(error: Exception) -> tuple[int, Json]:
-    """The status and the body."""
-    status, code, param = 400 if isinstance(error, InputError) else 500, None, None
+def failure(error: Exception) -> tuple[int, JsonObject]:
+    """Return the status and the body that report an error."""
+    status = 400 if isinstance(error, InputError) else 500
     message = str(error)
+    code = None
+    param = None
     if isinstance(error, RequestError):
-        status, code, param = error.status, error.code, error.param
+        status = error.status
+        code = error.code
+        param = error.param
     elif isinstance(error, PromptLengthError):
         code = "context_length_exceeded"
         # LiteLLM ignores the code, and knows an overflow by OpenAI's words.
@@ -33,12 +40,18 @@ def failure(error: Exception) -> tuple[int, Json]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def usage(choices: Sequence[AnswerChoice], per_prompt: int) -> Json:
-    prompts = [choice.results[0] for choice in choices[::per_prompt]]
-    read = sum(each.prompt_tokens for each in prompts)
-    written = sum(len(each.tokens) for choice in choices for each in choice.results)
-    details = {"prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)}}
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written} | details
+def usage(choices: Sequence[AnswerChoice], choices_per_prompt: int) -> JsonObject:
+    """Count a finished request's tokens. A prompt counts once, however many choices it has."""
+    one_per_prompt = [choice.results[0] for choice in choices[::choices_per_prompt]]
+    prompt_tokens = sum(result.prompt_tokens for result in one_per_prompt)
+    cached_tokens = sum(result.cached_tokens for result in one_per_prompt)
+    completion_tokens = sum(len(result.tokens) for choice in choices for result in choice.results)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
 
 
 def _encoded(content: object) -> msgspec.Raw:
@@ -46,27 +59,30 @@ def _encoded(content: object) -> msgspec.Raw:
 
 
 @dataclass
-class _Answer:
+class _Answer(Generic[LogprobEntry]):
     """One choice's pieces so far."""
 
     texts: list[str] = field(default_factory=list)
-    entries: list[Any] = field(default_factory=list)
-    calls: list[Json] = field(default_factory=list)
+    entries: list[LogprobEntry] = field(default_factory=list)
+    calls: list[JsonObject] = field(default_factory=list)
     finish_reason: str | None = None
 
 
-class Reply:
-    """Of one request. Each token's logprobs are encoded as they come: all at once, that could take many seconds."""
+class Reply(ABC, Generic[LogprobEntry]):
+    """Writes the response to one request, whole or in chunks.
+
+    Each token's logprobs are encoded as they come: all at once, that could take many seconds.
+    """
 
     prefix: ClassVar[str]
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
     def __init__(self, model: str, table: LLTokenizer | None) -> None:
-        """It has logprobs if it has a table of tokens."""
+        """Begin a response. It has logprobs if a `table` of tokens is given."""
         self._head = {"id": self.prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
         self._table = table
-        self._answers = defaultdict[int, _Answer](_Answer)
+        self._answers: defaultdict[int, _Answer[LogprobEntry]] = defaultdict(_Answer)
 
     def keep(self, index: int, piece: Piece) -> None:
         """Add a piece to what `whole` will give."""
@@ -76,8 +92,8 @@ class Reply:
         answer.calls += piece.calls
         answer.finish_reason = piece.finish_reason
 
-    def whole(self, usage: Json) -> Iterator[bytes]:
-        """The JSON of the pieces that were kept, with a part for each choice."""
+    def whole(self, usage: JsonObject) -> Iterator[bytes]:
+        """Yield the JSON of the pieces that were kept, with a part for each choice."""
         head = msgspec.json.encode(self._head | {"object": self.whole_kind, "usage": usage})
         yield head.removesuffix(b"}") + b',"choices":['
         for index in range(len(self._answers)):
@@ -87,56 +103,67 @@ class Reply:
             yield b"," + choice if index else choice
         yield b"]}"
 
-    def chunk(self, index: int, piece: Piece) -> Json:
+    def chunk(self, index: int, piece: Piece) -> JsonObject:
+        """Return the chunk of a stream that carries this piece."""
         choice = self._choice(index, piece, self._entries(index, piece), is_whole=False)
         return self._head | {"object": self.chunk_kind, "choices": [choice]}
 
-    def last_chunk(self, usage: Json) -> Json:
+    def last_chunk(self, usage: JsonObject) -> JsonObject:
+        """Return the chunk that ends a stream with its usage."""
         return self._head | {"object": self.chunk_kind, "choices": [], "usage": usage}
 
-    def _entries(self, index: int, piece: Piece) -> list[Any]:
+    def _entries(self, index: int, piece: Piece) -> list[LogprobEntry]:
         return [self._entry(self._table, index, each) for each in piece.logprobs] if self._table else []
 
-    def _choice(self, index: int, piece: Piece, entries: list[Any], is_whole: bool) -> Json:
+    def _choice(self, index: int, piece: Piece, entries: list[LogprobEntry], is_whole: bool) -> JsonObject:
         logprobs = self._logprobs(entries) if self._table and (entries or is_whole) else None
         fields = {"index": index, "logprobs": logprobs, "finish_reason": piece.finish_reason}
         return fields | self._content(index, piece, is_whole)
 
-    def _content(self, index: int, piece: Piece, is_whole: bool) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _content(self, index: int, piece: Piece, is_whole: bool) -> JsonObject:
+        """Return the fields of a choice that hold its text and calls."""
 
-    def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> Any:
-        """What `_logprobs` needs of a choice's next token."""
-        raise NotImplementedError
+    @abstractmethod
+    def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> LogprobEntry:
+        """Return what `_logprobs` needs of a choice's next token."""
 
-    def _logprobs(self, entries: list[Any]) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _logprobs(self, entries: list[LogprobEntry]) -> JsonObject:
+        """Return the field `logprobs` of a choice."""
 
 
-class ChatReply(Reply):
-    prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+class ChatReply(Reply[msgspec.Raw]):
+    prefix = "chatcmpl-"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def __init__(self, model: str, table: LLTokenizer | None) -> None:
         super().__init__(model, table)
         self._begun: set[int] = set()
 
-    def _content(self, index: int, piece: Piece, is_whole: bool) -> Json:
-        message: Json = {} if index in self._begun else {"role": "assistant", "content": None if piece.calls else ""}
-        self._begun.add(index)
+    def _content(self, index: int, piece: Piece, is_whole: bool) -> JsonObject:
+        message: JsonObject = {}
+        if index not in self._begun:
+            self._begun.add(index)
+            message["role"] = "assistant"
+            message["content"] = None if piece.calls else ""
         if piece.text:
             message["content"] = piece.text
-        if piece.calls:
-            message["tool_calls"] = [call if is_whole else call | {"index": at} for at, call in enumerate(piece.calls)]
-        return {"message" if is_whole else "delta": message}
+        if piece.calls and is_whole:
+            message["tool_calls"] = piece.calls
+        elif piece.calls:
+            message["tool_calls"] = [call | {"index": number} for number, call in enumerate(piece.calls)]
+        return {"message": message} if is_whole else {"delta": message}
 
     def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> msgspec.Raw:
-        def described(token: int, value: float) -> Json:
+        def described(token: int, value: float) -> JsonObject:
             return {"token": table.decode_str([token]), "logprob": value, "bytes": list(table.decode_bytes([token]))}
 
-        rivals = [described(token, value) for token, value in logprob.top]
-        return _encoded(described(logprob.token, logprob.logprob) | {"top_logprobs": rivals})
+        likeliest = [described(token, value) for token, value in logprob.top]
+        return _encoded(described(logprob.token, logprob.logprob) | {"top_logprobs": likeliest})
 
-    def _logprobs(self, entries: list[msgspec.Raw]) -> Json:
+    def _logprobs(self, entries: list[msgspec.Raw]) -> JsonObject:
         return {"content": entries}
 
 
@@ -147,24 +174,29 @@ class _CompletionEntry(NamedTuple):
     offset: int
 
 
-class CompletionReply(Reply):
-    prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+class CompletionReply(Reply[_CompletionEntry]):
+    prefix = "cmpl-"
+    whole_kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def __init__(self, model: str, table: LLTokenizer | None) -> None:
         super().__init__(model, table)
         self._lengths: dict[int, int] = {}
+        """The characters that each choice has so far."""
 
-    def _content(self, index: int, piece: Piece, is_whole: bool) -> Json:
+    def _content(self, index: int, piece: Piece, is_whole: bool) -> JsonObject:
         return {"text": piece.text}
 
     def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> _CompletionEntry:
         offset = self._lengths.get(index, 0)
-        characters = sum(byte & 0xC0 != 0x80 for byte in table.decode_bytes([logprob.token]))
+        characters = sum(byte & 0xC0 != 0x80 for byte in table.decode_bytes([logprob.token]))  # UTF-8's first bytes.
         self._lengths[index] = offset + characters
-        top = {_key(table, token): value for token, value in reversed(logprob.top)}
-        return _CompletionEntry(_key(table, logprob.token), logprob.logprob, top=_encoded(top), offset=offset)
+        top = {_token_text(table, token): value for token, value in reversed(logprob.top)}
+        return _CompletionEntry(
+            token=_token_text(table, logprob.token), logprob=logprob.logprob, top=_encoded(top), offset=offset
+        )
 
-    def _logprobs(self, entries: list[_CompletionEntry]) -> Json:
+    def _logprobs(self, entries: list[_CompletionEntry]) -> JsonObject:
         return {
             "tokens": [each.token for each in entries],
             "token_logprobs": [each.logprob for each in entries],
@@ -173,6 +205,6 @@ class CompletionReply(Reply):
         }
 
 
-def _key(table: LLTokenizer, token: int) -> str:
-    """Parts of characters would all read alike."""
+def _token_text(table: LLTokenizer, token: int) -> str:
+    """Return a token's text. Parts of characters are escaped, or they would all read alike."""
     return table.decode_bytes([token]).decode(errors="backslashreplace")

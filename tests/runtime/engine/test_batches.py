@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import qcompile
-from qcompile import answering
-from qcompile.prompt_file import make_entry, read_prompts
+from qcompile.prompt_file import read_prompts
 from tiny import logits_in_chunks, random_tokens, save_llama
 
 LONG = random_tokens(1200)
@@ -126,9 +125,9 @@ def test_finished_prompts_are_let_go(tiny, monkeypatch):
     instance, alive = tiny._instance, weakref.WeakSet()
     add = instance.engine.add
     monkeypatch.setattr(instance.engine, "add", lambda job: (alive.add(job), add(job)))
-    monkeypatch.setattr(answering, "WINDOW", 4)
-    entries = [make_entry("", f"Number {number}") for number in range(30)]
-    counts = [len(alive) for _ in answering.answer_in_order(instance, entries, {"max_new_tokens": 2})]
+    monkeypatch.setattr("qcompile.runtime.model.PROMPTS_IN_FLIGHT", 4)
+    prompts = [f"Number {number}" for number in range(30)]
+    counts = [len(alive) for _ in tiny.generate_iter(prompts, 2)]
     assert len(counts) == 30 and 3 <= max(counts) <= 8
 
 
