@@ -34,8 +34,10 @@ class Workload:
             return f"{self.shape}: prefill of {self.prompt_tokens}"
         if self.sequences > 1:
             what = f"{self.sequences} sequences"
+        elif self.uses_top_p:
+            what = "top-p"
         else:
-            what = "top-p" if self.uses_top_p else "decode"
+            what = "decode"
         return f"{self.shape}: {what}, {self.prompt_tokens} deep"
 
 
