@@ -1,4 +1,4 @@
-"""A forked child has none of IREE's threads and no GPU context, so it can neither use nor free what was loaded."""
+"""Keeps a forked child from using or freeing a loaded model: it has none of IREE's threads, and no GPU context."""
 
 import ctypes
 import os
@@ -19,6 +19,7 @@ class ForkGuard:
         _loaded.add(owner)
 
     def check(self) -> None:
+        """Raise an error in any process but the one that made the owner."""
         if os.getpid() != self._process:
             raise GenerationError(
                 "this process is a fork of the one that loaded the model, and a fork has none of its threads. "
@@ -27,7 +28,7 @@ class ForkGuard:
 
 
 def _keep_forever() -> None:
-    """Freeing a device waits for its threads, which would hang the child, even at its exit."""
+    """Leak what the parent loaded. Freeing a device waits for its threads, and would hang the child, even at exit."""
     for owner in _loaded:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
         rt._binding.disable_leak_checker()  # Or the bindings would list these objects at exit.

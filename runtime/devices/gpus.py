@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import iree.runtime as rt
 
@@ -17,13 +16,17 @@ from qcompile.runtime.artifact.vulkan_levels import (
     WIDE_WORKGROUP_THREADS,
     WIDE_WORKGROUPS,
 )
+from qcompile.runtime.devices.bindings import HalDevice, HalDriver
 from qcompile.runtime.devices.vulkan_limits import device_limits
 
 _REMEDIES = {
     "cuda": "Install NVIDIA's driver, with its libcuda.so, and check it with nvidia-smi",
     "vulkan": "Install the GPU's Vulkan driver and libvulkan, and check them with vulkaninfo",
 }
-_VULKAN_KINDS = {"discrete": 0, "integrated": 1, "virtual": 1}
+_SOFTWARE_RANK = 2
+_RANK_OF_VULKAN_TYPE = {"discrete": 0, "integrated": 1, "virtual": 1}
+
+# Flags from vulkan_core.h.
 _DEVICE_LOCAL_HEAP = 1
 _SUBGROUP_SHUFFLE = 0x10
 _COMPUTE_STAGE = 0x20
@@ -31,17 +34,22 @@ _COMPUTE_STAGE = 0x20
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU as a driver lists it. A card that has both a CUDA and a Vulkan driver is two of these."""
+
     target: str
+    """"cuda" or "vulkan"."""
     index: int
     model: str
+    """The product's name."""
     memory_bytes: int
     driver_id: int
+    """The id by which IREE's driver opens it."""
     rank: int = 0
     """0 for a card, 1 for an integrated GPU, and 2 for a software device."""
     architecture: str = ""
-    """On CUDA, such as sm_80."""
+    """A CUDA device's compute capability, such as sm_80."""
     features: Mapping[str, bool] = field(default_factory=dict)
-    """On Vulkan: those that IREE reports on, by Vulkan's names, and those of `vulkan_levels.py`."""
+    """A Vulkan device's features: those that IREE reports on, by Vulkan's names, and those of `vulkan_levels.py`."""
 
     @property
     def name(self) -> str:
@@ -49,12 +57,16 @@ class Gpu:
 
     @property
     def is_software(self) -> bool:
-        return self.rank == 2
+        return self.rank == _SOFTWARE_RANK
 
-    def open(self, *, with_graphs: bool = False) -> Any:
-        """`with_graphs` gives a CUDA device on which each command buffer without a binding table is a CUDA graph."""
+    def open(self, *, with_graphs: bool = False) -> HalDevice:
+        """Return IREE's device for this GPU, ready for use by the calling thread.
+
+        `with_graphs` gives a CUDA device on which each command buffer without a binding table is a CUDA graph.
+        """
+        with_graphs = with_graphs and self.target == "cuda"
         try:
-            device = _open(self.target, self.driver_id, with_graphs and self.target == "cuda")
+            device = _open(self.target, self.driver_id, with_graphs)
             self.bind_thread()
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"cannot open {self.name} ({cause_of(error)}). {_REMEDIES[self.target]}") from error
@@ -73,7 +85,7 @@ def _libcuda() -> ctypes.CDLL:
 
 @cache
 def _primary_context(index: int) -> ctypes.c_void_p:
-    """The CUDA context that IREE uses."""
+    """Return the CUDA context that IREE uses."""
     device = ctypes.c_int()
     context = ctypes.c_void_p()
     _libcuda().cuDeviceGet(ctypes.byref(device), index)
@@ -81,7 +93,7 @@ def _primary_context(index: int) -> ctypes.c_void_p:
     return context
 
 
-def _driver(target: str) -> Any:
+def _driver(target: str) -> HalDriver:
     if target == "vulkan" and target in rt.query_available_drivers():
         # IREE 3.14's cache of native command buffers gives wrong results once a buffer has moved.
         rt.flags.parse_flags("--vulkan_cached_bda_replay_instances=0")
@@ -89,14 +101,15 @@ def _driver(target: str) -> Any:
 
 
 @cache
-def _open(target: str, driver_id: int, with_graphs: bool) -> Any:
-    """It stays open until exit: a buffer view does not keep its device alive, and freeing it later would crash."""
-    return (_graph_driver() if with_graphs else _driver(target)).create_device(driver_id)
+def _open(target: str, driver_id: int, with_graphs: bool) -> HalDevice:
+    """Open a device, and keep it until exit: a buffer view that is freed after its device would crash."""
+    driver = _graph_driver() if with_graphs else _driver(target)
+    return driver.create_device(driver_id)
 
 
 @cache
-def _graph_driver() -> Any:
-    """A second CUDA driver. A driver reads this process-wide flag when it is created."""
+def _graph_driver() -> HalDriver:
+    """Create a second CUDA driver, which makes graphs. A driver reads the process-wide flag when it is created."""
     rt.flags.parse_flags("--cuda_use_streams=false")
     try:
         return rt._binding.create_hal_driver("cuda")
@@ -105,57 +118,91 @@ def _graph_driver() -> Any:
 
 
 def cause_of(error: Exception) -> str:
-    """IREE's message, without its source line and its stack."""
-    return re.sub(r"^.*?\.\w+:\d+: ", "", str(error).partition("\n")[0])[:200]
+    """Return IREE's message, without its source line and its stack."""
+    first_line = str(error).partition("\n")[0]
+    return re.sub(r"^.*?\.\w+:\d+: ", "", first_line)[:200]
 
 
 @cache
 def find_gpus(target: str) -> list[Gpu]:
-    """At least one, or the error says why there is none."""
+    """List the GPUs of "cuda" or "vulkan". If there is none, raise an error that says why."""
     try:
         driver = _driver(target)
-        listed = [(each, driver.dump_device_info(each["device_id"])) for each in driver.query_available_devices()]
+        devices = driver.query_available_devices()
+        reports = [driver.dump_device_info(device["device_id"]) for device in devices]
     except (RuntimeError, ValueError) as error:
         raise DeviceError(f"there is no {target} driver ({cause_of(error)}). {_REMEDIES[target]}") from error
-    if not listed:
+    if not devices:
         raise DeviceError(f"the {target} driver finds no device. {_REMEDIES[target]}")
-    describe = _cuda_gpu if target == "cuda" else _vulkan_gpu
-    return [describe(index, each["device_id"], each["name"], details) for index, (each, details) in enumerate(listed)]
+    gpus = []
+    for index, (device, report) in enumerate(zip(devices, reports, strict=True)):
+        if target == "cuda":
+            gpus.append(_cuda_gpu(index, device["device_id"], device["name"], report))
+        else:
+            gpus.append(_vulkan_gpu(index, device["device_id"], report))
+    return gpus
 
 
-def _cuda_gpu(index: int, driver_id: int, model: str, details: str) -> Gpu:
-    ((major, minor),) = re.findall(r"gpu-compute-capability: (\d+)\.(\d+)", details)
-    cuda, device, memory = ctypes.CDLL("libcuda.so"), ctypes.c_int(), ctypes.c_size_t()
-    cuda.cuDeviceGet(ctypes.byref(device), index)
-    cuda.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-    return Gpu("cuda", index, model, memory.value, driver_id, architecture=f"sm_{major}{minor}")
+def _cuda_gpu(index: int, driver_id: int, model: str, report: str) -> Gpu:
+    """Describe a CUDA device from IREE's report on it, and from the memory that libcuda says it has."""
+    ((major, minor),) = re.findall(r"gpu-compute-capability: (\d+)\.(\d+)", report)
+    device = ctypes.c_int()
+    memory = ctypes.c_size_t()
+    _libcuda().cuDeviceGet(ctypes.byref(device), index)
+    _libcuda().cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+    return Gpu(
+        target="cuda",
+        index=index,
+        model=model,
+        memory_bytes=memory.value,
+        driver_id=driver_id,
+        architecture=f"sm_{major}{minor}",
+    )
 
 
-def _vulkan_gpu(index: int, driver_id: int, model: str, details: str) -> Gpu:
-    heaps = re.findall(r"size=(\d+) flags=(0x\w+)", details)
-    memory = max((int(size) for size, flags in heaps if int(flags, 16) & _DEVICE_LOCAL_HEAP), default=0)
-    (model,), (kind,) = (re.findall(rf"^{key}: (.*)", details, re.MULTILINE) for key in ("name", "type"))
-    rank = next((rank for word, rank in _VULKAN_KINDS.items() if kind.startswith(word)), 2)
-    features = {name: answer == "yes" for name, answer in re.findall(r"(\w+)=(yes|no)\b", details)}
-    features |= _derived_features(details, has_matrices=features.get("cooperativeMatrix", False))
-    return Gpu("vulkan", index, model, memory, driver_id, rank, features=features)
+def _vulkan_gpu(index: int, driver_id: int, report: str) -> Gpu:
+    """Describe a Vulkan device from IREE's report on it."""
+    heaps = re.findall(r"size=(\d+) flags=(0x\w+)", report)
+    local_heap_sizes = [int(size) for size, flags in heaps if int(flags, 16) & _DEVICE_LOCAL_HEAP]
+    device_type = _report_line(report, "type")
+    ranks = (rank for word, rank in _RANK_OF_VULKAN_TYPE.items() if device_type.startswith(word))
+    features = {name: answer == "yes" for name, answer in re.findall(r"(\w+)=(yes|no)\b", report)}
+    features |= _derived_features(report, has_matrices=features.get("cooperativeMatrix", False))
+    return Gpu(
+        target="vulkan",
+        index=index,
+        model=_report_line(report, "name"),
+        memory_bytes=max(local_heap_sizes, default=0),
+        driver_id=driver_id,
+        rank=next(ranks, _SOFTWARE_RANK),
+        features=features,
+    )
 
 
-def _derived_features(details: str, has_matrices: bool) -> dict[str, bool]:
-    """Those that `vulkan_levels.py` names."""
-    (line,) = re.findall(r"^subgroup: (.*)", details, re.MULTILINE)
-    subgroups = {key: int(number, 0) for key, number in re.findall(r"(\w+)=(\d\w*)", line)}
-    sizes = range(subgroups["minSubgroupSize"], subgroups["maxSubgroupSize"] + 1)
+def _report_line(report: str, key: str) -> str:
+    """Return the value on the one line of a report that reads `key: value`."""
+    values: list[str] = re.findall(rf"^{key}: (.*)", report, re.MULTILINE)
+    (value,) = values
+    return value
+
+
+def _derived_features(report: str, has_matrices: bool) -> dict[str, bool]:
+    """Work out the features that `vulkan_levels.py` names, from the device's subgroups and limits."""
+    numbers = re.findall(r"(\w+)=(\d\w*)", _report_line(report, "subgroup"))
+    subgroups = {key: int(number, 0) for key, number in numbers}
+    subgroup_sizes = range(subgroups["minSubgroupSize"], subgroups["maxSubgroupSize"] + 1)
     can_choose_size = bool(subgroups["requiredSubgroupSizeStages"] & _COMPUTE_STAGE)
-    (uuid,) = re.findall(r"^device_uuid: (\w+)", details, re.MULTILINE)
+    can_shuffle = bool(subgroups["operations"] & _SUBGROUP_SHUFFLE)
+
+    (uuid,) = re.findall(r"^device_uuid: (\w+)", report, re.MULTILINE)
     limits = device_limits(uuid, has_matrices)
-    return {
-        SHUFFLES: bool(subgroups["operations"] & _SUBGROUP_SHUFFLE) and sizes.start >= 8,
-        WIDE_WORKGROUPS: (
-            limits.workgroup_threads >= WIDE_WORKGROUP_THREADS and limits.workgroup_bytes >= WIDE_WORKGROUP_BYTES
-        ),
-        **{
-            name: side in limits.matrix_sizes and size in sizes and can_choose_size
-            for (side, size), name in MATRIX_SHAPES.items()
-        },
+    has_threads = limits.workgroup_threads >= WIDE_WORKGROUP_THREADS
+    has_shared_memory = limits.workgroup_bytes >= WIDE_WORKGROUP_BYTES
+
+    features = {
+        SHUFFLES: can_shuffle and subgroup_sizes.start >= 8,
+        WIDE_WORKGROUPS: has_threads and has_shared_memory,
     }
+    for (side, subgroup_size), name in MATRIX_SHAPES.items():
+        features[name] = side in limits.matrix_sizes and subgroup_size in subgroup_sizes and can_choose_size
+    return features

@@ -7,42 +7,61 @@ from pathlib import Path
 
 import psutil
 
-from qcompile.errors import QcompileError
+from qcompile.errors import InputError, QcompileError
 from qcompile.runtime.devices import cgroups
+
+MOST_THREADS = 256
+"""IREE's limit for one queue."""
 
 _CPUINFO = Path("/proc/cpuinfo")
 _LLVM_NAMES = {"abm": "lzcnt", "asimddp": "dotprod", "avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "bmi1": "bmi"}
+"""The CPU features that LLVM names differently from Linux."""
 
 
 def architecture() -> str:
+    """Return the CPU's architecture, such as x86_64 or aarch64."""
     return platform.machine()
 
 
 @cache
 def cpuinfo() -> dict[str, str]:
+    """Return the fields of the first processor in /proc/cpuinfo."""
     if not _CPUINFO.exists():
         raise QcompileError(f"cannot read the CPU's features from {_CPUINFO}: qcompile needs Linux")
-    fields = (line.partition(":") for line in _CPUINFO.read_text().split("\n\n")[0].splitlines())
+    first_processor = _CPUINFO.read_text().split("\n\n")[0]
+    fields = (line.partition(":") for line in first_processor.splitlines())
     return {name.strip(): value.strip() for name, _, value in fields}
 
 
 def model() -> str:
+    """Return the CPU's product name, or its architecture if Linux gives none."""
     return cpuinfo().get("model name", architecture())
 
 
 def cpu_features() -> frozenset[str]:
-    """By LLVM's names."""
+    """Return the CPU's instruction set extensions, by LLVM's names."""
     flags = cpuinfo().get("flags") or cpuinfo().get("Features", "")
     return frozenset(_LLVM_NAMES.get(flag, flag) for flag in flags.split())
 
 
 def default_threads() -> int:
-    """One per physical core that this process may use. More threads than its cgroup has time for would stall."""
+    """Count the physical cores that this process may use. More threads than its cgroup has time for would stall."""
     allowed = len(os.sched_getaffinity(0))
-    return min(allowed, psutil.cpu_count(logical=False) or allowed, cgroups.cpu_limit() or allowed)
+    physical = psutil.cpu_count(logical=False) or allowed
+    quota = cgroups.cpu_limit() or allowed
+    return min(allowed, physical, quota)
+
+
+def choose_threads(threads: int | None) -> int:
+    """Return the checked number of threads, or the default for None."""
+    if threads is None:
+        return min(default_threads(), MOST_THREADS)
+    if not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS:
+        raise InputError(f"threads must be a whole number from 1 to {MOST_THREADS} (IREE's limit), not {threads!r}")
+    return threads
 
 
 def memory_bytes() -> int:
-    """The most that this process may use."""
+    """Return the most memory that this process may use."""
     total: int = psutil.virtual_memory().total
     return min(total, cgroups.memory_limit() or total)

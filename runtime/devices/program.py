@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import iree.runtime as rt
 
 from qcompile.runtime.artifact.manifest import PARAMETER_SCOPE
+from qcompile.runtime.devices.bindings import Buffer, BufferView, CommandBuffer, HalDevice, VmFunction, VmVariantList
 
 ELEMENTS = {
     "float16": rt.HalElementType.FLOAT_16,
@@ -19,26 +20,37 @@ ELEMENTS = {
     "int16": rt.HalElementType.INT_16,
     "int64": rt.HalElementType.INT_64,
 }
+"""IREE's element type for each NumPy dtype, by its name."""
+
+VmArgument: TypeAlias = int | Buffer | BufferView | CommandBuffer
 
 
 class Program:
-    def __init__(self, device: Any, vmfb: bytes, weights: Path | None = None) -> None:
-        instance, parameters = rt.VmInstance(), rt.ParameterIndex()
+    """A compiled module (the bytes of a .vmfb file), loaded on a device with its weights (an .irpa file)."""
+
+    def __init__(self, device: HalDevice, vmfb: bytes, weights: Path | None = None) -> None:
+        instance = rt.VmInstance()
+        parameters = rt.ParameterIndex()
         if weights:
             parameters.load(str(weights))
         self._module = rt.VmModule.copy_buffer(instance, vmfb)
-        provider = rt.create_io_parameters_module(instance, parameters.create_provider(scope=PARAMETER_SCOPE))
-        self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, device), self._module])
-        self.functions = {name: self._module.lookup_function(name) for name in self._module.function_names}
+        provider = parameters.create_provider(scope=PARAMETER_SCOPE)
+        parameters_module = rt.create_io_parameters_module(instance, provider)
+        hal_module = rt.create_hal_module(instance, device)
+        self._context = rt.VmContext(instance, [parameters_module, hal_module, self._module])
+        self.functions: dict[str, VmFunction] = {
+            name: self._module.lookup_function(name) for name in self._module.function_names
+        }
 
-    def __call__(self, name: str, views: Sequence[Any], *results: int) -> list[Any]:
-        """The results at the given places, as buffer views."""
-        outputs = self.invoke(name, views)
-        return [outputs.get_as_object(at % len(outputs), rt.HalBufferView) for at in results]
+    def __call__(self, name: str, arguments: Sequence[VmArgument], *results: int) -> list[BufferView]:
+        """Call a function, and return its results at the given indices. A negative index counts from the end."""
+        outputs = self.invoke(name, arguments)
+        return [outputs.get_as_object(index % len(outputs), rt.HalBufferView) for index in results]
 
-    def invoke(self, name: str, arguments: Sequence[Any]) -> rt.VmVariantList:
-        """Call a function with integers and IREE's objects."""
-        inputs, outputs = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(arguments))
+    def invoke(self, name: str, arguments: Sequence[VmArgument]) -> VmVariantList:
+        """Call a function, and return IREE's list of all its results."""
+        inputs = rt.VmVariantList(len(arguments))
+        outputs = rt.VmVariantList(len(arguments))
         for argument in arguments:
             if isinstance(argument, int):
                 inputs.push_int(argument)

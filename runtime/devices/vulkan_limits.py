@@ -5,16 +5,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int32, c_uint8, c_uint32, c_void_p
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 # Numbers from vulkan_core.h.
-_APPLICATION_INFO, _INSTANCE_CREATE_INFO = 0, 1
-_PROPERTIES_2, _ID_PROPERTIES, _COOPERATIVE_MATRIX_PROPERTIES = 1000059001, 1000071004, 1000506001
+_APPLICATION_INFO = 0
+_INSTANCE_CREATE_INFO = 1
+_PROPERTIES_2 = 1000059001
+_ID_PROPERTIES = 1000071004
+_COOPERATIVE_MATRIX_PROPERTIES = 1000506001
 _VERSION_1_3 = 1 << 22 | 3 << 12
-_FLOAT16, _FLOAT32 = 0, 1
+_FLOAT16 = 0
+_FLOAT32 = 1
 _SUBGROUP_SCOPE = 3
 
 _HEADER = ("type", c_int32), ("next", c_void_p)
+
+_Item = TypeVar("_Item", bound=c_void_p | ctypes.Structure)
+
+
+class _Handle(c_void_p):
+    """A pointer that stays one when it is read from an array. ctypes would turn a plain `c_void_p` into an int."""
 
 
 class _ApplicationInfo(ctypes.Structure):
@@ -41,6 +51,8 @@ class _InstanceCreateInfo(ctypes.Structure):
 
 
 class _Identity(ctypes.Structure):
+    """VkPhysicalDeviceIDProperties."""
+
     _fields_ = (*_HEADER, ("uuid", c_uint8 * 16), ("rest", c_uint8 * 32))
 
 
@@ -58,6 +70,8 @@ class _Properties(ctypes.Structure):
 
 
 class _MatrixProperties(ctypes.Structure):
+    """VkCooperativeMatrixPropertiesKHR."""
+
     _fields_ = (
         *_HEADER,
         ("sizes", c_uint32 * 3),
@@ -69,27 +83,33 @@ class _MatrixProperties(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Limits:
+    """What a Vulkan device allows a compute shader. The defaults are what every device offers."""
+
     workgroup_bytes: int = 16384
+    """The shared memory of one workgroup."""
     workgroup_threads: int = 128
-    """The defaults are what every device offers."""
     matrix_sizes: frozenset[int] = frozenset()
     """Each n for which a subgroup can multiply two n x n matrices of f16 into one of f32."""
 
 
 def device_limits(uuid: str, has_matrices: bool) -> Limits:
-    """Of the device with that UUID, in hexadecimal."""
+    """Return the limits of the device whose UUID is `uuid` in hexadecimal, or the defaults if it is not found."""
     try:
         vulkan = ctypes.CDLL("libvulkan.so.1")
     except OSError:  # IREE has found the loader under another name.
         return Limits()
     with _instance(vulkan) as instance:
-        for device in _listed(vulkan.vkEnumeratePhysicalDevices, instance, c_void_p):
+        for device in _listed(vulkan.vkEnumeratePhysicalDevices, instance, _Handle):
             identity = _Identity(_ID_PROPERTIES)
             properties = _Properties(_PROPERTIES_2, ctypes.addressof(identity))
-            vulkan.vkGetPhysicalDeviceProperties2(c_void_p(device), byref(properties))
+            vulkan.vkGetPhysicalDeviceProperties2(device, byref(properties))
             if bytes(identity.uuid).hex() == uuid:
-                sizes = _matrix_sizes(vulkan, instance, c_void_p(device)) if has_matrices else frozenset()
-                return Limits(properties.workgroup_bytes, properties.workgroup_threads, sizes)
+                sizes = _matrix_sizes(vulkan, instance, device) if has_matrices else frozenset()
+                return Limits(
+                    workgroup_bytes=properties.workgroup_bytes,
+                    workgroup_threads=properties.workgroup_threads,
+                    matrix_sizes=sizes,
+                )
     return Limits()
 
 
@@ -106,25 +126,27 @@ def _instance(vulkan: ctypes.CDLL) -> Iterator[c_void_p]:
         vulkan.vkDestroyInstance(instance, None)
 
 
-def _listed(query: Callable[..., int], owner: c_void_p, item: Callable[[], Any]) -> list[Any]:
+def _listed(query: Callable[..., int], owner: c_void_p, new_item: Callable[[], _Item]) -> list[_Item]:
     """Call a function that first counts its results, and then fills in that many items."""
     count = c_uint32()
     query(owner, byref(count), None)
-    items = (type(item()) * count.value)(*(item() for _ in range(count.value)))
+    array_type = type(new_item()) * count.value
+    items = array_type(*(new_item() for _ in range(count.value)))
     query(owner, byref(count), items)
     return list(items[: count.value])
 
 
 def _matrix_sizes(vulkan: ctypes.CDLL, instance: c_void_p, device: c_void_p) -> frozenset[int]:
+    """Ask a device for its `Limits.matrix_sizes`."""
     vulkan.vkGetInstanceProcAddr.restype = c_void_p
     address = vulkan.vkGetInstanceProcAddr(instance, b"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
     if not address:
         return frozenset()
     query = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p)(address)
-    return frozenset(
-        shape.sizes[0]
-        for shape in _listed(query, device, lambda: _MatrixProperties(_COOPERATIVE_MATRIX_PROPERTIES))
-        if len(set(shape.sizes)) == 1
-        and list(shape.elements) == [_FLOAT16, _FLOAT16, _FLOAT32, _FLOAT32]
-        and shape.scope == _SUBGROUP_SCOPE
-    )
+    sizes = set()
+    for shape in _listed(query, device, lambda: _MatrixProperties(_COOPERATIVE_MATRIX_PROPERTIES)):
+        is_square = len(set(shape.sizes)) == 1
+        is_f16_into_f32 = list(shape.elements) == [_FLOAT16, _FLOAT16, _FLOAT32, _FLOAT32]
+        if is_square and is_f16_into_f32 and shape.scope == _SUBGROUP_SCOPE:
+            sizes.add(shape.sizes[0])
+    return frozenset(sizes)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 SHORT_PROMPT = 128
-"""In rows at the start of a context."""
+"""The longest prompt of a light request, in rows at the start of a context. Later rows count for more."""
 _CHUNK_MULTIPLE = 32
 
 
@@ -20,13 +20,15 @@ class Demand(NamedTuple):
     rows: int
     sequences: int
     position: int
-    """Of its furthest sequence."""
+    """The position of its furthest sequence."""
     mask_cost: float
-    """The largest of its jobs'."""
+    """The largest `mask_cost` among its jobs."""
 
 
 @dataclass(frozen=True)
 class Fairness:
+    """The policy that divides a step's rows, with the costs that it assumes."""
+
     shared_rows: int = 5
     """What a heavy request may add to the step of a single light one. It should about double that step's time."""
     attention_span: float = math.inf
@@ -35,17 +37,20 @@ class Fairness:
     """Whether a step of late rows is kept as short as one of early rows, since a new request must wait for its end."""
 
     def shares(self, demands: Mapping[Hashable, Demand], rows: int) -> dict[Hashable, int]:
-        """How many of a step's rows each request gets. What one does not need goes to the others in equal parts."""
+        """Return how many of a step's `rows` each request gets. What one does not need, the others share equally."""
         heavy = {request for request, demand in demands.items() if self.is_heavy(demand)}
-        # With more requests the total rate matters more, and a step is long anyway.
-        pairs = math.comb(len(demands), 2)
+        has_light = len(heavy) < len(demands)
+        # With more requests the total throughput matters more, and a step is long anyway.
+        heavy_budget = self.shared_rows * math.comb(len(demands), 2)
         shares = {}
-        by_need = sorted(demands, key=lambda request: (request in heavy, demands[request].rows))
-        for index, request in enumerate(by_need):
+        lightest_first = sorted(demands, key=lambda request: (request in heavy, demands[request].rows))
+        for index, request in enumerate(lightest_first):
             demand = demands[request]
-            share = min(demand.rows, math.ceil(rows / (len(demands) - index)))
-            if request in heavy and len(heavy) < len(demands):
-                share = min(share, math.ceil(self.shared_rows * pairs / len(heavy) / self._row_cost(demand)))
+            equal_share = math.ceil(rows / (len(demands) - index))
+            share = min(demand.rows, equal_share)
+            if request in heavy and has_light:
+                affordable_rows = math.ceil(heavy_budget / len(heavy) / self._row_cost(demand))
+                share = min(share, affordable_rows)
             elif self.expects_newcomers:
                 chunks = math.ceil(rows / self._row_cost(demand) / _CHUNK_MULTIPLE)
                 share = min(share, chunks * _CHUNK_MULTIPLE)
@@ -54,15 +59,23 @@ class Fairness:
         return shares
 
     def is_heavy(self, demand: Demand) -> bool:
-        if demand.rows * demand.mask_cost > self.shared_rows:
+        """Whether a request has a slow grammar, a long prompt or many sequences."""
+        has_slow_grammar = demand.rows * demand.mask_cost > self.shared_rows
+        if has_slow_grammar:
             return True
         is_long = demand.rows * self._row_cost(demand) > SHORT_PROMPT
-        return demand.rows > self.shared_rows and (is_long or demand.sequences > self.shared_rows)
+        is_wide = demand.sequences > self.shared_rows
+        return demand.rows > self.shared_rows and (is_long or is_wide)
 
     def _row_cost(self, demand: Demand) -> float:
+        """Return the time of one of the request's rows, in rows at the start of a context."""
         return 1 + demand.position / self.attention_span + demand.mask_cost
 
 
 def attention_span(parameters: int, layers: int) -> float:
-    """An estimate for a CPU: twice the hidden size of a usual model, whose layers have 12 times its square."""
-    return 2 * math.sqrt(parameters / (12 * max(1, layers)))
+    """Estimate `Fairness.attention_span` for a CPU, as twice the hidden size.
+
+    A layer of a usual model has 12 times the square of the hidden size in parameters.
+    """
+    hidden_size = math.sqrt(parameters / (12 * max(1, layers)))
+    return 2 * hidden_size

@@ -1,9 +1,8 @@
-"""The checks that a job passes before it may enter the engine."""
+"""Checks a caller's prompt and settings, and makes a job of them."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from llguidance import LLTokenizer
@@ -18,7 +17,7 @@ from qcompile.runtime.text.vocabulary import token_table
 
 
 class PromptLengthError(InputError):
-    """A chat makes room when it sees this, and a server has a code for it."""
+    """A prompt is too long for the context. A chat makes room when it sees this, and the server has a code for it."""
 
     def __init__(self, length: int, most: int, context: int) -> None:
         super().__init__(length, most, context)
@@ -41,14 +40,16 @@ class JobMaker:
         self.encoder = PromptEncoder(folder, manifest)
         # The jobs of a batch or of a request nearly always have one format, which may take long to check and compile.
         self._last_grammar: tuple[str, str | None] = ("", None)
+        """The last format and salt as a key, and their checked grammar."""
         self._compiled = lru_cache(maxsize=4)(lambda grammar, _salt: Constraint(self.token_table, grammar))
 
     @cached_property
     def token_table(self) -> LLTokenizer:
+        """llguidance's view of the vocabulary, made when a grammar first needs it."""
         return token_table(self.encoder.tokenizer, self._manifest.model.vocabulary, self._manifest.text.eos_ids)
 
-    def settings(self, *given: Mapping[str, Any]) -> Settings:
-        """Later settings override earlier ones, and those the model's."""
+    def settings(self, *given: Mapping[str, object]) -> Settings:
+        """Merge and check settings. Later ones override earlier ones, and those override the model's defaults."""
         settings = make_settings(self._manifest.text.sampling, *given)
         if settings.stop and not self.encoder.tokenizer:
             raise InputError("this model was compiled without a tokenizer, so it cannot look for stop strings")
@@ -56,13 +57,14 @@ class JobMaker:
             self.encoder.checked(list(settings.logit_bias))
         return settings
 
-    def generation(self, prompt: Prompt, *given: Mapping[str, Any]) -> Generation:
+    def generation(self, prompt: Prompt, *given: Mapping[str, object]) -> Generation:
+        """Make the job that answers `prompt`, with the `given` settings merged as in `settings`."""
         settings = self.settings(*given)
         encoded = self.encoder.encode(prompt, settings.raw, settings.system)
         return self.continuation(encoded, settings, self.grammar(settings))
 
     def grammar(self, settings: Settings) -> str | None:
-        """The checked grammar of the settings' format, if they have one."""
+        """Return the checked grammar of the settings' format, if they have one."""
         if settings.json_schema is None and settings.regex is None:
             return None
         try:
@@ -72,23 +74,34 @@ class JobMaker:
         last_key, grammar = self._last_grammar
         if key != last_key:
             grammar = grammar_of(settings)
-            self._last_grammar = key, grammar
+            self._last_grammar = (key, grammar)
         return grammar
 
     def constraint(self, grammar: str, cache_salt: str | None) -> Constraint:
-        """A new constraint. Other salts do not share the compiled grammar, since the time saved would tell of it."""
+        """Return a new constraint at the start of `grammar`.
+
+        Different salts do not share a compiled grammar, since the time saved would reveal that another had used it.
+        """
         return self._compiled(grammar, cache_salt).copy()
 
     def continuation(self, prompt: EncodedPrompt, settings: Settings, grammar: str | None) -> Generation:
+        """Make a job from a prompt that is already encoded, and from the results of `settings` and `grammar`."""
         self._check_length(len(prompt.tokens), self.context - 1)
         constraint = self.constraint(grammar, settings.cache_salt) if grammar else None
-        if (own_stops := self._manifest.text.stop_strings) and not (grammar or settings.ignore_eos):
-            settings = msgspec.structs.replace(settings, stop=(*settings.stop, *own_stops))
+        model_stops = self._manifest.text.stop_strings
+        if model_stops and not grammar and not settings.ignore_eos:
+            settings = msgspec.structs.replace(settings, stop=(*settings.stop, *model_stops))
         return Generation(
-            prompt, settings, self.context, self._manifest.text.eos_ids, self.encoder.tokenizer, constraint
+            prompt=prompt,
+            settings=settings,
+            context=self.context,
+            eos_ids=self._manifest.text.eos_ids,
+            tokenizer=self.encoder.tokenizer,
+            constraint=constraint,
         )
 
     def scoring(self, token_ids: Sequence[int]) -> Scoring:
+        """Make the job that computes the logits after each token."""
         tokens = self.encoder.checked(token_ids)
         self._check_length(len(tokens), self.context)
         return Scoring(tokens, self._manifest.model.vocabulary)

@@ -1,53 +1,61 @@
-"""Prompt lookup: guesses that a text goes on as it did the last time that it ended like this."""
+"""Prompt lookup, or n-gram speculation: proposes that a text goes on as it did the last time that it ended like this."""
 
 from collections.abc import Sequence
 
-_FIRST_CHANCES = {16: 0.9, 8: 0.75, 4: 0.55, 3: 0.35, 2: 0.22, 1: 0.1}
-"""That the next token repeats too, by the length of the match."""
+_INITIAL_ACCEPTANCE_RATES = {16: 0.9, 8: 0.75, 4: 0.55, 3: 0.35, 2: 0.22, 1: 0.1}
+"""How often the next token repeats too, by the length of the n-gram that matched. The longest comes first."""
 _LEARNING_RATE = 0.12
 
 
-class Lookup:
-    """It scores its best guess against every new token, whether or not a step tried it.
+class PromptLookup:
+    """Proposes draft tokens for one sequence, and learns their acceptance rate for each n-gram length.
 
-    So it backs off while guesses fail, and sees at no cost when they would work again.
+    It scores its first draft token against every new token, whether or not a step verified it. So it backs off while
+    drafts fail, and sees at no cost when they would work again.
     """
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self._text = "".join(map(chr, prompt))
-        """A character for each token, since strings are searched in C."""
-        self._chances = dict(_FIRST_CHANCES)
-        self._length, self._source = self._match()
-        self.guess_chances: list[float] = []
-        """For each of the last guesses, the chance that it and those before it are right."""
+        """The sequence with one character for each token, since strings are searched in C."""
+        self._acceptance_rates = dict(_INITIAL_ACCEPTANCE_RATES)
+        self._match_length, self._continuation = self._longest_match()
+        self.acceptances: list[float] = []
+        """For each token of the last proposal, the probability that it and those before it are accepted."""
 
-    def guess(self, tokens: Sequence[int], most: int, least_chance: float) -> list[int]:
-        """The guesses are all right with at least the given chance."""
+    def propose(self, tokens: Sequence[int], max_tokens: int, min_acceptance: float) -> list[int]:
+        """Return draft tokens to follow `tokens`, all accepted with a probability of at least `min_acceptance`."""
         for token in tokens[len(self._text) :]:
             self._learn(chr(token))
-        guesses: list[int] = []
-        self.guess_chances = []
-        chance, repeated = 1.0, tokens[self._source : self._source + most]
-        for at in range(most if self._length else 0):
-            chance *= next(each for length, each in self._chances.items() if length <= self._length + at)
-            if chance < least_chance:
+        self.acceptances = []
+        if not self._match_length:
+            return []
+        repeated = tokens[self._continuation : self._continuation + max_tokens]
+        draft_tokens: list[int] = []
+        acceptance = 1.0
+        for index in range(max_tokens):
+            matched = self._match_length + index  # Each accepted token makes the match one longer.
+            acceptance *= next(rate for length, rate in self._acceptance_rates.items() if length <= matched)
+            if acceptance < min_acceptance:
                 break
-            guesses.append(repeated[at % len(repeated)])
-            self.guess_chances.append(chance)
-        return guesses
+            draft_tokens.append(repeated[index % len(repeated)])  # A short loop in the text goes round again.
+            self.acceptances.append(acceptance)
+        return draft_tokens
 
     def _learn(self, token: str) -> None:
-        if self._length:
-            is_right = self._text[self._source] == token
-            self._chances[self._length] += _LEARNING_RATE * (is_right - self._chances[self._length])
+        """Append a token, and move the match's acceptance rate toward whether the match predicted it."""
+        if self._match_length:
+            was_predicted = self._text[self._continuation] == token
+            rate = self._acceptance_rates[self._match_length]
+            self._acceptance_rates[self._match_length] = rate + _LEARNING_RATE * (was_predicted - rate)
         self._text += token
-        self._length, self._source = self._match()
+        self._match_length, self._continuation = self._longest_match()
 
-    def _match(self) -> tuple[int, int]:
-        """The length of the longest ending that came before, and where the text went on then."""
-        best = 0, 0
-        for length in reversed(self._chances):
-            if (start := self._text.rfind(self._text[-length:], 0, -1)) < 0:
+    def _longest_match(self) -> tuple[int, int]:
+        """Return the length of the longest final n-gram that occurred before, and the position that followed it."""
+        best = (0, 0)
+        for length in reversed(self._acceptance_rates):
+            start = self._text.rfind(self._text[-length:], 0, -1)
+            if start < 0:
                 break
-            best = length, start + length
+            best = (length, start + length)
         return best

@@ -1,13 +1,13 @@
 """One loop for every sequence: schedule rows, run the model, hand each sequence its logits.
 
-A step may also feed guesses of a sequence's next tokens. The sequence still picks each token itself, from the logits
-that it would have had anyway, and the rows after a wrong guess are dropped. So guessing changes no answer.
+A step may also verify draft tokens. The sequence still samples each token itself, from the logits that it would have
+had anyway, and the rows after a rejected draft token are dropped. So speculation changes no answer.
 """
 
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,61 +15,77 @@ from numpy.typing import ArrayLike, NDArray
 from qcompile.errors import GenerationError, QcompileError
 from qcompile.runtime.artifact.paging import PAGE_SIZE
 from qcompile.runtime.devices.forks import ForkGuard
+from qcompile.runtime.engine.base_job import Job
 from qcompile.runtime.engine.batch import Part, batch_of
 from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.page_pool import PagePool
-from qcompile.runtime.engine.scheduler import Job, Scheduler
+from qcompile.runtime.engine.scheduler import Scheduler
 from qcompile.runtime.sampling.sampler import Logits, check_chosen
 
-MOST_GUESSES = 7
-"""Up to 8 rows, the kernels wait on memory and not on arithmetic."""
+MAX_DRAFT_TOKENS = 7
+"""The limit for one sequence in one step. Up to 8 rows, the kernels wait on memory and not on arithmetic."""
 
 Tokens = NDArray[np.int32]
-AnyJob = TypeVar("AnyJob", bound=Job)
+SomeJob = TypeVar("SomeJob", bound=Job)
 
 
 @dataclass(frozen=True)
 class StepLimits:
-    """What suits a device. The defaults are a CPU's."""
+    """The sizes of step that suit a device. The defaults are a CPU's."""
 
     rows: int = 256
+    """The most tokens in a batch."""
     rows_worth_a_step: int = 3
     """Reading the weights takes at least as long as computing this many rows."""
     fairness: Fairness = field(default_factory=Fairness)
 
 
 class Step(Protocol):
-    def __call__(self, *inputs: ArrayLike) -> Logits: ...
+    """The compiled model on a device, with its KV cache."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def __call__(self, *inputs: ArrayLike) -> Logits:
+        """Run one forward pass on the fields of a `Batch`, and return the logits of its `logit_rows`."""
+        ...
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy one page of the KV cache onto another, in every layer."""
+        ...
 
 
-def room_for_guesses(job: Job) -> int:
-    return min(MOST_GUESSES, job.longest - len(job.tokens))
+def room_for_draft_tokens(job: Job) -> int:
+    """Return how many draft tokens the job's next step could verify."""
+    return min(MAX_DRAFT_TOKENS, job.max_cached - len(job.tokens))
 
 
 class Engine:
+    """Runs jobs on a model, one step at a time. Any thread may add jobs and call `step`.
+
+    `choose`, if given, runs the same step as `model`, but returns each row's most likely token, or -1 for a row whose
+    logits are not finite.
+    """
+
     def __init__(
         self, model: Step, pages: int, choose: Callable[..., Tokens] | None = None, limits: StepLimits | None = None
     ) -> None:
-        """`choose` runs the same step as `model`, and gives each row's most likely token, or -1."""
-        self._model, self._choose = model, choose
-        self.pool = PagePool(pages)
+        self._model = model
+        self._choose = choose
         self._limits = limits or StepLimits()
+        self.pool = PagePool(pages)
         self.scheduler = Scheduler(self.pool, model.copy_page, self._limits.fairness)
         self.rows_per_step = self._limits.rows
         self.draft: Callable[[list[Job], float], None] | None = None
-        """Gives jobs guesses that have at least the given chance."""
+        """A draft model. It sets the jobs' `draft_tokens`, given the least acceptance rate that is worth a row."""
         self._lock = threading.Lock()
         self._fork_guard = ForkGuard(self)
 
     def add(self, job: Job) -> None:
+        """Queue a job. It advances only while someone calls `step`."""
         self.scheduler.waiting.append(job)
 
-    def run(self, jobs: Sequence[AnyJob], *, raises: bool = True) -> Generator[AnyJob | None]:
-        """Run jobs as one request. Yields them in order as they end, and None after each step.
+    def run(self, jobs: Sequence[SomeJob], *, raises: bool = True) -> Generator[SomeJob | None]:
+        """Run jobs as one request. Yield them in order as they end, and None after each step.
 
-        Closing this cancels the rest. So does a job's `error`, unless `raises` is false.
+        Closing the generator cancels the rest. So does a job's `error`, unless `raises` is false.
         """
         self._fork_guard.check()
         request = object()
@@ -89,10 +105,12 @@ class Engine:
             for job in jobs:  # No lock: the garbage collector may close a stream in mid-step.
                 job.done = True
 
-    def finish(self, jobs: Sequence[AnyJob], *, raises: bool = True) -> Generator[AnyJob]:
+    def finish(self, jobs: Sequence[SomeJob], *, raises: bool = True) -> Generator[SomeJob]:
+        """Run jobs as `run` does, but yield only the jobs."""
         return (job for job in self.run(jobs, raises=raises) if job)
 
     def step(self) -> None:
+        """Advance the jobs of every request by one forward pass, and free the pages of those that end."""
         self._fork_guard.check()
         with self._lock:
             if not self.scheduler.is_consistent:
@@ -101,72 +119,91 @@ class Engine:
             self.scheduler.retire()
 
     def _recover(self) -> None:
+        """Repair the state that an interrupted step left."""
         self.scheduler.recover()
 
     def _advance(self) -> None:
-        if parts := self._plan():
-            is_greedy = all(part.job.is_greedy or not part.wanted_rows for part in parts)
-            run = self._choose if self._choose and is_greedy else self._model
-            self._deliver(parts, run(*batch_of(parts)))
+        parts = self._plan()
+        if not parts:
+            return
+        is_greedy = all(part.job.is_greedy or not part.wanted_rows for part in parts)
+        forward = self._choose if self._choose and is_greedy else self._model
+        outputs = forward(*batch_of(parts))
+        self._deliver(parts, outputs)
 
     def _plan(self) -> list[Part]:
-        plan = self.scheduler.plan(self.rows_per_step)
-        parts = [Part(job, job.cached, job.tokens[job.cached : job.cached + count]) for job, count in plan]
+        """Schedule the next step's rows, with its draft tokens."""
+        parts = []
+        for job, count in self.scheduler.plan(self.rows_per_step):
+            tokens = job.tokens[job.cached : job.cached + count]
+            parts.append(Part(job, start=job.cached, tokens=tokens))
         if parts:
-            self._guess(parts)
+            self._add_draft_tokens(parts)
         return parts
 
-    def _guess(self, parts: list[Part]) -> None:
-        """A guess is worth its row if its chance is more than a row's cost, in tokens. A busy step has few such."""
+    def _add_draft_tokens(self, parts: list[Part]) -> None:
+        """Give the decoding parts draft tokens, as far as the step has rows and the KV cache has pages.
+
+        A draft token is worth its row if its acceptance rate is above a row's cost in tokens. A busy step has few such.
+        """
         rows = sum(len(part.tokens) for part in parts)
-        least_chance = rows / (rows + self._limits.rows_worth_a_step)
+        min_acceptance = rows / (rows + self._limits.rows_worth_a_step)
         decoding = [part for part in parts if part.job.lookup and part.start + 1 >= len(part.job.tokens)]
-        guessing = [part for part in decoding if part.job.request not in self.scheduler.held_back]
-        self._propose(guessing, least_chance, parts)
-        for part in guessing:
-            if guesses := part.job.guesses[: self.rows_per_step - rows]:
-                room = self.scheduler.make_room(part.job, part.end + len(guesses))
-                part.guesses = guesses[: room - part.end]
-                rows += len(part.guesses)
+        drafting = [part for part in decoding if part.job.request not in self.scheduler.held_back]
+        self._propose(drafting, min_acceptance, whole_step=parts)
+        for part in drafting:
+            draft_tokens = part.job.draft_tokens[: self.rows_per_step - rows]
+            if draft_tokens:
+                capacity = self.scheduler.make_room(part.job, part.end + len(draft_tokens))
+                part.draft_tokens = draft_tokens[: capacity - part.end]
+                rows += len(part.draft_tokens)
 
-    def _propose(self, guessing: list[Part], least_chance: float, whole_step: list[Part]) -> None:
-        """Set the `guesses` of these parts' jobs."""
-        jobs = [part.job for part in guessing]
+    def _propose(self, drafting: list[Part], min_acceptance: float, whole_step: list[Part]) -> None:
+        """Set the `draft_tokens` of the drafting parts' jobs: by prompt lookup, and then by any draft model."""
+        jobs = [part.job for part in drafting]
         for job in jobs:
-            job.guesses = job.lookup.guess(job.tokens, room_for_guesses(job), least_chance) if job.lookup else []
+            assert job.lookup
+            job.draft_tokens = job.lookup.propose(job.tokens, room_for_draft_tokens(job), min_acceptance)
         if self.draft:
-            self.draft(jobs, least_chance)
+            self.draft(jobs, min_acceptance)
 
-    def _deliver(self, parts: list[Part], results: NDArray[Any]) -> None:
-        """`results` has the logits, or the chosen token, of each wanted row."""
+    def _deliver(self, parts: list[Part], outputs: Logits | Tokens) -> None:
+        """Hand each job its share of `outputs`, which has the logits or the sampled token of each wanted row."""
+        next_row = 0
         for part in parts:
-            job, wanted = part.job, part.wanted_rows
-            own, results = results[:wanted], results[wanted:]
+            job = part.job
+            wanted_rows = part.wanted_rows
+            job_outputs = outputs[next_row : next_row + wanted_rows]
+            next_row += wanted_rows
             if job.done:  # It ended while this step was queued or running.
                 continue
             try:
                 job.cached = part.end
                 if job.wants_every_row:
-                    job.receive(own)
-                elif wanted:
-                    _continue(job, part.guesses, own)
+                    job.receive(cast(Logits, job_outputs))
+                elif wanted_rows:
+                    _sample_and_verify(job, part.draft_tokens, job_outputs)
             except QcompileError as error:
-                job.error, job.done = error, True
+                job.error = error
+                job.done = True
             except BaseException:  # Interrupted halfway, the job could neither go on nor end.
-                job.error, job.done = GenerationError("this generation was interrupted"), True
+                job.error = GenerationError("this generation was interrupted")
+                job.done = True
                 raise
-            if job.cached // PAGE_SIZE > part.start // PAGE_SIZE:
+            has_filled_a_page = job.cached // PAGE_SIZE > part.start // PAGE_SIZE
+            if has_filled_a_page:
                 self.scheduler.share_full_pages(job)
 
 
-def _continue(job: Job, guesses: list[int], results: NDArray[Any]) -> None:
-    job.guessed += len(guesses)
-    for row, guess in enumerate([*guesses, None]):
-        if results.ndim == 1:
-            job.receive_token(check_chosen(results.item(row)))
+def _sample_and_verify(job: Job, draft_tokens: list[int], outputs: Logits | Tokens) -> None:
+    """Give the job its next token, and one more for each draft token that equals what the job sampled there."""
+    job.drafted += len(draft_tokens)
+    for row, draft_token in enumerate([*draft_tokens, None]):
+        if outputs.ndim == 1:
+            job.receive_token(check_chosen(cast(int, outputs.item(row))))
         else:
-            job.receive(results[row : row + 1])
-        if job.done or job.tokens[-1] != guess:
+            job.receive(cast(Logits, outputs[row : row + 1]))
+        if job.done or job.tokens[-1] != draft_token:
             return
         job.cached += 1
         job.accepted += 1

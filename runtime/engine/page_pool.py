@@ -1,4 +1,4 @@
-"""Who holds which page of the KV cache, and which tokens a page that nobody holds still has in it.
+"""The allocator of the KV cache's pages, and the prefix cache: which tokens a page still has when nobody holds it.
 
 Remembered pages form a tree for each cache salt: a page's parent has the 64 tokens before its own. Whoever holds a page
 also holds its ancestors, and lets go of them last. So the page that has been idle longest is always a leaf.
@@ -13,110 +13,161 @@ from qcompile.runtime.artifact.paging import PAGE_SIZE, pages_for
 
 _NO_PAGE = -1
 _Content = tuple[int, ...]
+"""The tokens in one page."""
 _Parent = int | str
 """A page, or the salt that is a tree's root."""
 
 
-def _common_length(first: _Content, second: _Content) -> int:
-    return sum(takewhile(bool, (one == other for one, other in zip(first, second, strict=False))))
+def _common_prefix_length(first: _Content, second: _Content) -> int:
+    agreements = (one == other for one, other in zip(first, second, strict=False))
+    return sum(takewhile(bool, agreements))
 
 
 class Grant(NamedTuple):
+    """The pages given to a sequence that starts, and what the prefix cache had of its tokens."""
+
     pages: list[int]
     cached: int
     """How many tokens the pages have already."""
     to_copy: int
+    """How many more tokens can be had by copying the page `source`."""
     source: int
-    """The next `to_copy` tokens are in this page, until a page is next written."""
+    """It keeps those tokens only until a page is next written."""
+
+
+class _PartialMatch(NamedTuple):
+    """A remembered page that starts with some of the wanted tokens. The better of two compares greater."""
+
+    common_tokens: int
+    may_overwrite: bool
+    page: int
 
 
 class PagePool:
+    """Counts each page's holders, and evicts the least recently used prefix when it needs a page."""
+
     def __init__(self, pages: int) -> None:
         self.capacity = pages
         self.clear()
 
     def clear(self) -> None:
-        """Take back every page, and forget what they have."""
+        """Take back every page, and empty the prefix cache."""
         self._holders = [0] * self.capacity
+        """Each page's reference count."""
         self._blank = list(range(self.capacity))
-        """A heap: the lowest go first, so that memory is touched only as far as it is needed."""
+        """The pages with nothing in them. In this heap the lowest go first, so memory is touched only as needed."""
         self._idle: dict[int, None] = {}
-        """Remembered and not held, oldest first."""
+        """The pages that are remembered and not held, oldest first."""
         self._children: dict[_Parent, dict[_Content, int]] = {}
-        """Of the parents that have any."""
+        """The edges of the trees. A leaf has no entry."""
         self._places: dict[int, tuple[_Parent, _Content]] = {}
+        """Each remembered page's keys in `_children`."""
 
     @property
     def available(self) -> int:
+        """The number of pages that nobody holds."""
         return len(self._blank) + len(self._idle)
 
     def take(self, count: int) -> list[int]:
+        """Allocate pages for writing: blank ones first, and then the ones that have been idle longest."""
         if count > self.available:
             raise ValueError(f"{count} pages wanted, {self.available} free")
-        return [self._own(heapq.heappop(self._blank) if self._blank else next(iter(self._idle))) for _ in range(count)]
+        pages = []
+        for _ in range(count):
+            page = heapq.heappop(self._blank) if self._blank else next(iter(self._idle))
+            self._hold_for_writing(page)
+            pages.append(page)
+        return pages
 
-    def take_for(self, length: int, start: Sequence[int], spare: int, salt: str) -> Grant | None:
-        """Pages for `length` tokens that begin with `start`, or None if that would not leave `spare` pages."""
-        pages: list[int] = []
-        while True:
-            parent: _Parent = pages[-1] if pages else salt
-            at = len(pages) * PAGE_SIZE
-            content = tuple(start[at : at + PAGE_SIZE])
-            if len(content) < PAGE_SIZE or content not in self._children.get(parent, ()):
-                break
-            pages.append(self._children[parent][content])
-        if pages_for(length) - sum(self._holders[page] > 0 for page in pages) + spare > self.available:
+    def take_for(self, length: int, prefix: Sequence[int], spare: int, salt: str) -> Grant | None:
+        """Allocate pages for `length` tokens, reusing what the prefix cache has of `prefix`.
+
+        Return None, and change nothing, if that would not leave `spare` pages available.
+        """
+        pages = self._full_pages_of(prefix, salt)
+        already_held = sum(self._holders[page] > 0 for page in pages)
+        if pages_for(length) - already_held + spare > self.available:
             return None
         for page in pages:
             self._hold(page)
-        common, is_expendable, nearest = self._nearest(parent, content)
-        if is_expendable:
-            pages.append(self._own(nearest))
+
+        shared_pages = len(pages)
+        cached = shared_pages * PAGE_SIZE
+        parent = pages[-1] if pages else salt
+        match = self._best_partial_match(parent, tuple(prefix[cached : cached + PAGE_SIZE]))
+        if match.may_overwrite:
+            self._hold_for_writing(match.page)
+            pages.append(match.page)
         pages += self.take(pages_for(length) - len(pages))
-        kept = common if pages[at // PAGE_SIZE] == nearest else 0
-        return Grant(pages, at + kept, common - kept, nearest)
+        if pages[shared_pages] == match.page:  # By choice or by eviction, its tokens are already in place.
+            return Grant(pages=pages, cached=cached + match.common_tokens, to_copy=0, source=match.page)
+        return Grant(pages=pages, cached=cached, to_copy=match.common_tokens, source=match.page)
 
     def remember(self, pages: list[int], tokens: Sequence[int], salt: str) -> None:
-        """The pages that have these tokens may no longer be written. One that has a twin is exchanged for it."""
-        for at in range(pages_for(len(tokens))):
-            if pages[at] not in self._places:
-                parent: _Parent = pages[at - 1] if at else salt
-                content = tuple(tokens[at * PAGE_SIZE : (at + 1) * PAGE_SIZE])
-                kept = self._children.setdefault(parent, {}).setdefault(content, pages[at])
-                self._places[kept] = parent, content
-                self._hold(kept)
-                self.release([pages[at]])
-                pages[at] = kept
+        """Put the pages that have `tokens` into the prefix cache. They may no longer be written.
+
+        A page whose tokens are there already is released, and replaced in `pages` by that twin.
+        """
+        for index in range(pages_for(len(tokens))):
+            page = pages[index]
+            if page in self._places:
+                continue
+            parent: _Parent = pages[index - 1] if index else salt
+            content = tuple(tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+            siblings = self._children.setdefault(parent, {})
+            kept = siblings.setdefault(content, page)
+            self._places[kept] = (parent, content)
+            self._hold(kept)
+            self.release([page])
+            pages[index] = kept
 
     def release(self, pages: Sequence[int]) -> None:
+        """Let go of a sequence's pages, the last one first."""
         for page in reversed(pages):
             self._holders[page] -= 1
-            if not self._holders[page] and page in self._places:
+            if self._holders[page]:
+                continue
+            if page in self._places:
                 self._idle[page] = None
-            elif not self._holders[page]:
+            else:
                 heapq.heappush(self._blank, page)
 
-    def _nearest(self, parent: _Parent, content: _Content) -> tuple[int, bool, int]:
-        """Of the page that starts most alike: how many tokens agree, whether it may be written over, and which it is.
+    def _full_pages_of(self, prefix: Sequence[int], salt: str) -> list[int]:
+        """Return the remembered pages that the start of `prefix` fills."""
+        pages: list[int] = []
+        parent: _Parent = salt
+        for start in range(0, len(prefix) - PAGE_SIZE + 1, PAGE_SIZE):
+            content = tuple(prefix[start : start + PAGE_SIZE])
+            page = self._children.get(parent, {}).get(content)
+            if page is None:
+                break
+            pages.append(page)
+            parent = page
+        return pages
+
+    def _best_partial_match(self, parent: _Parent, wanted: _Content) -> _PartialMatch:
+        """Find the child of `parent` that starts with the most of the `wanted` tokens.
 
         Writing over an idle leaf saves a copy and a page, and is worth it if that keeps more tokens than it forgets.
         """
-        found = [(0, False, _NO_PAGE)]
-        for own, page in self._children.get(parent, {}).items():
-            common = _common_length(own, content)
-            found.append((common, page in self._idle and page not in self._children and 2 * common > len(own), page))
-        return max(found)
+        best = _PartialMatch(common_tokens=0, may_overwrite=False, page=_NO_PAGE)
+        for content, page in self._children.get(parent, {}).items():
+            common = _common_prefix_length(content, wanted)
+            is_idle_leaf = page in self._idle and page not in self._children
+            may_overwrite = is_idle_leaf and 2 * common > len(content)
+            if (common, may_overwrite, page) > best:
+                best = _PartialMatch(common_tokens=common, may_overwrite=may_overwrite, page=page)
+        return best
 
     def _hold(self, page: int) -> None:
         self._holders[page] += 1
         self._idle.pop(page, None)
 
-    def _own(self, page: int) -> int:
-        """Hold it for writing."""
+    def _hold_for_writing(self, page: int) -> None:
+        """Hold a page, and take it out of the prefix cache."""
         self._hold(page)
         if page in self._places:
             parent, content = self._places.pop(page)
             del self._children[parent][content]
             if not self._children[parent]:
                 del self._children[parent]
-        return page

@@ -1,7 +1,8 @@
-"""The engine for a device that picks tokens itself: it queues the next step before it reads the last one's tokens.
+"""The engine for a device that samples by itself: it queues the next step before it reads the last one's tokens.
 
-A job's state changes only when a step is delivered, so a queued step can be dropped at any time, and is then run
-again. The device runs its work in order, so a page may be given away while a queued step still writes to it.
+vLLM calls this asynchronous scheduling. A job's state changes only when a step is delivered, so a queued step can be
+dropped at any time, and is then run again. The device runs its work in order, so a page may be given away while a
+queued step still writes to it.
 """
 
 from collections import deque
@@ -17,10 +18,12 @@ _COST_OF_WAITING = 0.25
 """An estimate of the share of a step for which the device idles, if the next is queued only once it has ended."""
 
 Wait = Callable[[], tuple[Tokens, Logits]]
-"""Waits for a queued step, and gives its chosen tokens and its fetched logits."""
+"""A function that waits for a queued step, and returns its sampled tokens and its fetched logits."""
 
 
 class QueueingStep(Step, Protocol):
+    """A model whose steps can be queued without waiting for them."""
+
     def submit(self, batch: Batch, choices: Sequence[Choice], fetched_rows: int) -> Wait:
         """Queue a step. Its first logit rows give tokens by the `choices`, and the next `fetched_rows` give logits.
 
@@ -30,29 +33,34 @@ class QueueingStep(Step, Protocol):
 
 
 def chosen_token(index: int) -> int:
-    """Stands for a token that is still on the device."""
+    """Return the placeholder for a token that the step before sampled, and that is still on the device."""
     return -1 - index
 
 
-class _Queued(NamedTuple):
+class _QueuedStep(NamedTuple):
     choosing: list[Part]
+    """The parts whose tokens the device samples."""
     fetching: list[Part]
+    """The parts whose logits come to the host."""
     wait: Wait
 
 
 def _can_run_ahead_of(part: Part) -> bool:
-    """Whether the job's next row is known now, but for its token."""
+    """Whether the job's next row is known already, but for its token."""
     job = part.job
-    return part.wanted_rows == 1 and not (job.needs_logits or job.is_constrained) and part.end < job.horizon
+    needs_host = job.needs_logits or job.is_constrained
+    return part.wanted_rows == 1 and not needs_host and part.end < job.horizon
 
 
 class QueueingEngine(Engine):
+    """An engine that keeps one decode step queued behind the running one, so that the device does not idle."""
+
     def __init__(self, model: QueueingStep, pages: int, limits: StepLimits) -> None:
         super().__init__(model, pages, limits=limits)
         self._device = model
-        self._queue: deque[_Queued] = deque()
+        self._queue: deque[_QueuedStep] = deque()
         self._is_full = False
-        """The last plan found no room for the jobs that wait."""
+        """Whether the last plan found no room for the jobs that wait."""
 
     def _recover(self) -> None:
         self._queue.clear()
@@ -73,53 +81,61 @@ class QueueingEngine(Engine):
             raise
 
     def _plan_afresh(self) -> list[Part]:
+        """Plan a step with the scheduler, which needs every earlier step delivered."""
         parts = self._plan()
         self._is_full = all(len(part.tokens) == 1 for part in parts)
         return parts
 
-    def _plan_ahead(self, step: _Queued) -> list[Part]:
-        """The step after this one, if that only gives each of the same jobs its next token. Otherwise nothing."""
+    def _plan_ahead(self, step: _QueuedStep) -> list[Part]:
+        """Plan the step after `step`, if it only gives each of the same jobs its next token. Otherwise return []."""
+        if step.fetching:
+            return []
         planned = {part.job for part in step.choosing}
-        if step.fetching or any(not job.done and job not in planned for job in self.scheduler.running):
+        if any(not job.done and job not in planned for job in self.scheduler.running):
             return []
         parts = []
         row = 0
         for part in step.choosing:
             job = part.job
-            if not job.done and (not _can_run_ahead_of(part) or (self.draft and job.lookup)):
-                return []
-            if not job.done and part.end < job.longest:
-                parts.append(Part(job, part.end, [chosen_token(row)]))
+            if not job.done:
+                uses_draft_model = self.draft and job.lookup
+                if uses_draft_model or not _can_run_ahead_of(part):
+                    return []
+                if part.end < job.max_cached:
+                    parts.append(Part(job, start=part.end, tokens=[chosen_token(row)]))
             row += part.wanted_rows
         if not parts or self._may_admit(has_freed_pages=len(parts) < len(planned)):
             return []
-        if any(self.scheduler.make_room(part.job, part.end) < part.end for part in parts):
-            return []  # Some job must be preempted.
-        self._guess(parts)
+        for part in parts:
+            capacity = self.scheduler.make_room(part.job, part.end)
+            if capacity < part.end:  # Some job must be preempted.
+                return []
+        self._add_draft_tokens(parts)
         return parts
 
     def _may_admit(self, has_freed_pages: bool) -> bool:
+        """Whether a fresh plan might start a waiting job."""
         waiting = self.scheduler.waiting
         return bool(waiting) and (has_freed_pages or not self._is_full or waiting.has_changed)
 
-    def _propose(self, guessing: list[Part], least_chance: float, whole_step: list[Part]) -> None:
-        """Nothing can be queued behind a step that has guesses, so they must also be worth that wait."""
-        super()._propose(guessing, least_chance, whole_step)
-        if self.draft or not all(map(_can_run_ahead_of, whole_step)):
-            worth_waiting = 0.0
-        else:
-            worth_waiting = _COST_OF_WAITING * len(whole_step)
-        expected_tokens = 0.0
-        for part in guessing:
+    def _propose(self, drafting: list[Part], min_acceptance: float, whole_step: list[Part]) -> None:
+        """Keep the proposals only if they are worth a wait: nothing can be queued behind a step with draft tokens."""
+        super()._propose(drafting, min_acceptance, whole_step)
+        waits_anyway = self.draft or not all(map(_can_run_ahead_of, whole_step))
+        tokens_lost = 0.0 if waits_anyway else _COST_OF_WAITING * len(whole_step)
+        tokens_gained = 0.0
+        for part in drafting:
             job = part.job
-            unread = part.end - len(job.tokens)  # A guess at the token that is still on the device needs no row.
-            del job.guesses[:unread]
-            expected_tokens += sum(job.lookup.guess_chances[unread:]) if job.lookup else 0
-        if expected_tokens < worth_waiting:
-            for part in guessing:
-                part.job.guesses = []
+            assert job.lookup
+            on_device = part.end - len(job.tokens)  # The draft of a token that is still on the device needs no row.
+            del job.draft_tokens[:on_device]
+            tokens_gained += sum(job.lookup.acceptances[on_device:])
+        if tokens_gained < tokens_lost:
+            for part in drafting:
+                part.job.draft_tokens = []
 
     def _submit(self, parts: list[Part]) -> None:
+        """Queue a step of these parts, unless there are none. A job whose grammar fails ends, and is left out."""
         choosing: list[Part] = []
         choices: list[Choice] = []
         for part in parts:
@@ -127,15 +143,17 @@ class QueueingEngine(Engine):
             if job.needs_logits:
                 continue
             try:
-                own = job.choices(part.end, part.guesses) if part.wanted_rows else []
+                job_choices = job.choices(part.end, part.draft_tokens) if part.wanted_rows else []
             except QcompileError as error:
-                job.error, job.done = error, True
+                job.error = error
+                job.done = True
                 continue
-            del part.guesses[max(0, len(own) - 1) :]
+            allowed_draft_tokens = max(0, len(job_choices) - 1)
+            del part.draft_tokens[allowed_draft_tokens:]
             choosing.append(part)
-            choices += own
+            choices += job_choices
         fetching = [part for part in parts if part.job.needs_logits]
         if choosing or fetching:
             fetched_rows = sum(part.wanted_rows for part in fetching)
             wait = self._device.submit(batch_of(choosing + fetching), choices, fetched_rows)
-            self._queue.append(_Queued(choosing, fetching, wait))
+            self._queue.append(_QueuedStep(choosing=choosing, fetching=fetching, wait=wait))

@@ -1,91 +1,29 @@
 """Decides which sequences hold pages, and how many rows of a step each gets."""
 
 import heapq
-import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
-from qcompile.errors import QcompileError
 from qcompile.runtime.artifact.paging import PAGE_SIZE, pages_for
+from qcompile.runtime.engine.base_job import Job
 from qcompile.runtime.engine.fairness import Demand, Fairness
-from qcompile.runtime.engine.lookup import Lookup
 from qcompile.runtime.engine.page_pool import PagePool
 from qcompile.runtime.engine.waiting import WaitingJobs
-from qcompile.runtime.sampling.sampler import Choice, Logits
 
 MOST_SCORED_ROWS = 256
-"""In one step, of the jobs that want every row's logits. Each such row takes up to a megabyte."""
+"""The most rows in a step for the jobs that want every row's logits. Each such row takes up to a megabyte."""
 SHORT_JOB = 4 * PAGE_SIZE
 """A job that can never have more tokens than this may go ahead of longer ones that want the same pages."""
 MOST_OVERTAKERS = 16
 """After this many, short jobs too wait for a job that lacks pages."""
 
 
-class Job:
-    """A sequence of tokens that the engine feeds to the model. `receive` may append more."""
-
-    wants_every_row = False
-    needs_logits = True
-    """If not, a GPU may pick its tokens by its `choices`, and call `receive_token`."""
-    is_constrained = False
-    """Its `choices` depend on all the tokens before."""
-    is_greedy = False
-    """It would only pick the largest logit."""
-    lookup: Lookup | None = None
-    """Only a job that has one is given guesses."""
-    request: Hashable = None
-    """Jobs that have the same one share its part of the rows and pages."""
-    mask_cost = 0.0
-    """If its constraint's last mask was slow to compute: about how many rows take as long."""
-    cache_salt = ""
-    """Only jobs that have the same one share the prefix cache."""
-
-    def __init__(self, tokens: list[int], longest: int, shareable: int) -> None:
-        self.tokens = tokens
-        self.longest = longest
-        """The most tokens that it will ever have in the cache."""
-        self.shareable = shareable
-        """How many of its first tokens may come from the prefix cache, and go into it."""
-        self.cached = self.reused = 0
-        self.horizon = sys.maxsize
-        """It waits, and keeps its pages, once this many tokens are cached."""
-        self.guesses: list[int] = []
-        """Tokens that may follow its own. The next step tries those that it has room for."""
-        self.guessed = self.accepted = 0
-        self.pages: list[int] = []
-        self.turn = 0
-        """Its place among the waiting jobs of other requests."""
-        self.overtakers = 0
-        self.preempted_at = 0
-        """How many tokens it had cached when it last gave its pages back."""
-        self.created_at, self.admitted_at = time.perf_counter(), 0.0
-        self.done = False
-        self.error: QcompileError | None = None
-
-    @property
-    def unfed(self) -> int:
-        return max(0, min(len(self.tokens), self.horizon) - self.cached)
-
-    def receive(self, logits: Logits) -> None:
-        """Called with the last token's logits once all are cached, or with each chunk's if it wants every row.
-
-        It may overwrite them.
-        """
-        raise NotImplementedError
-
-    def choices(self, position: int, guesses: Sequence[int]) -> list[Choice]:
-        """How to pick the token at `position`, and the one after each guess. It may leave out the last guesses."""
-        raise NotImplementedError
-
-    def receive_token(self, token: int) -> None:
-        raise NotImplementedError
-
-
 class Scheduler:
-    """Requests take turns to start their jobs, which take pages as they grow.
+    """Admits waiting jobs, gives them pages as they grow, and preempts them when the KV cache is full.
 
-    When no page is left, the request with the most running jobs gives back those of its youngest.
+    Requests take turns to start their jobs. When no page is left, the request with the most running jobs gives back
+    those of its youngest.
     """
 
     def __init__(self, pool: PagePool, copy_page: Callable[[int, int], None], fairness: Fairness) -> None:
@@ -94,6 +32,7 @@ class Scheduler:
         self.fairness = fairness
         self.waiting = WaitingJobs()
         self.running: list[Job] = []
+        """The jobs that hold pages, oldest first."""
         self.held_back: set[Hashable] = set()
         """The requests that the last plan gave fewer rows than they could use."""
         self.preemptions = 0
@@ -101,7 +40,7 @@ class Scheduler:
         """False while pages change hands. If an interrupt leaves it so, call `recover`."""
 
     def plan(self, rows: int) -> list[tuple[Job, int]]:
-        """How many of its tokens each job feeds. Within a request, older jobs come first."""
+        """Return the jobs of a step of at most `rows`, and how many tokens each feeds. Within a request, older first."""
         self.retire()
         self.is_consistent = False
         for job in list(self.running):
@@ -112,37 +51,28 @@ class Scheduler:
         if len(self.running) == 1 and self.running[0].unfed == 1:  # The commonest step has nothing to share.
             self.held_back = set()
             return [(self.running[0], 1)]
-        demands = self._demands()
-        shares = self.fairness.shares(demands, rows)
-        self.held_back = {request for request, share in shares.items() if share < demands[request].rows}
-        plan = []
-        scored_rows = MOST_SCORED_ROWS
-        for job in self.running:
-            count = min(shares.get(job.request, 0), job.unfed)
-            if job.wants_every_row:
-                count = min(count, scored_rows)
-                scored_rows -= count
-            if count:
-                plan.append((job, count))
-                shares[job.request] -= count
-        return plan
+        return self._divide(rows)
 
     def make_room(self, job: Job, length: int) -> int:
-        """Give a job pages for `length` tokens, as far as any are free. Returns how many tokens it has room for."""
-        if (missing := pages_for(length) - len(job.pages)) > 0:
+        """Give a job pages for `length` tokens, as far as any are free. Return how many tokens it has room for."""
+        missing = pages_for(length) - len(job.pages)
+        if missing > 0:
             self.is_consistent = False
             job.pages += self._pool.take(min(missing, self._pool.available))
             self.is_consistent = True
         return len(job.pages) * PAGE_SIZE
 
     def share_full_pages(self, job: Job) -> None:
-        length = min(job.cached, job.shareable) // PAGE_SIZE * PAGE_SIZE
+        """Put a running job's full pages into the prefix cache."""
+        full_pages = min(job.cached, job.shareable) // PAGE_SIZE
         self.is_consistent = False
-        self._pool.remember(job.pages, job.tokens[:length], job.cache_salt)
+        self._pool.remember(job.pages, job.tokens[: full_pages * PAGE_SIZE], job.cache_salt)
         self.is_consistent = True
 
     def retire(self) -> None:
-        for job in [job for job in self.running if job.done]:
+        """Free the pages of the jobs that have ended."""
+        ended = [job for job in self.running if job.done]
+        for job in ended:
             self.is_consistent = False
             self._remove(job)
             self.is_consistent = True
@@ -158,7 +88,25 @@ class Scheduler:
         self._pool.clear()
         self.is_consistent = True
 
+    def _divide(self, rows: int) -> list[tuple[Job, int]]:
+        """Divide a step's rows among the requests, and each request's among its running jobs."""
+        demands = self._demands()
+        shares = self.fairness.shares(demands, rows)
+        self.held_back = {request for request, share in shares.items() if share < demands[request].rows}
+        plan = []
+        scored_rows_left = MOST_SCORED_ROWS
+        for job in self.running:
+            count = min(shares.get(job.request, 0), job.unfed)
+            if job.wants_every_row:
+                count = min(count, scored_rows_left)
+                scored_rows_left -= count
+            if count:
+                plan.append((job, count))
+                shares[job.request] -= count
+        return plan
+
     def _demands(self) -> dict[Hashable, Demand]:
+        """Return what each request's running jobs could feed."""
         by_request: dict[Hashable, list[Job]] = {}
         for job in self.running:
             if job.unfed:
@@ -173,75 +121,98 @@ class Scheduler:
             for request, jobs in by_request.items()
         }
 
+    def _running_counts(self) -> Counter[Hashable]:
+        """Count each request's running jobs."""
+        return Counter(job.request for job in self.running)
+
+    def _youngest_of_largest_request(self, running_counts: Counter[Hashable]) -> Job:
+        return max(reversed(self.running), key=lambda job: running_counts[job.request])
+
     def _remove(self, job: Job) -> None:
-        self._pool.remember(job.pages, job.tokens[: min(job.cached, job.shareable)], job.cache_salt)
+        """Stop running a job, and leave its tokens in the prefix cache."""
+        shared = min(job.cached, job.shareable)
+        self._pool.remember(job.pages, job.tokens[:shared], job.cache_salt)
         self._pool.release(job.pages)
         job.pages = []
         self.running.remove(job)
 
     def _preempt(self, job: Job) -> None:
+        """Send a job back to wait. It later recomputes whatever the prefix cache has lost of its tokens."""
         job.preempted_at = job.cached
         self.waiting.put_back(job)
         self._remove(job)
         self.preemptions += 1
 
     def _grow(self, job: Job) -> None:
-        while job.pages and (missing := pages_for(len(job.tokens)) - len(job.pages)) > 0:
+        """Give a running job pages for all its tokens. That may preempt others, or the job itself."""
+        while job.pages:
+            missing = pages_for(len(job.tokens)) - len(job.pages)
+            if missing <= 0:
+                return
             if missing <= self._pool.available:
                 job.pages += self._pool.take(missing)
             else:
-                counts = Counter(each.request for each in self.running)
-                self._preempt(max(reversed(self.running), key=lambda each: counts[each.request]))
+                self._preempt(self._youngest_of_largest_request(self._running_counts()))
 
     def _admit(self, rows: int) -> None:
         """Start waiting jobs, first those of the requests that run the fewest.
 
-        No job starts before it can get a row: by then, the ones ahead of it may have cached its start.
+        No job starts before it can get a row: by then, the ones ahead of it may have cached its prefix.
         """
-        if not (firsts := self.waiting.firsts()):
+        firsts = self.waiting.firsts()
+        if not firsts:
             return
-        counts = Counter(job.request for job in self.running)
+        running_counts = self._running_counts()
         unfed = Counter({request: demand.rows for request, demand in self._demands().items()})
-        candidates = [(counts[job.request], job.turn, job) for job in firsts]
+        candidates = [(running_counts[job.request], job.turn, job) for job in firsts]
         heapq.heapify(candidates)
-        blocked: Job | None = None
+        blocked: Job | None = None  # The first job that found too few pages.
         preempted: set[Hashable] = set()
         while candidates:
-            count, _, job = heapq.heappop(candidates)
+            running_siblings, _, job = heapq.heappop(candidates)
             if job.request in preempted or unfed[job.request] >= rows or self._is_about_to_be_cached(job):
                 continue
-            if blocked and (count or job.longest > SHORT_JOB or blocked.overtakers >= MOST_OVERTAKERS):
+            if blocked and not _may_overtake(job, blocked, running_siblings):
                 continue
-            while not (has_started := self._start(job)) and (victim := self._victim_for(job)):
-                self._preempt(victim)
-                preempted.add(victim.request)
-            if not has_started:
+            if not self._start_by_preempting(job, preempted):
                 blocked = blocked or job
                 continue
             if blocked:
                 blocked.overtakers += 1
             unfed[job.request] += job.unfed
             if following := self.waiting.remove(job):
-                heapq.heappush(candidates, (count + 1, following.turn, following))
+                heapq.heappush(candidates, (running_siblings + 1, following.turn, following))
 
     def _is_about_to_be_cached(self, job: Job) -> bool:
-        """Whether another request is now filling a page that this job could share."""
+        """Whether another request is filling a page that this job could share."""
         for other in self.running:
             if other.request != job.request and other.cache_salt == job.cache_salt and other.unfed > 1:
-                end = (other.cached // PAGE_SIZE + 1) * PAGE_SIZE
-                is_shareable = end <= min(job.shareable, other.shareable, len(job.tokens) - 1, other.horizon)
-                if is_shareable and job.tokens[:end] == other.tokens[:end]:
+                page_end = (other.cached // PAGE_SIZE + 1) * PAGE_SIZE
+                is_shareable = page_end <= min(job.shareable, other.shareable, len(job.tokens) - 1, other.horizon)
+                if is_shareable and job.tokens[:page_end] == other.tokens[:page_end]:
                     return True
         return False
 
+    def _start_by_preempting(self, job: Job, preempted: set[Hashable]) -> bool:
+        """Try to start a job, preempting those that should give way to it. Their requests are added to `preempted`."""
+        while not self._start(job):
+            victim = self._victim_for(job)
+            if not victim:
+                return False
+            self._preempt(victim)
+            preempted.add(victim.request)
+        return True
+
     def _start(self, job: Job) -> bool:
-        """Give a job its pages, if there are enough."""
+        """Give a job its pages if there are enough, and return whether there were."""
         # Pages stay free for the running jobs that will need one, or they would push this one out again.
         # Another request needs only one, since it first takes pages from its own jobs.
-        growing = Counter(each.request for each in self.running if pages_for(each.longest) > len(each.pages))
-        spare = growing.pop(job.request, 0) + len(growing)
-        start = job.tokens[: min(job.shareable, len(job.tokens) - 1)]  # The last token must give logits.
-        if not (grant := self._pool.take_for(len(job.tokens), start, spare, job.cache_salt)):
+        growing = Counter(other.request for other in self.running if pages_for(other.max_cached) > len(other.pages))
+        growing_siblings = growing.pop(job.request, 0)
+        spare = growing_siblings + len(growing)
+        prefix = job.tokens[: min(job.shareable, len(job.tokens) - 1)]  # The last token must give logits.
+        grant = self._pool.take_for(len(job.tokens), prefix, spare, job.cache_salt)
+        if not grant:
             return False
         self.running.append(job)
         job.pages = grant.pages
@@ -255,16 +226,24 @@ class Scheduler:
         return True
 
     def _victim_for(self, job: Job) -> Job | None:
-        """The running job that should give its pages to this waiting one, if any should."""
-        counts = Counter(each.request for each in self.running)
-        victim = max(reversed(self.running), key=lambda each: counts[each.request], default=None)
-        if victim and counts[victim.request] > counts[job.request] + 1:
+        """Return the running job that should give its pages to this waiting one, if any should."""
+        if not self.running:
+            return None
+        running_counts = self._running_counts()
+        victim = self._youngest_of_largest_request(running_counts)
+        if running_counts[victim.request] > running_counts[job.request] + 1:
             return victim
-        if job.longest > SHORT_JOB or counts[job.request]:
+        if job.max_cached > SHORT_JOB or running_counts[job.request]:
             return None
         # A sequence that fills most of the cache pauses. It finds nearly all of its tokens in the prefix cache later.
         for other in self.running:
             is_large = len(other.pages) > max(self._pool.capacity // 2, pages_for(SHORT_JOB))
-            if is_large and other.shareable and other.cached > other.preempted_at:
+            has_progressed = other.cached > other.preempted_at
+            if is_large and other.shareable and has_progressed:
                 return other
         return None
+
+
+def _may_overtake(job: Job, blocked: Job, running_siblings: int) -> bool:
+    """Whether `job` may start ahead of one that lacks pages: only a short job of a request that runs nothing may."""
+    return not running_siblings and job.max_cached <= SHORT_JOB and blocked.overtakers < MOST_OVERTAKERS

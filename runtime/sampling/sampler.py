@@ -15,32 +15,36 @@ from qcompile.runtime.sampling.settings import Settings
 
 Logits = NDArray[np.float32]
 
-# Nearly always, the few weights above the first or second of these decide the filters. The largest weight is 1.
-_FLOORS = (3e-4, 3e-6, LEAST_WEIGHT)
+_WEIGHT_FLOORS = (3e-4, 3e-6, LEAST_WEIGHT)
+"""Only the tokens above a floor are sorted. Nearly always, the few above the first or second decide the filters.
+
+A token's weight is its probability divided by that of the likeliest token.
+"""
 _LEAST_TEMPERATURE = 1e-6
 
 
 class Choice(NamedTuple):
-    """How a device is to pick one row's token. It starts as `ROW_SETTINGS` does."""
+    """How a device is to pick one row's token. Its fields are in the order of `ROW_SETTINGS`."""
 
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     log_min_p: float = 0.0
     uniform: float = 0.0
+    """The random number, from 0 to 1."""
     mask: bytes | None = None
     """A bit for each token, set if it is allowed."""
 
 
 def check_finite(logits: Logits) -> int:
-    """Returns the index of the largest, which the check finds anyway."""
+    """Raise an error if a logit is NaN or infinite. Return the index of the largest, which the check finds anyway."""
     best = int(logits.argmax())
     is_finite = math.isfinite(logits.item(best)) and math.isfinite(logits.item(logits.argmin()))
     return check_chosen(best if is_finite else -1)
 
 
 def check_chosen(best: int) -> int:
-    """-1 stands for logits that are not finite."""
+    """Return a chosen token, or raise an error for -1, which stands for logits that are not finite."""
     if best < 0:
         raise GenerationError(
             "the model produced non-finite logits (NaN or infinity). Its activations overflow or its weights "
@@ -50,23 +54,30 @@ def check_chosen(best: int) -> int:
 
 
 def log_probabilities(logits: Logits) -> Logits:
+    """Return the log-softmax of one row of logits, in a new array."""
     shifted = logits - logits[check_finite(logits)]
-    found: Logits = shifted - np.log(np.exp(shifted).sum())
-    return found
+    logprobs: Logits = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
 
 
 class Sampler:
-    """It runs between steps, with cold caches, so it overwrites the logits and makes few passes over them."""
+    """Samples the tokens of one answer.
+
+    It runs between steps, when the CPU's caches are cold, so it overwrites the logits and makes few passes over them.
+    """
 
     def __init__(self, settings: Settings, prompt: Iterable[int]) -> None:
         self._settings = settings
         self._random = np.random.default_rng(settings.seed)
         self._changes_logits = settings.changes_logits
-        self._seen, self._written = set(prompt), Counter[int]()
+        self._seen = set(prompt)
+        """The tokens of the prompt and the answer, for the repetition penalty."""
+        self._generated = Counter[int]()
+        """The answer's tokens alone, for the presence and frequency penalties."""
         self._uniforms: list[float] = []
 
     def choice(self, index: int, mask: bytes | None) -> Choice:
-        """Describe the pick of the answer's nth token. It gets the nth random number, however often it is tried."""
+        """Tell a device how to pick the answer's nth token. It gets the nth random number, however often it is tried."""
         settings = self._settings
         if not settings.temperature:
             return Choice(mask=mask)
@@ -82,6 +93,7 @@ class Sampler:
         )
 
     def pick(self, logits: Logits, forbidden: NDArray[np.bool_] | None = None) -> int:
+        """Sample the next token from one row of logits, which is overwritten."""
         if self._changes_logits:
             self._penalize(logits)
         token = check_finite(logits)
@@ -90,10 +102,11 @@ class Sampler:
             token = int(logits.argmax())
         if self._settings.temperature:
             tokens, cumulative = self.candidates(logits, logits.item(token))
-            token = tokens.item(cumulative.searchsorted(self._random.random() * cumulative.item(-1), side="right"))
+            draw = self._random.random() * cumulative.item(-1)
+            token = tokens.item(cumulative.searchsorted(draw, side="right"))
         if self._changes_logits:
             self._seen.add(token)
-            self._written[token] += 1
+            self._generated[token] += 1
         return token
 
     @cached_property
@@ -103,34 +116,40 @@ class Sampler:
         return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float64)
 
     def _penalize(self, logits: Logits) -> None:
+        """Apply the logit bias and the three penalties in place."""
         settings = self._settings
         biased, bias = self._bias
         logits[biased] += bias
-        if (penalty := settings.repetition_penalty) != 1:
+        penalty = settings.repetition_penalty
+        if penalty != 1:
             seen = np.fromiter(self._seen, np.intp)
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        counts = np.fromiter(self._written.values(), np.float32)
-        logits[list(self._written)] -= settings.presence_penalty + settings.frequency_penalty * counts
+        counts = np.fromiter(self._generated.values(), np.float32)
+        logits[list(self._generated)] -= settings.presence_penalty + settings.frequency_penalty * counts
 
     def candidates(self, logits: Logits, largest: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The tokens that pass the filters, and the running sum of weights in proportion to their probabilities."""
+        """Return the tokens that pass the filters, and the running sum of their weights. It overwrites `logits`."""
         settings = self._settings
         logits -= largest
         logits *= 1 / max(settings.temperature, _LEAST_TEMPERATURE)
         weights = np.exp(logits, out=logits)
         top_k = settings.top_k if settings.top_k < len(weights) else 0
-        if not top_k and settings.top_p == 1:
-            (tokens,) = (weights >= max(settings.min_p, _FLOORS[-1])).nonzero()
+        if not top_k and settings.top_p == 1:  # Nothing needs sorting.
+            (tokens,) = (weights >= max(settings.min_p, LEAST_WEIGHT)).nonzero()
             return tokens, weights[tokens].cumsum(dtype=np.float64)
 
-        wanted = 0.0 if top_k else settings.top_p * float(np.add.reduce(weights))
-        for floor in _FLOORS:
+        # After top-k, top-p is a share of what top-k leaves, which is known only once the tokens are sorted.
+        top_p_weight = 0.0 if top_k else settings.top_p * float(np.add.reduce(weights))
+        for floor in _WEIGHT_FLOORS:
             (tokens,) = (weights >= floor).nonzero()
-            tokens = tokens[weights[tokens].argsort()[::-1][: top_k or None]]
+            likeliest_first = weights[tokens].argsort()[::-1]
+            tokens = tokens[likeliest_first[: top_k or None]]
             cumulative = np.add.accumulate(weights[tokens].astype(np.float64))
-            if len(tokens) >= top_k and cumulative.item(-1) >= wanted:
+            if len(tokens) >= top_k and cumulative.item(-1) >= top_p_weight:
                 break
-        count = cumulative.searchsorted(wanted or settings.top_p * cumulative.item(-1)) + 1
+        if not top_p_weight:
+            top_p_weight = settings.top_p * cumulative.item(-1)
+        count = cumulative.searchsorted(top_p_weight) + 1
         if settings.min_p:
             count = min(count, np.count_nonzero(weights[tokens] >= settings.min_p))
         return tokens[:count], cumulative[:count]

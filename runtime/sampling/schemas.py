@@ -1,9 +1,12 @@
-"""Finds the JSON schema in what a caller gives as one, and refuses what would go wrong without a word."""
+"""Finds the JSON schema in what a caller gives as one, and refuses what would silently go unenforced."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from qcompile.errors import InputError
+
+JsonValue: TypeAlias = Any
+JsonSchema: TypeAlias = Mapping[str, JsonValue]
 
 _WRAPPING_KEYS = ("response_format", "json_schema", "schema", "function", "parameters", "input_schema")
 _WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
@@ -15,18 +18,20 @@ _ASSERTIONS = {
     *("minLength", "maxLength", "pattern", "format"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
+"""The keywords of JSON Schema, besides "type", that restrict a value."""
 _ANNOTATIONS = {"$schema", "$id", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _LARGEST_EXACT_INTEGER = 2**53
 
 
-def bare_schema(given: Mapping[str, Any]) -> Mapping[str, Any]:
+def bare_schema(given: JsonSchema) -> JsonSchema:
     """Take the schema out of OpenAI's `response_format`, any part of that, or a function's definition.
 
     JSON Schema ignores the keys that it does not know, so a wrapper itself would allow every answer.
     """
     while given.get("type") in _WRAPPER_TYPES and _ASSERTIONS.isdisjoint(given):
-        if inner := [given[key] for key in _WRAPPING_KEYS if isinstance(given.get(key), Mapping)]:
-            given = inner[0]
+        wrapped = [given[key] for key in _WRAPPING_KEYS if isinstance(given.get(key), Mapping)]
+        if wrapped:
+            given = wrapped[0]
         elif given.get("type") == "json_object":
             return {"type": "object"}
         elif unknown := [key for key in given if key not in _ANNOTATIONS]:
@@ -39,7 +44,7 @@ def bare_schema(given: Mapping[str, Any]) -> Mapping[str, Any]:
     return given
 
 
-def check_constants(schema: Mapping[str, Any]) -> None:
+def check_constants(schema: JsonSchema) -> None:
     """Refuse an integer in a `const` or an `enum` that llguidance would round, since it keeps numbers as doubles."""
     unvisited: list[tuple[object, bool]] = [(schema, False)]
     while unvisited:

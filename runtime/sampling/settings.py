@@ -1,19 +1,22 @@
 """The settings of one generation."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
 from qcompile.errors import InputError
+from qcompile.runtime.sampling.schemas import JsonValue
 
 _StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The sampling parameters, stop conditions and output format of one generation. docs/api.md describes each."""
+
     max_new_tokens: Annotated[int, Meta(ge=0)] = 256
     temperature: Annotated[float, Meta(ge=0, le=1000)] = 0.0
     """0 is greedy."""
@@ -31,7 +34,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     raw: bool = False
     """Use a text prompt as it is, without the chat template."""
     system: str | None = None
-    json_schema: dict[str, Any] | None = None
+    json_schema: dict[str, JsonValue] | None = None
     regex: Annotated[str, Meta(max_length=100_000)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     """How many of the likeliest tokens to list beside each chosen one."""
@@ -41,21 +44,30 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def changes_logits(self) -> bool:
+        """Whether a penalty or a bias applies."""
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
-def make_settings(*layers: Mapping[str, Any]) -> Settings:
-    """Later layers override earlier ones. None means not given."""
-    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+def make_settings(*layers: Mapping[str, object]) -> Settings:
+    """Merge and check settings. Later layers override earlier ones, and a value of None means not given."""
+    given: dict[str, object] = {}
+    for layer in layers:
+        given |= {name: value for name, value in layer.items() if value is not None}
     if unknown := given.keys() - set(Settings.__struct_fields__):
         raise InputError(f"unknown setting {min(unknown)!r}. Choose from {', '.join(Settings.__struct_fields__)}")
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
-    for name, value in given.items():
-        given[name] = value = value.item() if isinstance(value, np.generic) else value
-        try:
-            msgspec.convert({name: value}, Settings, str_keys=True)
-        except msgspec.ValidationError as error:
-            expected = str(error).partition(" - at ")[0].replace("`", "").lower()
-            raise InputError(f"{name} cannot be {repr(value)[:40]}: {expected}") from error
-    return msgspec.convert(given, Settings, str_keys=True)
+    checked = {name: _checked(name, value) for name, value in given.items()}
+    return msgspec.convert(checked, Settings, str_keys=True)
+
+
+def _checked(name: str, value: object) -> object:
+    """Check one setting alone, so that an error can name it. Return its value, with a NumPy scalar as Python's."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    try:
+        msgspec.convert({name: value}, Settings, str_keys=True)
+    except msgspec.ValidationError as error:
+        expected = str(error).partition(" - at ")[0].replace("`", "").lower()
+        raise InputError(f"{name} cannot be {repr(value)[:40]}: {expected}") from error
+    return value

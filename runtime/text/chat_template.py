@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 from jinja2 import nodes
@@ -13,10 +13,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from qcompile.errors import InputError
 
-Message = Mapping[str, Any]
+Message: TypeAlias = Mapping[str, Any]
+"""One turn of a chat as JSON, in OpenAI's form: a "role", a "content", and perhaps more."""
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-"""In an artifact whose model has a template of its own for chats with tools."""
+"""The file in an artifact whose model has a separate template for chats with tools."""
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -35,36 +36,43 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML."""
+    """Serve as the filter `tojson`, since Jinja's own escapes for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _normalized(message: Message) -> dict[str, Any]:
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+def _normalized(message: Message) -> Message:
     """Drop the keys that are None, and put any reasoning under the names that templates read."""
     given = {key: value for key, value in message.items() if value is not None}
     reasoning = next((given[key] for key in _REASONING_KEYS if key in given), None)
-    return given if reasoning is None else {"thinking": reasoning, **given, "reasoning_content": reasoning}
+    if reasoning is None:
+        return given
+    return {"thinking": reasoning, **given, "reasoning_content": reasoning}
 
 
 class ChatTemplate:
+    """A model's chat template. `tool_source` is its template named `tool_use`, which takes over if there are tools."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
-        """`tool_source` is the template named `tool_use`, which takes over when there are tools."""
         self.has_tool_template = tool_source is not None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        names = {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
+        template_globals = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
         try:
-            self._template = environment.from_string(source, {**names, **special_tokens})
+            self._template = environment.from_string(source, template_globals)
             self._tool_template = self._template
             if tool_source is not None:
-                self._tool_template = environment.from_string(tool_source, {**names, **special_tokens})
+                self._tool_template = environment.from_string(tool_source, template_globals)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"the chat template has an error in line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Any] | None = None, is_open: bool = True) -> str:
-        """The conversation. An open one ends with the start of the assistant's answer."""
+    def render(self, messages: Sequence[Message], tools: Sequence[object] | None = None, is_open: bool = True) -> str:
+        """Return the conversation as text. An open one ends with the start of the assistant's answer."""
         template = self._template if tools is None else self._tool_template
         messages = [_normalized(message) for message in messages]
         try:

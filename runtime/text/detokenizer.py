@@ -4,16 +4,21 @@ import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+
+from tokenizers import Tokenizer
 
 _CONTEXT_TOKENS = 8
+"""How many of a prompt's last tokens are decoded with the first new one."""
+_REPLACEMENT = "\ufffd"
+"""What a tokenizer decodes invalid or unfinished UTF-8 to."""
 _MARKS = range(0xD800, 0xE000)
 """Surrogates, which no decoded text holds. Each can stand for a special token."""
 _ANY_MARK = re.compile("[\ud800-\udfff]")
 
 
 @lru_cache(maxsize=2)
-def _byte_tokens(tokenizer: Any) -> frozenset[int | None]:
+def _byte_tokens(tokenizer: Tokenizer) -> frozenset[int | None]:
+    """Return the ids of SentencePiece's byte fallback tokens, <0x00> to <0xFF>. None stands for any that it lacks."""
     return frozenset(tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
 
 
@@ -24,19 +29,24 @@ class Detokenizer:
     A special token has no text, unless `marks` gives it some.
     """
 
-    def __init__(self, tokenizer: Any, preceding: Sequence[int] = (), marks: Mapping[int, str] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, preceding: Sequence[int] = (), marks: Mapping[int, str] | None = None
+    ) -> None:
+        self._tokenizer = tokenizer
         self._marks = marks or {}
-        self._tokenizer, self._bytes = tokenizer, _byte_tokens(tokenizer)
+        self._byte_tokens = _byte_tokens(tokenizer)
         self._settled = list(preceding[-_CONTEXT_TOKENS:])
+        """The last tokens whose text is final. They are the context in which the pending ones are decoded."""
         self._settled_text: str = tokenizer.decode(self._settled)
         self._pending: list[int] = []
-        if self._settled and (self._settled_text.endswith("\ufffd") or self._settled[-1] in self._bytes):
+        """The tokens whose text is held back."""
+        if self._settled and (self._settled_text.endswith(_REPLACEMENT) or self._settled[-1] in self._byte_tokens):
             # New bytes could change how the prompt's last ones decode, so continue some plain text instead.
             self._settled = tokenizer.encode(".", add_special_tokens=False).ids
             self._settled_text = tokenizer.decode(self._settled)
 
     def add(self, token: int) -> str:
-        """The text that can no longer change."""
+        """Take a token, and return the new text that can no longer change."""
         if token in self._marks:
             text = self.pending_text()
             if text:
@@ -45,10 +55,10 @@ class Detokenizer:
         self._pending.append(token)
         # One invalid byte turns a whole run of byte tokens into replacement characters, and a skipped
         # special token does not end a run. So a run is held back until a token with text of its own.
-        if token in self._bytes or (len(self._pending) > 1 and not self._tokenizer.decode([token])):
+        if token in self._byte_tokens or (len(self._pending) > 1 and not self._tokenizer.decode([token])):
             return ""
         text = self.pending_text()
-        if not text or text.endswith("\ufffd"):
+        if not text or text.endswith(_REPLACEMENT):
             return ""
         self._settle()
         return text
@@ -59,7 +69,7 @@ class Detokenizer:
         self._settled_text = self._tokenizer.decode(self._settled)
 
     def pending_text(self) -> str:
-        """What is held back, as it would read if no token followed."""
+        """Return the text that is held back, as it would read if no token followed."""
         if not self._pending:
             return ""
         text: str = self._tokenizer.decode(self._settled + self._pending)
@@ -76,35 +86,40 @@ class StopFilter:
         """The string that ended the text."""
 
     def would_stop(self, more: str) -> bool:
+        """Whether adding `more` would complete a stop string."""
         return any(stop in self._held + more for stop in self._stops)
 
     def add(self, piece: str, *, is_last: bool = False) -> str:
+        """Take a piece of text, and return what is safe to show. After the last piece nothing is held back."""
         text = self._held + piece
-        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
-            end, self.stopped = min(found)
+        matches = [(text.index(stop), stop) for stop in self._stops if stop in text]
+        if matches:
+            end, self.stopped = min(matches)
             self._held = ""
             return text[:end]
-        safe = len(text) if is_last else self._possible_start(text)
-        self._held = text[safe:]
-        return text[:safe]
+        safe_length = len(text) if is_last else self._possible_start(text)
+        self._held = text[safe_length:]
+        return text[:safe_length]
 
     def _possible_start(self, text: str) -> int:
-        """Where the longest ending of `text` begins that some stop string starts with."""
-        for at in range(len(text) if self._stops else 0):
-            ending = text[at:]
+        """Return the first index from which the rest of `text` is the start of a stop string, or else its length."""
+        if not self._stops:
+            return len(text)
+        for index in range(len(text)):
+            ending = text[index:]
             nearest = bisect_left(self._stops, ending)
             if nearest < len(self._stops) and self._stops[nearest].startswith(ending):
-                return at
+                return index
         return len(text)
 
 
 class TokenStopFilter(StopFilter):
-    """Also stops at strings that hold special tokens, although those are left out of the text.
+    """A `StopFilter` whose stop strings may hold special tokens, although those are left out of the text.
 
     Each such token reaches it as its character in `marks`, which it does not pass on.
     """
 
-    def __init__(self, stops: Sequence[str], tokenizer: Any) -> None:
+    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer | None) -> None:
         marked, self.marks = _with_marks(tuple(stops), tokenizer)
         super().__init__(marked)
 
@@ -114,8 +129,11 @@ class TokenStopFilter(StopFilter):
 
 
 @lru_cache(maxsize=16)
-def _with_marks(stops: tuple[str, ...], tokenizer: Any) -> tuple[tuple[str, ...], dict[int, str]]:
-    """Add each stop string again with marks for its special tokens. A model may also spell their text out."""
+def _with_marks(stops: tuple[str, ...], tokenizer: Tokenizer | None) -> tuple[tuple[str, ...], dict[int, str]]:
+    """Return the stop strings, each also with marks for its special tokens, and the mark of each such token.
+
+    The unmarked strings stay, since a model may also spell a special token's text out.
+    """
     if not stops or not tokenizer:
         return stops, {}
     joined = "\0".join(stops)
@@ -129,8 +147,8 @@ def _with_marks(stops: tuple[str, ...], tokenizer: Any) -> tuple[tuple[str, ...]
 
 
 @lru_cache(maxsize=2)
-def _special_tokens(tokenizer: Any) -> list[tuple[str, int]]:
-    """List each one's text and id, longest first."""
+def _special_tokens(tokenizer: Tokenizer) -> list[tuple[str, int]]:
+    """List each special token's text and id, longest first."""
     added = tokenizer.get_added_tokens_decoder()
-    special = [(each.content, token) for token, each in added.items() if each.special]
+    special = [(entry.content, token) for token, entry in added.items() if entry.special]
     return sorted(special, key=lambda pair: -len(pair[0]))

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime.artifact.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
@@ -17,14 +17,16 @@ Prompt = str | Sequence[Message] | Sequence[int]
 """Text, chat messages, or token ids."""
 
 LONGEST_PROMPT = 2**24
-"""In characters: far more than any context holds."""
+"""The most characters in a prompt: far more than any context holds."""
 _LONG_TEXT = 10_000
+"""A text with more characters than this is encoded without holding the GIL."""
 
 
 @dataclass(frozen=True)
 class EncodedPrompt:
     tokens: list[int]
     is_chat: bool
+    """Whether it went through the chat template. If not, the answer's text continues the prompt's."""
 
 
 def _is_message(message: object) -> bool:
@@ -35,12 +37,14 @@ def _is_message(message: object) -> bool:
 
 
 class PromptEncoder:
+    """An artifact's tokenizer and chat template. It may lack either, and then takes fewer kinds of prompt."""
+
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._vocabulary = manifest.model.vocabulary
         self._special_tokens = manifest.text.special_tokens
         self._template_source = None
         self._tool_template_source = None
-        self.tokenizer: Any = None
+        self.tokenizer: Tokenizer | None = None
         try:
             if TOKENIZER in manifest.files:
                 self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
@@ -54,6 +58,7 @@ class PromptEncoder:
 
     @cached_property
     def template(self) -> ChatTemplate:
+        """The chat template, compiled when it is first needed."""
         if self._template_source is None:
             raise InputError(
                 "this model has no chat template, so it takes no messages or system prompt. "
@@ -62,6 +67,7 @@ class PromptEncoder:
         return ChatTemplate(self._template_source, self._special_tokens, self._tool_template_source)
 
     def encode(self, prompt: Prompt, raw: bool, system: str | None) -> EncodedPrompt:
+        """Encode any kind of prompt. Text becomes a user's message, unless it is `raw` or there is no template."""
         if not isinstance(prompt, str | Sequence | np.ndarray) or isinstance(prompt, bytes):
             raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
         is_text = isinstance(prompt, str)
@@ -75,30 +81,35 @@ class PromptEncoder:
         if isinstance(prompt, str) and system is None and (raw or self._template_source is None):
             return EncodedPrompt(self._tokenize(prompt, is_chat=False), is_chat=False)
 
-        messages: list[Any] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
+        messages: list[object] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
         return self.encode_rendered(self.render(messages))
 
     def encode_rendered(self, conversation: str) -> EncodedPrompt:
+        """Encode the output of the chat template."""
         return EncodedPrompt(self._tokenize(conversation, is_chat=True), is_chat=True)
 
-    def render(self, messages: Sequence[Any]) -> str:
+    def render(self, messages: Sequence[object]) -> str:
+        """Check messages, and put them through the chat template."""
         for number, message in enumerate(messages, 1):
             if not _is_message(message):
                 raise InputError(f'message {number} must have a "role" and a "content", both text')
-        return self.template.render(messages)
+        return self.template.render(cast(Sequence[Message], messages))
 
     @cached_property
     def opening_tokens(self) -> list[int]:
-        """What the tokenizer puts before any text: a BOS, or nothing."""
-        encoding = self.tokenizer and self.tokenizer.encode("a")
+        """The tokens that the tokenizer puts before any text: a BOS, or nothing."""
+        if not self.tokenizer:
+            return []
+        encoding = self.tokenizer.encode("a")
         return encoding.ids[:1] if encoding and encoding.special_tokens_mask[0] else []
 
     def plain_tokens(self, text: str) -> list[int]:
+        """Encode text without the chat template, and without the special tokens that the tokenizer would add."""
         return self.checked(self._encoding(text, add_special_tokens=False).ids)
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+    def _encoding(self, text: str, add_special_tokens: bool) -> Encoding:
         if self.tokenizer is None:
             raise InputError("this model has no tokenizer, so it takes only token ids. Add one, and compile again")
         try:
@@ -115,18 +126,23 @@ class PromptEncoder:
             raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
         encoding = self._encoding(text, add_special_tokens=not is_chat)
         tokens = encoding.ids
-        if not is_chat and len(tokens) > 1 and encoding.special_tokens_mask[0] and tokens[0] == tokens[1]:
+        starts_with_twins = len(tokens) > 1 and tokens[0] == tokens[1]
+        if not is_chat and starts_with_twins and encoding.special_tokens_mask[0]:
             del tokens[0]
         return self.checked(tokens)
 
-    def checked(self, token_ids: Any) -> list[int]:
-        """The compiled model does not check its indices, so nothing reaches it without passing here."""
+    def checked(self, token_ids: object) -> list[int]:
+        """Return token ids as a list of ints, if they are all in the vocabulary.
+
+        The compiled model does not check its indices, so nothing reaches it without passing here.
+        """
         try:
             tokens = np.asarray(token_ids)
         except ValueError as error:
             raise InputError("token ids must be a flat list of integers") from error
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise InputError("token ids must be a flat list of integers")
-        if len(outside := tokens[(tokens < 0) | (tokens >= self._vocabulary)]):
+        outside = tokens[(tokens < 0) | (tokens >= self._vocabulary)]
+        if len(outside):
             raise InputError(f"token id {outside[0]} is outside the model's vocabulary of {self._vocabulary}")
         return [int(token) for token in tokens]

@@ -18,6 +18,7 @@ _BYTE_OF_CHARACTER = {0x100 + index: byte for index, byte in enumerate(_OTHER_BY
 _SPECIAL_MARK = b"\xff"
 """llguidance starts a special token's bytes with this, which no UTF-8 text holds."""
 _LONGEST_MATCH = 32
+"""The most bytes that are tried as one token, where the tokenizer's own spelling cannot be used."""
 
 
 def token_table(tokenizer: Tokenizer | None, size: int, eos_ids: Sequence[int]) -> LLTokenizer:
@@ -29,7 +30,7 @@ def token_table(tokenizer: Tokenizer | None, size: int, eos_ids: Sequence[int]) 
 
 
 class _Vocabulary:
-    """What `TokenizerWrapper` takes.
+    """A tokenizer in the form that llguidance's `TokenizerWrapper` takes: each token's bytes, and a way to encode.
 
     llguidance can read a tokenizer itself, but then it trusts it to spell the text that a format forces. A tokenizer
     may normalize that text, put a space before it, or find a special token in it.
@@ -62,6 +63,7 @@ class _Vocabulary:
         return self._longest_matches(text)
 
     def _ending_that_spells(self, text: bytes, tokens: list[int]) -> list[int] | None:
+        """Return the last few of `tokens`, if their bytes are exactly `text`."""
         end = len(text)
         for index, token in reversed(list(enumerate(tokens))):
             if token >= len(self.tokens) or not text.endswith(self.tokens[token], 0, end):
@@ -72,7 +74,10 @@ class _Vocabulary:
         return None
 
     def _longest_matches(self, text: bytes) -> list[int]:
-        """Leaves out a byte that no token has. The constraint then fails where that byte is due."""
+        """Spell `text` greedily, with the longest token at each place.
+
+        A byte that no token has is left out. The constraint then fails where that byte is due.
+        """
         tokens = []
         start = 0
         while start < len(text):
@@ -108,6 +113,7 @@ def _piece_reader(tokenizer: Tokenizer) -> Callable[[str, bool], bytes]:
 
 
 def _byte_level_bytes(piece: str, is_added: bool) -> bytes:
+    """Return the bytes of a piece of a byte-level BPE vocabulary, such as GPT-2's."""
     try:
         return piece.encode() if is_added else piece.translate(_BYTE_OF_CHARACTER).encode("latin-1")
     except UnicodeEncodeError:  # It is not written in the alphabet, so it stands for itself.
@@ -115,6 +121,7 @@ def _byte_level_bytes(piece: str, is_added: bool) -> bytes:
 
 
 def _sentencepiece_bytes(piece: str, is_added: bool, space: str, has_bytes: bool) -> bytes:
+    """Return the bytes of a SentencePiece piece, in which the character `space` stands for a space."""
     if has_bytes and (byte := _BYTE_TOKEN.fullmatch(piece)):
         return bytes.fromhex(byte[1])
     return piece.replace(space, " ").encode()

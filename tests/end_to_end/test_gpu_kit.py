@@ -170,7 +170,7 @@ def test_a_ratio_is_taken_within_each_round():
 
 
 def test_a_batch_is_timed_while_all_of_it_decodes(kit, tmp_path, monkeypatch):
-    """On the CPU, with a clock that counts steps. Its prompts take several steps, and none is cached or guessed."""
+    """On the CPU, with a clock that counts steps. Its prompts take several steps, and none is cached or drafted."""
     workload = Workload(LARGE, 100, decode_steps=5, sequences=8)
     timer = Timer(random_artifact(kit / "shapes" / LARGE, tmp_path), "cpu", [workload])
     engine = timer._model._instance.engine
@@ -186,7 +186,7 @@ def test_a_batch_is_timed_while_all_of_it_decodes(kit, tmp_path, monkeypatch):
     assert timer.tokens_per_s(workload) == 8
     assert sum([rows for _, rows in step] == [1] * 8 for step in steps) >= 4 * 5
     assert timer.tokens_per_s(Workload(LARGE, 512)) == pytest.approx(256, abs=1)
-    assert all(job.reused <= 1 and not job.guessed for step in steps for job, _ in step)
+    assert all(job.reused <= 1 and not job.drafted for step in steps for job, _ in step)
 
 
 def test_each_kernels_time_is_given_for_one_step(kit, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The prefix cache, preemption and guessing, on a stand-in model whose answer depends on all that its pages hold."""
+"""The prefix cache, preemption and speculation, on a stand-in model whose answer depends on all that its pages hold."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from engine_stand_ins import CONTEXT, TEXTS, VOCABULARY, PagedModel, continued
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.jobs import Generation, Scoring
-from qcompile.runtime.engine.lookup import Lookup
+from qcompile.runtime.engine.lookup import PromptLookup
 from qcompile.runtime.engine.loop import Engine, StepLimits
 from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import EncodedPrompt
@@ -110,18 +110,18 @@ def test_large_steps_give_the_logits_of_few_rows():
 
 def test_lookup_backs_off_and_comes_back():
     random, tokens = np.random.default_rng(0), [1, 2, 3]
-    lookup = Lookup(tokens)
+    lookup = PromptLookup(tokens)
 
-    def guesses_during(more):
-        return [len(lookup.guess(tokens, 7, 0.25)) for token in more if not tokens.append(token)]
+    def draft_lengths_during(more):
+        return [len(lookup.propose(tokens, 7, 0.25)) for token in more if not tokens.append(token)]
 
-    assert np.mean(guesses_during(random.integers(12, size=600).tolist())[300:]) < 0.1
-    assert guesses_during(tokens[100:140])[-1] == 7
-    assert lookup.guess(tokens, 7, 0.25) == tokens[140:147]
+    assert np.mean(draft_lengths_during(random.integers(12, size=600).tolist())[300:]) < 0.1
+    assert draft_lengths_during(tokens[100:140])[-1] == 7
+    assert lookup.propose(tokens, 7, 0.25) == tokens[140:147]
 
 
-@pytest.mark.parametrize(("sequences", "guesses"), [(1, True), (60, False)])
-def test_a_busy_step_takes_no_guesses(sequences, guesses):
+@pytest.mark.parametrize(("sequences", "speculates"), [(1, True), (60, False)])
+def test_a_busy_step_takes_no_draft_tokens(sequences, speculates):
     engine = Engine(PagedModel(64), 64)
     jobs = list(engine.finish([job_for([0, 1, 2, 3], 30, speculate=True) for _ in range(sequences)]))
-    assert any(job.accepted for job in jobs) == guesses
+    assert any(job.accepted for job in jobs) == speculates

@@ -159,7 +159,7 @@ def test_only_the_same_salt_shares_the_cache():
     assert reused == [0, 0, 0, 99, 99]
 
 
-def test_a_drafts_nan_costs_only_its_guesses(caplog):
+def test_a_drafts_nan_costs_only_its_draft_tokens(caplog):
     class Broken(PagedModel):
         def __call__(self, *inputs):
             return super().__call__(*inputs) * np.nan

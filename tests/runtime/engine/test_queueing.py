@@ -129,7 +129,7 @@ def test_a_new_job_waits_only_for_the_step_that_is_queued():
     assert late.tokens == continued([1], 2)
 
 
-def test_guesses_are_tried_only_if_they_are_worth_the_wait():
+def test_draft_tokens_are_tried_only_if_they_are_worth_the_wait():
     repeating = job_for(TEXTS[0][:50], 150, speculate=True)
     assert finished([repeating]).steps < 90 and repeating.accepted > 60
     random = Generation(EncodedPrompt([0], False), Settings(200, temperature=1000, seed=0), CONTEXT, (), None)
@@ -139,7 +139,7 @@ def test_guesses_are_tried_only_if_they_are_worth_the_wait():
 
 def test_one_job_fails_alone():
     class Broken(NoSteps):
-        def masks(self, guesses):
+        def masks(self, draft_tokens):
             raise InputError("the format cannot be enforced")
 
     device = LazyDevice(8)

@@ -1,0 +1,89 @@
+"""What the scheduler and the engine know about a sequence, whatever is done with its logits."""
+
+import sys
+import time
+from collections.abc import Hashable, Sequence
+
+from qcompile.errors import QcompileError
+from qcompile.runtime.engine.lookup import PromptLookup
+from qcompile.runtime.sampling.sampler import Choice, Logits
+
+
+class Job:
+    """A sequence of tokens that the engine feeds to the model. `receive` may append more."""
+
+    wants_every_row = False
+    """Whether it needs the logits after every token, and not only after the last."""
+    needs_logits = True
+    """Whether the logits must come to the host. If not, a GPU may sample by `choices`, for `receive_token`."""
+    is_constrained = False
+    """Whether a grammar makes its `choices` depend on all the tokens before."""
+    is_greedy = False
+    """Whether it would only pick the largest logit."""
+    lookup: PromptLookup | None = None
+    """Its proposer of draft tokens. A job without one does not speculate, even if there is a draft model."""
+    request: Hashable = None
+    """Jobs of one request divide that request's share of the rows and pages."""
+    mask_cost = 0.0
+    """The time that its last grammar mask took, in rows. It is 0 unless that mask was slow."""
+    cache_salt = ""
+    """Only jobs with the same salt share the prefix cache."""
+
+    def __init__(self, tokens: list[int], max_cached: int, shareable: int) -> None:
+        self.tokens = tokens
+        """The prompt, and then the tokens generated so far."""
+        self.done = False
+        """Set when the job ends or fails. Any thread may set it to cancel the job."""
+        self.error: QcompileError | None = None
+
+        self.pages: list[int] = []
+        """Its pages of the KV cache, in order. A waiting job has none."""
+        self.cached = 0
+        """How many of its tokens are in the KV cache."""
+        self.max_cached = max_cached
+        """The most tokens that it will ever have in the KV cache."""
+        self.shareable = shareable
+        """How many of its first tokens may come from the prefix cache, and go into it."""
+        self.reused = 0
+        """How many tokens the prefix cache had when the job first started."""
+        self.horizon = sys.maxsize
+        """The job pauses, and keeps its pages, once this many tokens are cached."""
+
+        self.draft_tokens: list[int] = []
+        """Tokens that may follow its own. The next step verifies those that it has room for."""
+        self.drafted = 0
+        """How many draft tokens have been verified."""
+        self.accepted = 0
+        """How many of those were right."""
+
+        self.turn = 0
+        """Its place among the waiting jobs of other requests."""
+        self.overtakers = 0
+        """How many jobs have started ahead of it while it lacked pages."""
+        self.preempted_at = 0
+        """How many tokens it had cached when it was last preempted."""
+        self.created_at = time.perf_counter()
+        self.admitted_at = 0.0
+
+    @property
+    def unfed(self) -> int:
+        """The number of tokens that are ready to be fed to the model."""
+        return max(0, min(len(self.tokens), self.horizon) - self.cached)
+
+    def receive(self, logits: Logits) -> None:
+        """Take the last token's logits once all tokens are cached, or each chunk's if the job wants every row.
+
+        The job may overwrite them.
+        """
+        raise NotImplementedError
+
+    def choices(self, position: int, draft_tokens: Sequence[int]) -> list[Choice]:
+        """Tell a device how to sample the token at `position`, and the one after each draft token.
+
+        The list may be shorter, and the draft tokens that it leaves out are dropped.
+        """
+        raise NotImplementedError
+
+    def receive_token(self, token: int) -> None:
+        """Take the next token, which has already been sampled."""
+        raise NotImplementedError
