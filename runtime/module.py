@@ -1,16 +1,15 @@
-"""What `qcompile.compile_module` returns, and `qcompile.load` for its artifact."""
+"""Runs a compiled torch module. `qcompile.compile_module` returns a `Module`, and so can `qcompile.load`."""
 
-import contextlib
 import logging
 import sys
 import threading
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from qcompile.errors import ArtifactError, DeviceError, InputError
 from qcompile.runtime.artifact.integrity import load_one_version
@@ -18,10 +17,14 @@ from qcompile.runtime.artifact.manifest import ENTRY_POINT, Manifest, read_manif
 from qcompile.runtime.artifact.signature import Array, Call, Constant, Fields, Tree, is_tensor
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.gpus import cause_of
+from qcompile.runtime.devices.host import choose_threads
 from qcompile.runtime.devices.placement import place
 from qcompile.runtime.devices.program import Program
-from qcompile.runtime.instance import choose_threads, explained_loading
+from qcompile.runtime.instance import explained_loading
 from qcompile.runtime.runners.cpu import CpuMemory
+
+TorchTensor: TypeAlias = Any
+"""A `torch.Tensor`. The runtime never imports torch: a caller who has tensors has done that."""
 
 
 class Outputs(dict[str, Any]):
@@ -38,26 +41,31 @@ class LoadedBuild:
 
     def __init__(self, path: Path, manifest: Manifest, threads: int, device: str | None) -> None:
         placement = place(path, manifest, device)
-        self.device, self._lock, build = placement.device, threading.Lock(), placement.build
+        self.device = placement.device
         self._gpu = placement.gpu
+        self._lock = threading.Lock()
         with explained_loading(path, manifest, placement, 0):
-            self._memory = GpuMemory(placement.gpu.open()) if placement.gpu else CpuMemory(threads)
-            self._program = Program(self._memory.device, (path / build.vmfb).read_bytes(), path / build.weights)
+            self._memory = GpuMemory(self._gpu.open()) if self._gpu else CpuMemory(threads)
+            vmfb = (path / placement.build.vmfb).read_bytes()
+            self._program = Program(self._memory.device, vmfb, path / placement.build.weights)
         self.notes = placement.notes(path)
 
-    def __call__(self, arrays: list[NDArray[Any]], dtypes: list[str]) -> list[NDArray[Any]]:
+    def __call__(self, arrays: list[np.ndarray], dtypes: list[str]) -> list[np.ndarray]:
+        """Run the entry point on `arrays`, and return its results, which have the given `dtypes`."""
         with self._lock:
             if self._gpu:
                 self._gpu.bind_thread()
             try:
-                views = self._program(ENTRY_POINT, list(map(self._memory.view_of, arrays)), *range(len(dtypes)))
+                inputs = [self._memory.view_of(array) for array in arrays]
+                views = self._program(ENTRY_POINT, inputs, *range(len(dtypes)))
             except (RuntimeError, ValueError) as error:
-                shapes = ", ".join(str(list(each.shape)) for each in arrays[:8])
+                shapes = ", ".join(str(list(array.shape)) for array in arrays[:8])
                 raise InputError(f"the module cannot take the shapes {shapes} ({cause_of(error)})") from error
-            return [self._memory.read(view, np.dtype(name)) for view, name in zip(views, dtypes, strict=True)]
+            return [self._memory.read(view, np.dtype(dtype)) for view, dtype in zip(views, dtypes, strict=True)]
 
 
 def _load(path: Path, manifest: Manifest, threads: int, device: str | None) -> LoadedBuild:
+    """Load the best build, and warn of anything that slows it down."""
     loaded = LoadedBuild(path, manifest, threads, device)
     for note in loaded.notes:
         logging.getLogger("qcompile").warning("%s", note)
@@ -65,10 +73,13 @@ def _load(path: Path, manifest: Manifest, threads: int, device: str | None) -> L
 
 
 class Module:
-    """Call it as the torch module was called. It gives tensors if it is given any, and else NumPy arrays."""
+    """A compiled torch module. Call it as the original was called.
+
+    It returns tensors if it is given any, and otherwise NumPy arrays. With `may_wait`, a machine that cannot run the
+    artifact is an error only once the module is called.
+    """
 
     def __init__(self, path: Path, threads: int | None, device: str | None, *, may_wait: bool = False) -> None:
-        """If it `may_wait`, a machine that cannot run the artifact is an error only once it is called."""
         self.path = path
         self.threads = choose_threads(threads)
         load_one_version(path, lambda: self._open(device, may_wait))
@@ -76,52 +87,73 @@ class Module:
     def _open(self, device: str | None, may_wait: bool) -> None:
         manifest = read_manifest(self.path)
         assert manifest.signature
-        self._signature, self._loaded = (
-            manifest.signature,
-            cache(partial(_load, self.path.resolve(), manifest, self.threads, device)),
-        )
-        with contextlib.suppress(*(ArtifactError, DeviceError) if may_wait else ()):
+        self._signature = manifest.signature
+        self._loaded = cache(partial(_load, self.path.resolve(), manifest, self.threads, device))
+        """Returns the loaded build. After a failure, the next call tries again."""
+        try:
             self._loaded()
+        except (ArtifactError, DeviceError):
+            if not may_wait:
+                raise
 
     @property
     def device(self) -> str:
+        """The name of the device that it runs on, such as cpu or cuda:0."""
         return self._loaded().device
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = Call(self._signature, args, kwargs)
-        given = [call.given[at] for at in range(len(call.given))]
-        results: list[Any] = self._loaded()([as_array(each) for each in given], self._signature.result_dtypes)
-        for at, result in self._signature.updates.items():
-            target = given[at].detach() if is_tensor(given[at]) else given[at]
-            target[...] = as_tensor(results[result]) if is_tensor(target) else results[result]
-        if tensors := [each for each in given if is_tensor(each)]:
-            results = [as_tensor(each).to(tensors[0].device) for each in results]
-        return _filled(self._signature.result, results)
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        signature = self._signature
+        call = Call(signature, args, kwargs)
+        inputs = [call.given[index] for index in range(len(call.given))]
+        build = self._loaded()
+        results = build([as_array(value) for value in inputs], signature.result_dtypes)
+
+        for input_index, result_index in signature.updates.items():
+            _overwrite(inputs[input_index], results[result_index])
+
+        tensors = [value for value in inputs if is_tensor(value)]
+        if tensors:
+            results = [as_tensor(result).to(tensors[0].device) for result in results]
+        return _unflatten(signature.result, results)
 
 
-def as_array(value: Any) -> NDArray[Any]:
-    if is_tensor(value):
-        torch, value = sys.modules["torch"], value.detach().cpu()
-        value = (
-            value.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if value.dtype == torch.bfloat16 else value.numpy()
-        )
-    return np.asarray(value, order="C")
-
-
-def as_tensor(array: NDArray[Any]) -> Any:
+def as_array(value: np.ndarray | TorchTensor) -> np.ndarray:
+    """Return a tensor or an array as a C-ordered NumPy array, without a copy where that is possible."""
+    if not is_tensor(value):
+        return np.asarray(value, order="C")
     torch = sys.modules["torch"]
-    return (
-        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype == ml_dtypes.bfloat16
-        else torch.from_numpy(array)
-    )
+    tensor = cast(TorchTensor, value).detach().cpu()
+    if tensor.dtype == torch.bfloat16:  # NumPy has no bfloat16 of its own, so the bits cross as int16.
+        bits = tensor.view(torch.int16).numpy()
+        return np.asarray(bits.view(ml_dtypes.bfloat16), order="C")
+    return np.asarray(tensor.numpy(), order="C")
 
 
-def _filled(tree: Tree, results: list[Any]) -> Any:
+def as_tensor(array: np.ndarray) -> TorchTensor:
+    """Return a tensor that shares the array's memory."""
+    torch = sys.modules["torch"]
+    if array.dtype == ml_dtypes.bfloat16:
+        bits = torch.from_numpy(array.view(np.int16))
+        return bits.view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _overwrite(argument: np.ndarray | TorchTensor, values: np.ndarray) -> None:
+    """Copy `values` into an argument that the original module changed in place."""
+    if is_tensor(argument):
+        cast(TorchTensor, argument).detach()[...] = as_tensor(values)
+    else:
+        argument[...] = values
+
+
+def _unflatten(tree: Tree, results: Sequence[np.ndarray | TorchTensor]) -> object:
+    """Arrange the entry point's flat results in the dicts, tuples and lists that the original module returned."""
     if isinstance(tree, Constant):
         return tree.value
     if isinstance(tree, Array):
-        return results[tree.index].item() if tree.is_number else results[tree.index]
+        result = results[tree.index]
+        return result.item() if tree.is_number else result
     if isinstance(tree, Fields):
-        return Outputs({name: _filled(each, results) for name, each in tree.fields.items()})
-    return (tuple if tree.is_tuple else list)(_filled(each, results) for each in tree.items)
+        return Outputs({name: _unflatten(field, results) for name, field in tree.fields.items()})
+    items = [_unflatten(item, results) for item in tree.items]
+    return tuple(items) if tree.is_tuple else items

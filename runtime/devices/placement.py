@@ -3,7 +3,6 @@
 import logging
 import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -18,153 +17,150 @@ from qcompile.runtime.devices.gpus import Gpu, cause_of, find_gpus
 
 _log = logging.getLogger("qcompile")
 
+_CPU_RANK = 1.5
+"""Where the CPU stands among the values of `Gpu.rank`: after an integrated GPU, and before a software device."""
+_SHRINK_THE_CACHE = "Choose a smaller context, or fewer sequences at once"
+_UPDATE_THE_DRIVER = "Update its driver, or use another device"
+
 
 @dataclass(frozen=True)
 class Placement:
+    """One of an artifact's builds, and the device to run it on. Without a `gpu` that is the CPU."""
+
     build: Build
     gpu: Gpu | None = None
 
     @property
     def device(self) -> str:
+        """The device's name, such as cpu or cuda:0."""
         return self.gpu.name if self.gpu else "cpu"
 
     @property
     def rank(self) -> tuple[float, int]:
-        """The best is the lowest: a card, an integrated GPU, the CPU, and last a software device."""
-        return (self.gpu.rank, self.gpu.target != "cuda") if self.gpu else (1.5, 0)
+        """A sort key, best first: a card, an integrated GPU, the CPU, a software device. CUDA goes before Vulkan."""
+        if not self.gpu:
+            return (_CPU_RANK, 0)
+        return (self.gpu.rank, self.gpu.target != "cuda")
 
     def notes(self, folder: Path) -> list[str]:
-        """What the user should know about its speed."""
-        notes, gpu = list(self.build.notes), self.gpu
-        if gpu and gpu.is_software:
+        """List what the user should know about this placement's speed."""
+        notes = list(self.build.notes)
+        gpu = self.gpu
+        if not gpu:
+            return notes
+        built_for = self.build.options.architecture
+        if gpu.is_software:
             notes.append(f"{gpu.name} is a software device ({gpu.model}): a build for {CPU_TARGET} is far faster")
-        if gpu and gpu.architecture:
-            built, found = map(compute_capability, (self.build.options.architecture, gpu.architecture))
-            if built < TENSOR_CORES_FROM <= found:
-                architecture = self.build.options.architecture
-                remedy = f"{_rebuild(folder)} --target-arch {architecture},sm_{TENSOR_CORES_FROM}`"
-                notes.append(f"the build for {architecture} leaves the tensor cores of {gpu.name} idle. {remedy}")
-        if gpu and gpu.target == "vulkan" and not gpu.is_software and self.build.options.kernels == "tuned":
-            best = best_level(gpu.features)
-            if not set(VULKAN_LEVELS[best]) <= set(self.build.vulkan_features):
-                architecture = self.build.options.architecture
-                remedy = f"{_rebuild(folder)} --target-arch {architecture},{best}`"
-                notes.append(f"{gpu.name} can run faster kernels than those for {architecture}. {remedy}")
+        if gpu.architecture and _leaves_tensor_cores_idle(built_for, gpu):
+            remedy = _rebuild_remedy(folder, target_arch=f"{built_for},sm_{TENSOR_CORES_FROM}")
+            notes.append(f"the build for {built_for} leaves the tensor cores of {gpu.name} idle. {remedy}")
+        if gpu.target == "vulkan" and not gpu.is_software and self.build.options.kernels == "tuned":
+            level = best_level(gpu.features)
+            if not set(VULKAN_LEVELS[level]) <= set(self.build.vulkan_features):
+                remedy = _rebuild_remedy(folder, target_arch=f"{built_for},{level}")
+                notes.append(f"{gpu.name} can run faster kernels than those for {built_for}. {remedy}")
         return notes
 
 
-def _rebuild(folder: Path) -> str:
-    return f"Run `qcompile rebuild {shlex.quote(str(folder))}"
-
-
 def place(folder: Path, manifest: Manifest, device: str | None = None, pages: int = 0) -> Placement:
-    """On the named device, or the best one that can hold the weights and a cache of that many pages.
+    """Place a model on the named device, or on the best one that can hold its weights and a KV cache of `pages`.
 
     Of a target's builds, it takes the most demanding one that the device can run. The files under ir/ are not needed.
     """
-    target, index = (None, None) if device is None else parse_device(device)
-    fit: list[Placement] = []
-    refused: list[tuple[Placement | None, QcompileError]] = []
-    for build in manifest.builds_for(target, folder) if target else manifest.builds:
+    builds = manifest.builds
+    index = None
+    if device is not None:
+        target, index = parse_device(device)
+        builds = manifest.builds_for(target, folder)
+
+    usable: list[Placement] = []
+    refusals: list[tuple[Placement, QcompileError]] = []
+    missing_devices: list[DeviceError] = []
+    for build in builds:
         try:
-            candidates = list(_candidates(build, index))
+            candidates = _candidates(build, index)
         except DeviceError as error:
-            refused.append((None, error))
+            missing_devices.append(error)
             continue
         for candidate in candidates:
             try:
                 _check(folder, manifest, candidate, pages)
-                fit.append(candidate)
+                usable.append(candidate)
             except QcompileError as error:
-                refused.append((candidate, error))
-    present = sorted(((each.rank, error) for each, error in refused if each), key=lambda pair: pair[0])
-    if not fit:
-        raise present[0][1] if present else refused[0][1]
-    best = min(fit, key=lambda each: (each.rank, -manifest.builds.index(each.build)))
-    if present and present[0][0] < best.rank:
-        _log.warning("running on %s, because %s", best.device, present[0][1])
+                refusals.append((candidate, error))
+
+    best = min(usable, key=lambda placement: (placement.rank, -manifest.builds.index(placement.build)), default=None)
+    if refusals:
+        best_refused, reason = min(refusals, key=lambda refusal: refusal[0].rank)
+        if not best:
+            raise reason
+        if best_refused.rank < best.rank:
+            _log.warning("running on %s, because %s", best.device, reason)
+    if not best:
+        raise missing_devices[0]
     _check_files(folder, manifest, best.build)
     return best
 
 
 def parse_device(device: str) -> tuple[str, int | None]:
-    """Its target, and its number if it has one."""
-    named = re.fullmatch(rf"cpu|{CPU_TARGET}|(cuda|vulkan)(?::(\d{{1,4}}))?", str(device).strip().lower())
-    if not named:
+    """Split a device's name, such as cuda:1, into its target and its index. The index is None if it has none."""
+    name = str(device).strip().lower()
+    match = re.fullmatch(rf"cpu|{CPU_TARGET}|(?P<target>cuda|vulkan)(?::(?P<index>\d{{1,4}}))?", name)
+    if not match:
         raise InputError(
             f"the device cannot be {device!r}. Choose cpu, cuda, vulkan, or a name from `qcompile devices`"
         )
-    return named[1] or CPU_TARGET, None if named[2] is None else int(named[2])
-
-
-def _candidates(build: Build, index: int | None) -> Iterator[Placement]:
-    if build.options.cpu:
-        yield Placement(build)
-        return
-    gpus = find_gpus(build.options.target)
-    if index is not None and index >= len(gpus):
-        raise DeviceError(
-            f"there is no {build.options.target}:{index}. Choose from {', '.join(gpu.name for gpu in gpus)}"
-        )
-    yield from (Placement(build, gpu) for gpu in gpus if index in (None, gpu.index))
-
-
-def _check(folder: Path, manifest: Manifest, placement: Placement, pages: int) -> None:
-    build, gpu = placement.build, placement.gpu
-    if mismatch := _mismatch(build):
-        raise ArtifactError(f"{folder} {mismatch}. {_rebuild(folder)}`")
-    cache, smaller = cache_bytes(manifest.model.caches, pages), "Choose a smaller context, or fewer sequences at once"
-    if not gpu:
-        if cache > (memory := host.memory_bytes()):
-            raise InputError(
-                f"a KV cache of {pages * PAGE_SIZE} tokens needs {cache / 1e9:.1f} GB, and this process may use "
-                f"{memory / 1e9:.1f} GB. {smaller}"
-            )
-        return
-    name, built = f"{gpu.name} ({gpu.model})", build.options.architecture
-    if gpu.architecture and compute_capability(gpu.architecture) < compute_capability(built):
-        remedy = f"{_rebuild(folder)} --target-arch {gpu.architecture}`"
-        raise DeviceError(f"{folder} was built for {built}, and {name} is {gpu.architecture}. {remedy}")
-    if missing := [feature for feature in build.vulkan_features if gpu.features.get(feature) is False]:
-        remedy = "Update its driver, or use another device"
-        if built != "generic" and set(missing) <= {need for needs in VULKAN_LEVELS.values() for need in needs}:
-            remedy = f"{_rebuild(folder)} --target-arch {best_level(gpu.features)}`"
-        raise DeviceError(f"{name} lacks Vulkan's {', '.join(missing)}. {remedy}")
-    if (weights := manifest.files[build.weights]) + cache > gpu.memory_bytes:
-        remedy = smaller if weights < gpu.memory_bytes else "Choose a lower precision, or another device"
-        raise DeviceError(
-            f"{_memory_needed(manifest, build, pages)}, and {name} has {gpu.memory_bytes / 1e9:.2f} GB. {remedy}"
-        )
+    target = match["target"] or CPU_TARGET
+    index = None if match["index"] is None else int(match["index"])
+    return target, index
 
 
 def device_failure(error: Exception, manifest: Manifest, placement: Placement, pages: int) -> DeviceError | None:
-    """For what only loading shows, if IREE's error is the GPU's fault."""
-    build, gpu, text = placement.build, placement.gpu, str(error)
+    """Explain an error that IREE raised while loading, if it is the GPU's fault. `place` cannot foresee these."""
+    build = placement.build
+    gpu = placement.gpu
     assert gpu
-    name, update = f"{gpu.name} ({gpu.model})", "Update its driver, or use another device"
-    if re.search(r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_)?MEMORY", text):
+    name = _full_name(gpu)
+    message = str(error)
+    if re.search(r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_)?MEMORY", message):
         remedy = "Close the other programs that use it, or choose a smaller context"
         return DeviceError(f"{_memory_needed(manifest, build, pages)}, and {name} has less than that free. {remedy}")
     unreported = [feature for feature in build.vulkan_features if feature not in gpu.features]
-    if "does not support any variant" in text and unreported:
-        return DeviceError(f"{name} lacks Vulkan's {' or '.join(unreported)}. {update}")
-    if "hal.executable.create" in text:
-        return DeviceError(f"{name} cannot load the kernels ({cause_of(error)}). {update}")
+    if "does not support any variant" in message and unreported:
+        return DeviceError(f"{name} lacks Vulkan's {' or '.join(unreported)}. {_UPDATE_THE_DRIVER}")
+    if "hal.executable.create" in message:
+        return DeviceError(f"{name} cannot load the kernels ({cause_of(error)}). {_UPDATE_THE_DRIVER}")
     return None
 
 
-def _memory_needed(manifest: Manifest, build: Build, pages: int) -> str:
-    weights, cache = manifest.files[build.weights], cache_bytes(manifest.model.caches, pages)
-    return (
-        f"the model needs {(weights + cache) / 1e9:.2f} GB, of which {cache / 1e9:.2f} GB "
-        f"is a KV cache of {pages * PAGE_SIZE} tokens"
-    )
+def _candidates(build: Build, index: int | None) -> list[Placement]:
+    """Pair a build with each device of its target, or only with the one at `index`."""
+    if build.options.cpu:
+        return [Placement(build)]
+    gpus = find_gpus(build.options.target)
+    if index is not None and index >= len(gpus):
+        names = ", ".join(gpu.name for gpu in gpus)
+        raise DeviceError(f"there is no {build.options.target}:{index}. Choose from {names}")
+    return [Placement(build, gpu) for gpu in gpus if index in (None, gpu.index)]
 
 
-def _mismatch(build: Build) -> str | None:
-    options, runtime = build.options, version("iree-base-runtime")
-    if options.iree_version.split(".")[:2] != runtime.split(".")[:2]:
-        return f"was built with IREE {options.iree_version}, and this runtime is IREE {runtime}"
+def _check(folder: Path, manifest: Manifest, placement: Placement, pages: int) -> None:
+    """Raise an error if the device cannot run the build, or cannot hold it with a KV cache of `pages`."""
+    if mismatch := _host_mismatch(placement.build):
+        raise ArtifactError(f"{folder} {mismatch}. {_rebuild_remedy(folder)}")
+    if placement.gpu:
+        _check_gpu_features(folder, placement.build, placement.gpu)
+        _check_gpu_memory(manifest, placement.build, placement.gpu, pages)
+    else:
+        _check_host_memory(manifest, pages)
+
+
+def _host_mismatch(build: Build) -> str | None:
+    """Say why this machine's IREE runtime or CPU cannot run the build, or return None if they can."""
+    options = build.options
+    runtime_version = version("iree-base-runtime")
+    if options.iree_version.split(".")[:2] != runtime_version.split(".")[:2]:
+        return f"was built with IREE {options.iree_version}, and this runtime is IREE {runtime_version}"
     if not options.cpu:
         return None
     if options.architecture != host.architecture():
@@ -174,9 +170,67 @@ def _mismatch(build: Build) -> str | None:
     return None
 
 
+def _check_host_memory(manifest: Manifest, pages: int) -> None:
+    cache = cache_bytes(manifest.model.caches, pages)
+    memory = host.memory_bytes()
+    if cache > memory:
+        raise InputError(
+            f"a KV cache of {pages * PAGE_SIZE} tokens needs {cache / 1e9:.1f} GB, and this process may use "
+            f"{memory / 1e9:.1f} GB. {_SHRINK_THE_CACHE}"
+        )
+
+
+def _check_gpu_features(folder: Path, build: Build, gpu: Gpu) -> None:
+    built_for = build.options.architecture
+    if gpu.architecture and compute_capability(gpu.architecture) < compute_capability(built_for):
+        remedy = _rebuild_remedy(folder, target_arch=gpu.architecture)
+        raise DeviceError(f"{folder} was built for {built_for}, and {_full_name(gpu)} is {gpu.architecture}. {remedy}")
+    # A feature that the driver does not report on may be there. `device_failure` explains it if it is not.
+    missing = [feature for feature in build.vulkan_features if gpu.features.get(feature) is False]
+    if missing:
+        optional_features = set().union(*VULKAN_LEVELS.values())
+        remedy = _UPDATE_THE_DRIVER
+        if built_for != "generic" and set(missing) <= optional_features:
+            remedy = _rebuild_remedy(folder, target_arch=best_level(gpu.features))
+        raise DeviceError(f"{_full_name(gpu)} lacks Vulkan's {', '.join(missing)}. {remedy}")
+
+
+def _check_gpu_memory(manifest: Manifest, build: Build, gpu: Gpu, pages: int) -> None:
+    weights = manifest.files[build.weights]
+    cache = cache_bytes(manifest.model.caches, pages)
+    if weights + cache > gpu.memory_bytes:
+        needed = _memory_needed(manifest, build, pages)
+        remedy = _SHRINK_THE_CACHE if weights < gpu.memory_bytes else "Choose a lower precision, or another device"
+        raise DeviceError(f"{needed}, and {_full_name(gpu)} has {gpu.memory_bytes / 1e9:.2f} GB. {remedy}")
+
+
 def _check_files(folder: Path, manifest: Manifest, build: Build) -> None:
     if damage := find_damage(manifest, folder, shared_files(manifest), reads_weights=False):
         remedy = f"Copy it again, or rebuild it with `{manifest.compile_command(folder)}`"
         raise ArtifactError(f"{folder} is damaged: {damage}. {remedy}")
     if damage := find_damage(manifest, folder, [build.vmfb]):
-        raise ArtifactError(f"{folder} is damaged: {damage}. {_rebuild(folder)}`")
+        raise ArtifactError(f"{folder} is damaged: {damage}. {_rebuild_remedy(folder)}")
+
+
+def _leaves_tensor_cores_idle(built_for: str, gpu: Gpu) -> bool:
+    return compute_capability(built_for) < TENSOR_CORES_FROM <= compute_capability(gpu.architecture)
+
+
+def _full_name(gpu: Gpu) -> str:
+    return f"{gpu.name} ({gpu.model})"
+
+
+def _memory_needed(manifest: Manifest, build: Build, pages: int) -> str:
+    weights = manifest.files[build.weights]
+    cache = cache_bytes(manifest.model.caches, pages)
+    return (
+        f"the model needs {(weights + cache) / 1e9:.2f} GB, of which {cache / 1e9:.2f} GB "
+        f"is a KV cache of {pages * PAGE_SIZE} tokens"
+    )
+
+
+def _rebuild_remedy(folder: Path, target_arch: str | None = None) -> str:
+    command = f"qcompile rebuild {shlex.quote(str(folder))}"
+    if target_arch:
+        command += f" --target-arch {target_arch}"
+    return f"Run `{command}`"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int32, c_uint8, c_uint32, c_void_p
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 # Numbers from vulkan_core.h.
 _APPLICATION_INFO = 0
@@ -19,12 +19,6 @@ _FLOAT32 = 1
 _SUBGROUP_SCOPE = 3
 
 _HEADER = ("type", c_int32), ("next", c_void_p)
-
-_Item = TypeVar("_Item", bound=c_void_p | ctypes.Structure)
-
-
-class _Handle(c_void_p):
-    """A pointer that stays one when it is read from an array. ctypes would turn a plain `c_void_p` into an int."""
 
 
 class _ApplicationInfo(ctypes.Structure):
@@ -99,7 +93,8 @@ def device_limits(uuid: str, has_matrices: bool) -> Limits:
     except OSError:  # IREE has found the loader under another name.
         return Limits()
     with _instance(vulkan) as instance:
-        for device in _listed(vulkan.vkEnumeratePhysicalDevices, instance, _Handle):
+        for address in _listed(vulkan.vkEnumeratePhysicalDevices, instance, c_void_p):
+            device = c_void_p(address)
             identity = _Identity(_ID_PROPERTIES)
             properties = _Properties(_PROPERTIES_2, ctypes.addressof(identity))
             vulkan.vkGetPhysicalDeviceProperties2(device, byref(properties))
@@ -126,8 +121,11 @@ def _instance(vulkan: ctypes.CDLL) -> Iterator[c_void_p]:
         vulkan.vkDestroyInstance(instance, None)
 
 
-def _listed(query: Callable[..., int], owner: c_void_p, new_item: Callable[[], _Item]) -> list[_Item]:
-    """Call a function that first counts its results, and then fills in that many items."""
+def _listed(query: Callable[..., int], owner: c_void_p, new_item: Callable[[], Any]) -> list[Any]:
+    """Call a function that first counts its results, and then fills in that many items.
+
+    ctypes returns an item that is a pointer as an int, and a structure as itself.
+    """
     count = c_uint32()
     query(owner, byref(count), None)
     array_type = type(new_item()) * count.value

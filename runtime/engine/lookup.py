@@ -1,4 +1,4 @@
-"""Prompt lookup, or n-gram speculation: proposes that a text goes on as it did the last time that it ended like this."""
+"""Prompt lookup, or n-gram speculation: proposes that a text goes on as it did when it last ended like this."""
 
 from collections.abc import Sequence
 

@@ -40,7 +40,7 @@ class Scheduler:
         """False while pages change hands. If an interrupt leaves it so, call `recover`."""
 
     def plan(self, rows: int) -> list[tuple[Job, int]]:
-        """Return the jobs of a step of at most `rows`, and how many tokens each feeds. Within a request, older first."""
+        """Return the jobs of a step of at most `rows` rows, and how many of its tokens each feeds."""
         self.retire()
         self.is_consistent = False
         for job in list(self.running):
@@ -89,7 +89,7 @@ class Scheduler:
         self.is_consistent = True
 
     def _divide(self, rows: int) -> list[tuple[Job, int]]:
-        """Divide a step's rows among the requests, and each request's among its running jobs."""
+        """Divide a step's rows among the requests, and each request's among its running jobs, oldest first."""
         demands = self._demands()
         shares = self.fairness.shares(demands, rows)
         self.held_back = {request for request, share in shares.items() if share < demands[request].rows}

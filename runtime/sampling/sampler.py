@@ -77,7 +77,7 @@ class Sampler:
         self._uniforms: list[float] = []
 
     def choice(self, index: int, mask: bytes | None) -> Choice:
-        """Tell a device how to pick the answer's nth token. It gets the nth random number, however often it is tried."""
+        """Tell a device how to pick the answer's nth token. Each try of it gets the same, nth random number."""
         settings = self._settings
         if not settings.temperature:
             return Choice(mask=mask)
