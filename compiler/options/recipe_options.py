@@ -1,43 +1,41 @@
-"""Checks what the caller asked for, and turns it into a recipe and a folder name."""
+"""Checks what the caller asked for, and turns it into a recipe."""
+
+from __future__ import annotations
 
 import hashlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
-from qcompile.compiler.backends.gpu.targets import DEFAULT_ARCHITECTURES
-from qcompile.compiler.options.build_options import BuildRequest
-from qcompile.compiler.options.request import Calibration, CompileRequest
 from qcompile.compiler.sources.adapter import Adapter
 from qcompile.compiler.sources.prequantized.schemes import Scheme
 from qcompile.compiler.sources.templates import parse_templates
 from qcompile.errors import InputError, choice
 from qcompile.files import read_text
 from qcompile.runtime.artifact.formats import PRECISIONS, Precision, ZeroPoint
-from qcompile.runtime.artifact.manifest import architectures_by_target
 from qcompile.runtime.artifact.paging import CACHE_FORMATS, CacheFormat
 from qcompile.runtime.artifact.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache, default_head
 from qcompile.version import __version__
 
+if TYPE_CHECKING:
+    from qcompile.prompt_file import Entry
+
 _DEFAULT_PRECISION = "int4"
 _LARGEST_GROUP = 4096
-_WORDS = {
-    "method": "{}",
-    "group-size": "g{}",
-    "symmetric": "symmetric",
-    "zero-point": "{}-zp",
-    "lm-head": "head-{}",
-    "bits-per-weight": "{}bpw",
-    "activations": "activations-{}",
-    "kv-cache": "kv-{}",
-}
 
 
-def _digest(text: str) -> str:
+def text_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The text that a calibration reads."""
+
+    path: Path
+    documents: list[Entry]
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
         bits_per_weight=_budget(given.bits_per_weight, precision),
         activations=choice("--activations", given.activations, ("fp8",)) if given.activations else None,
         imported=imported,
-        chat_template=given.chat_template and _digest(given.chat_template),
+        chat_template=given.chat_template and text_digest(given.chat_template),
         lora=given.lora.digest if given.lora else None,
     )
     _check_calibration(recipe)
@@ -186,7 +184,7 @@ def _calibration_digest(calibration: Calibration | None) -> str | None:
     if calibration is None:
         return None
     prompts = [document.prompt for document in calibration.documents]
-    return _digest(repr(prompts))
+    return text_digest(repr(prompts))
 
 
 def _budget(bits: float | None, precision: Precision) -> float | None:
@@ -224,40 +222,21 @@ def read_chat_template(path: Path) -> str:
 
 
 def compiler_versions() -> dict[str, str]:
-    packages = ("brevitas", "torch", "torch-mlir", "transformers")
-    own = {"qcompile": __version__, "compiler": _source_digest()}
-    return own | {package: version(package) for package in packages}
+    """Return the versions of all that makes the weights and the linalg IR."""
+    versions = {"qcompile": __version__, "compiler": _source_digest()}
+    for package in ("brevitas", "torch", "torch-mlir", "transformers"):
+        versions[package] = version(package)
+    return versions
 
 
 def _source_digest() -> str:
-    """Of the code that makes an artifact, which changes more often than its version number."""
+    """Hash the code that makes an artifact, which changes more often than its version number."""
     package = Path(__file__).parents[2]
-    files = (path for name in ("compiler", "runtime", "shape_libs") for path in sorted((package / name).rglob("*")))
+    files = []
+    for folder in ("compiler", "runtime", "shape_libs"):
+        files += sorted((package / folder).rglob("*"))
     digest = hashlib.sha256()
     for path in files:
         if path.suffix in (".py", ".mlir"):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
-
-
-def default_folder(job: CompileRequest, request: BuildRequest) -> Path:
-    """Every option that is not the default adds a word, so one recipe never replaces another."""
-    recipe, build, revision = job.recipe, job.builds[0], job.model.revision
-    architectures = architectures_by_target(job.builds)
-    unusual = [names for target, names in architectures.items() if names != DEFAULT_ARCHITECTURES.get(target, names)]
-    words = [
-        job.model.name,
-        recipe.lora and f"lora-{recipe.lora[:8]}",
-        recipe.precision,
-        *architectures,
-        *(_WORDS[name].format(value) for name, value in recipe.unusual_options() if name != "layer"),
-        bool(recipe.layers) and f"layers-{_digest(repr(recipe.layers))[:8]}",
-        recipe.calibration and f"text-{recipe.calibration[:8]}",
-        request.target_cpu.lower() != "host" and build.cpu,
-        *(name for names in unusual for name in names),
-        build.kernels == "reference" and "reference",
-        revision and "rev-" + re.sub(r"[^\w.]+", "-", revision),
-        recipe.chat_template and f"template-{recipe.chat_template[:8]}",
-        bool(build.iree_flags) and f"flags-{_digest(repr(build.iree_flags))[:8]}",
-    ]
-    return Path("artifacts", "-".join(word for word in words if isinstance(word, str) and word))

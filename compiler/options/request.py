@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from qcompile.compiler.options.compile_options import CompileOptions
+from qcompile.compiler.options.recipe_options import Calibration
 from qcompile.compiler.sources.adapter import Adapter
 from qcompile.compiler.sources.model_source import ModelSource
 from qcompile.compiler.sources.prequantized.schemes import Scheme
@@ -18,17 +20,7 @@ from qcompile.runtime.artifact.manifest import BuildOptions, Source, architectur
 from qcompile.runtime.artifact.recipe import Recipe
 
 if TYPE_CHECKING:
-    from qcompile.compiler.options.compile_options import CompileOptions
     from qcompile.compiler.sources.in_memory import ObjectModel
-    from qcompile.prompt_file import Entry
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """The text that a calibration reads."""
-
-    path: Path
-    documents: list[Entry]
 
 
 @dataclass(frozen=True, kw_only=True)

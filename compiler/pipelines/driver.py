@@ -14,7 +14,8 @@ import msgspec
 
 from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.options.compile_options import CompileOptions
-from qcompile.compiler.options.recipe_options import compiler_versions, default_folder, make_recipe
+from qcompile.compiler.options.folder_name import default_folder
+from qcompile.compiler.options.recipe_options import compiler_versions, make_recipe
 from qcompile.compiler.options.request import CompileRequest
 from qcompile.compiler.sources.adapter import adapter_beside
 from qcompile.compiler.sources.model_source import ModelSource, locate
@@ -115,7 +116,7 @@ def _request(
 
 def _output_folder(request: CompileRequest) -> Path:
     """Return the artifact's folder, after checking that what is there may be replaced."""
-    folder = request.options.output or default_folder(request, request.options.build)
+    folder = request.options.output or default_folder(request)
     store.check_replaceable(folder)
     return folder
 
