@@ -9,6 +9,7 @@ import click
 import qcompile
 from qcompile.cli.parameters import PATH, PRECISION, one_of, option_group
 from qcompile.errors import compiler_needed
+from qcompile.runtime.artifact.paging import CACHE_FORMATS
 
 
 def _be_verbose(context: click.Context, option: click.Parameter, verbose: bool) -> None:
@@ -54,7 +55,7 @@ _build_options = option_group(
     "--bits-per-weight", type=float, metavar="X", help="Give int8 to the layers that need it, up to this size."
 )
 @click.option("--activations", type=one_of("fp8"), help="With fp8 weights, round their inputs to fp8 too.")
-@click.option("--kv-cache", type=one_of("fp16", "int8", "fp8", "fp32"), help="[default: fp16; fp32 at that precision]")
+@click.option("--kv-cache", type=one_of(*CACHE_FORMATS), help="[default: fp16; fp32 at that precision]")
 @click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: llvm-cpu]")
 @_build_options
 @click.option("--lora", metavar="ADAPTER", help="A PEFT adapter's folder or hub id, to merge before quantizing.")

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from qcompile.runtime.artifact.formats import PRECISIONS
+
 Callback = Callable[..., None]
 """The function of a command."""
 OptionDecorator = Callable[[Callback], Callback]
@@ -27,4 +29,4 @@ def option_group(*options: OptionDecorator) -> OptionDecorator:
 
 
 PATH = click.Path(path_type=Path)
-PRECISION = one_of("int4", "int8", "w8a8", "fp8", "nf4", "fp16", "bf16", "fp32")
+PRECISION = one_of(*PRECISIONS)
