@@ -129,7 +129,7 @@ class Model:
         return outcomes if is_batch else outcomes[0]
 
     def generate_iter(
-        self, prompts: Iterable[Request], max_new_tokens: int | None = None, **settings: Any
+        self, prompts: Iterable[Request], max_new_tokens: int | None = None, **settings: object
     ) -> Generator[Outcome]:
         """Answer any number of prompts in bounded memory, and yield each one's result or error, in order.
 
@@ -141,7 +141,7 @@ class Model:
         self._instance.jobs.settings(settings)
         return self._outcomes_in_order(prompts, settings)
 
-    def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: Any) -> Stream:
+    def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: object) -> Stream:
         """Answer one prompt as `generate` does, but yield the text piece by piece."""
         if _is_batch(prompt):
             raise InputError("a stream has one prompt. Open one for each, or give the list to `generate`")
