@@ -111,14 +111,16 @@ class Instance:
         return Draft(Instance(draft, self.threads, context, cache_tokens, device).engine, context, vocabulary)
 
     def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep | BlockingGpuStep:
-        manifest, build, gpu = self.manifest, self.build, self.placement.gpu
-        cache = manifest.model.caches, pages, self.jobs.context
-        with explained_loading(folder, manifest, self.placement, pages):
-            if gpu and build.calling_convention == RECORDS:
-                return GpuStep(gpu, folder, build, manifest.model, pages, self.jobs.context)
-            if gpu:
-                return BlockingGpuStep(gpu, folder, build, *cache)
-            return CpuStep(self.threads, folder / build.vmfb, folder / build.weights, *cache)
+        step = self.manifest.step
+        assert step
+        build = self.build
+        gpu = self.placement.gpu
+        context = self.jobs.context
+        with explained_loading(folder, self.manifest, self.placement, pages):
+            if not gpu:
+                return CpuStep(threads=self.threads, folder=folder, build=build, step=step, pages=pages, context=context)
+            runner = GpuStep if build.calling_convention == RECORDS else BlockingGpuStep
+            return runner(gpu=gpu, folder=folder, build=build, step=step, pages=pages, context=context)
 
 
 @contextmanager

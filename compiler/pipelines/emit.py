@@ -18,6 +18,7 @@ from qcompile.runtime.artifact.manifest import IR_FILES, LINALG_BYTECODE, RESCAL
 def emit(
     skeleton: Skeleton, plan: QuantizationPlan, builds: Sequence[BuildOptions], folder: Path, stages: Stages
 ) -> list[Build]:
+    """Lower the graph, quantize its weights by `plan`, and compile each build. All their files go into `folder`."""
     with stages("lower"):
         imported = import_graph(skeleton.graph)
         stages.dump("imported.mlir", lambda: located_text(imported))
@@ -41,9 +42,16 @@ def emit(
 
 
 def layers_of(skeleton: Skeleton) -> list[Layer]:
+    """Describe each stored weight matrix for the manifest."""
     return [
         Layer(
-            name, each.outputs, each.inputs, each.format, each.bytes, each.experts, skeleton.stored[name].is_transposed
+            name=name,
+            outputs=matrix.outputs,
+            inputs=matrix.inputs,
+            format=matrix.format,
+            bytes=matrix.bytes,
+            experts=matrix.experts,
+            is_transposed=skeleton.stored[name].is_transposed,
         )
-        for name, each in skeleton.matrices.items()
+        for name, matrix in skeleton.matrices.items()
     ]

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -16,12 +15,11 @@ import transformers
 
 from qcompile.compiler.frontends.language.check import check_graph
 from qcompile.compiler.frontends.language.config import load_config
-from qcompile.compiler.frontends.language.export import export_step, model_to_export
+from qcompile.compiler.frontends.language.export import ExportedStep, export_step, model_to_export
 from qcompile.compiler.frontends.language.float_model import FloatModel
 from qcompile.compiler.frontends.language.rope import longest_context
 from qcompile.compiler.frontends.language.tensors import find_parameters
 from qcompile.compiler.frontends.language.text_assets import save_text_assets
-from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops import definitions as ops
 from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.options.recipe_options import RecipeOptions, make_recipe
@@ -35,9 +33,10 @@ from qcompile.compiler.quantization.text import windows_from, written_windows
 from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.in_memory import ObjectModel
 from qcompile.compiler.sources.lora import config_for, merged
+from qcompile.compiler.sources.parameters import Parameter
+from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.compiler.workspace.stages import Stages
 from qcompile.runtime.artifact.manifest import FORMAT, FORMAT_VERSION, Build, Manifest, ModelInfo, file_sizes
-from qcompile.runtime.artifact.paging import CacheShape
 from qcompile.runtime.text.prompts import PromptEncoder
 from qcompile.windows import WINDOW_TOKENS
 
@@ -45,96 +44,117 @@ _UNSTATED_CONTEXT = 2048
 _log = logging.getLogger("qcompile")
 
 
-def run_pipeline(job: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
-    """Fills `folder`. A calibration keeps its progress in `work`."""
+def run_pipeline(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
+    """Compile the model in `source_folder` into the empty `folder`. A calibration keeps its progress in `work`."""
+    recipe = request.recipe
     with _quiet_libraries():
         with stages("read"):
-            config = load_config(source_folder)
-            model = model_to_export(config)
-            origin = job.model
-            checkpoint = (
-                origin.checkpoint if isinstance(origin, ObjectModel) else Checkpoint(origin.fetch_shards(source_folder))
-            )
-            sources = find_parameters(model, checkpoint, job.scheme)
-            if job.adapter:
-                sources = merged(sources, job.adapter, model)
-                config = config_for(config, sources, model)
-                model = model_to_export(config)
-            source = job.model.describe(source_folder)
-            text = save_text_assets(source_folder, config, job.chat_template, folder, job.adapter, source.model)
-            for note in job.scheme.notes if job.scheme else []:
-                _log.warning("%s", note)
+            config, model, parameters = _read_model(request, source_folder)
+            source = request.model.describe(source_folder)
+            text = save_text_assets(source_folder, config, request.chat_template, folder, request.adapter, source.model)
+            if request.scheme:
+                for note in request.scheme.notes:
+                    _log.warning("%s", note)
 
         with stages("export"):
-            skeleton, caches = export_step(model, sources, job.recipe.kv_cache)
+            step = export_step(model, parameters, recipe.kv_cache)
+            skeleton = step.skeleton
             stages.dump("export.txt", skeleton.text)
-            pack_weights(skeleton, job.recipe, {name: each.name for name, each in sources.items()})
+            pack_weights(skeleton, recipe, {name: parameter.name for name, parameter in parameters.items()})
             fuse(skeleton, stages)
 
         with stages("check"):
-            float_model = FloatModel(config, sources)
-            check_graph(skeleton, float_model, _model_info(config, skeleton, caches).vocabulary)
+            float_model = FloatModel(config, parameters)
+            check_graph(skeleton, float_model, _model_info(config, step).vocabulary)
 
-        def describe(builds: list[Build]) -> Manifest:
-            calibration_file = str(job.calibration.path) if job.calibration else None
-            about = (job.versions, source, job.recipe, calibration_file, _model_info(config, skeleton, caches), text)
+        def manifest_with(builds: list[Build]) -> Manifest:
             return Manifest(
-                FORMAT, FORMAT_VERSION, *about, builds, file_sizes(folder), job.adapter.name if job.adapter else None
+                format=FORMAT,
+                format_version=FORMAT_VERSION,
+                versions=request.versions,
+                source=source,
+                recipe=recipe,
+                calibration_file=str(request.calibration.path) if request.calibration else None,
+                adapter=request.adapter.name if request.adapter else None,
+                model=_model_info(config, step),
+                step=step.description,
+                text=text,
+                builds=builds,
+                files=file_sizes(folder),
             )
 
-        if job.recipe.needs_text:
+        if recipe.needs_text:
             with stages("calibrate"):
-                saved = SavedWork(work, msgspec.json.encode([source, job.recipe, job.versions]))
-                windows = partial(_calibration_text, job, source_folder, folder, describe([]), work)
-                plan = plan_with_text(skeleton, float_model, job.recipe, windows, saved)
+                saved = SavedWork(work, msgspec.json.encode([source, recipe, request.versions]))
+                windows = partial(_calibration_text, request, source_folder, folder, manifest_with([]), work)
+                plan = plan_with_text(skeleton, float_model, recipe, windows, saved)
         else:
             with stages("plan"):
-                plan = plan_without_text(skeleton, job.recipe)
+                plan = plan_without_text(skeleton, recipe)
 
-        describe(emit(skeleton, plan, job.builds, folder, stages)).write(folder)
+        builds = emit(skeleton, plan, request.builds, folder, stages)
+        manifest_with(builds).write(folder)
 
 
-def _model_info(config: Any, skeleton: Skeleton, caches: list[CacheShape]) -> ModelInfo:
-    def calls(op: Any) -> list[Any]:
-        return skeleton.graph.find_nodes(op="call_function", target=op)
+def _read_model(request: CompileRequest, source_folder: Path) -> tuple[HfConfig, HfModel, dict[str, Parameter]]:
+    """Return the config, the model without weights, and where each weight comes from, with any adapter merged."""
+    config = load_config(source_folder)
+    model = model_to_export(config)
+    if isinstance(request.model, ObjectModel):
+        checkpoint = request.model.checkpoint
+    else:
+        checkpoint = Checkpoint(request.model.fetch_shards(source_folder))
+    parameters = find_parameters(model, checkpoint, request.scheme)
+    if request.adapter:
+        parameters = merged(parameters, request.adapter, model)
+        config = config_for(config, parameters, model)
+        model = model_to_export(config)
+    return config, model, parameters
 
-    text = config.get_text_config(decoder=True)
-    context = max(getattr(text, "max_position_embeddings", None) or 0, 0) or _UNSTATED_CONTEXT
-    logits = skeleton.graph.output_node().all_input_nodes[0].meta["val"].shape[-1]
+
+def _model_info(config: HfConfig, step: ExportedStep) -> ModelInfo:
+    graph = step.skeleton.graph
+    attentions = graph.find_nodes(op="call_function", target=ops.paged_attention)
+    routers = graph.find_nodes(op="call_function", target=ops.sort_slots)
+    text_config = config.get_text_config(decoder=True)
+    stated_context = getattr(text_config, "max_position_embeddings", None) or 0
+    context = stated_context if stated_context > 0 else _UNSTATED_CONTEXT
     return ModelInfo(
         architecture=config.model_type,
-        parameters=skeleton.parameter_count,
-        vocabulary=logits,
+        parameters=step.skeleton.parameter_count,
+        vocabulary=step.description.vocabulary,
         context=context,
-        longest_context=longest_context(text, context),
-        caches=caches,
-        layers=layers_of(skeleton),
-        windows=[node.args[-3] for node in calls(ops.paged_attention)],
-        experts_per_token=max((node.args[0].meta["val"].shape[1] for node in calls(ops.sort_slots)), default=0),
+        longest_context=longest_context(text_config, context),
+        caches=step.caches,
+        layers=layers_of(step.skeleton),
+        windows=[node.args[-3] for node in attentions],
+        experts_per_token=max((node.args[0].meta["val"].shape[1] for node in routers), default=0),
     )
 
 
 def _calibration_text(
-    job: CompileRequest, source_folder: Path, folder: Path, so_far: Manifest, work: Path
+    request: CompileRequest, source_folder: Path, folder: Path, unbuilt: Manifest, work: Path
 ) -> torch.Tensor:
-    length = min(WINDOW_TOKENS, so_far.model.context)
-    if job.calibration:
-        return torch.from_numpy(windows_from(job.calibration.documents, PromptEncoder(folder, so_far), length))
+    """Return windows of tokens: of the user's text, or else of text that an int8 build of the model writes."""
+    length = min(WINDOW_TOKENS, unbuilt.model.context)
+    if request.calibration:
+        encoder = PromptEncoder(folder, unbuilt)
+        return torch.from_numpy(windows_from(request.calibration.documents, encoder, length))
     _log.info("no --calibration was given: an int8 build of the model writes the text")
-    recipe, builds = make_recipe(RecipeOptions("int8"), None), BuildRequest().options()
-    writer = work / "int8"
-    shutil.rmtree(writer, ignore_errors=True)
-    writer.mkdir(parents=True)
+    int8_request = replace(request, recipe=make_recipe(RecipeOptions("int8"), None), builds=BuildRequest().options())
+    int8_folder = work / "int8"
+    shutil.rmtree(int8_folder, ignore_errors=True)
+    int8_folder.mkdir(parents=True)
     try:
-        run_pipeline(replace(job, recipe=recipe, builds=builds), source_folder, writer, work, Stages("int8 build: "))
-        return torch.from_numpy(written_windows(writer, length))
+        run_pipeline(int8_request, source_folder, int8_folder, work, Stages("int8 build: "))
+        return torch.from_numpy(written_windows(int8_folder, length))
     finally:
-        shutil.rmtree(writer)
+        shutil.rmtree(int8_folder)
 
 
 @contextmanager
 def _quiet_libraries() -> Iterator[None]:
-    """Their deprecation notices are nothing that a user can act on. `--verbose` shows them."""
+    """Hide the libraries' warnings, unless `--verbose` is given: a user cannot act on a deprecation notice."""
     if _log.isEnabledFor(logging.DEBUG):
         yield
         return

@@ -10,9 +10,11 @@ import msgspec
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime.artifact.formats import WeightFormat
+from qcompile.runtime.artifact.migrations import migrate
 from qcompile.runtime.artifact.paging import CacheShape
 from qcompile.runtime.artifact.recipe import Recipe
 from qcompile.runtime.artifact.signature import Signature
+from qcompile.runtime.artifact.step import StepDescription, find_contradiction, find_unknown
 
 MANIFEST = "manifest.json"
 FORMAT = "qcompile-artifact"
@@ -24,13 +26,16 @@ RESCALING = "rescaling.safetensors"
 IR_FILES = {"torch": "ir/torch.mlir", "linalg": "ir/linalg.mlir"}
 LINALG_BYTECODE = "ir/linalg.mlirbc"
 
-CPU_TARGET, GPU_TARGETS = "llvm-cpu", ("cuda", "vulkan")
+CPU_TARGET = "llvm-cpu"
+GPU_TARGETS = ("cuda", "vulkan")
 TARGETS = (CPU_TARGET, *GPU_TARGETS)
 TENSOR_CORES_FROM = 80
 
 ENTRY_POINT = "step"
-DECODE_ENTRY_POINT, PREFILL_ENTRY_POINT = "decode", "prefill"
-"""On a GPU: the same step for one row, and for many."""
+DECODE_ENTRY_POINT = "decode"
+"""On a GPU: the same step, for one row."""
+PREFILL_ENTRY_POINT = "prefill"
+"""On a GPU: the same step, for many rows."""
 ANY_ROWS = 2**31 - 1
 PARAMETER_SCOPE = "model"
 FORWARD = "forward"
@@ -40,11 +45,13 @@ IN_MEMORY = " (in memory)"
 
 
 def compute_capability(architecture: str) -> int:
-    """80 for sm_80."""
+    """Return the number in a CUDA architecture's name: 80 for sm_80."""
     return int(architecture.strip("sm_af"))
 
 
 class Source(msgspec.Struct, frozen=True):
+    """The model from which an artifact was compiled."""
+
     model: str
     """A hub id or an absolute path."""
     requested_revision: str | None
@@ -63,12 +70,14 @@ class Layer(msgspec.Struct, frozen=True):
     format: WeightFormat
     bytes: int
     experts: int = 0
-    """If it is a stack of that many such matrices."""
+    """How many such matrices are stacked in it, or 0 for a single matrix."""
     is_transposed: bool = False
-    """The source model has it as `[inputs, outputs]`."""
+    """Whether the source model has it as `[inputs, outputs]`."""
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
+    """The model's sizes."""
+
     architecture: str
     parameters: int
     vocabulary: int
@@ -83,6 +92,8 @@ class ModelInfo(msgspec.Struct, frozen=True):
 
 
 class TextInfo(msgspec.Struct, frozen=True):
+    """What the model's own files say about generating text."""
+
     eos_ids: list[int]
     special_tokens: dict[str, str]
     """Variables of the chat template, such as `bos_token`."""
@@ -113,19 +124,22 @@ class BuildOptions(msgspec.Struct, frozen=True):
 
 
 def architectures_by_target(builds: Sequence[BuildOptions]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+    """Group the builds' architectures by target, in their order."""
+    architectures: dict[str, list[str]] = {}
     for build in builds:
-        found.setdefault(build.target, []).append(build.architecture)
-    return found
+        architectures.setdefault(build.target, []).append(build.architecture)
+    return architectures
 
 
 class Build(msgspec.Struct, frozen=True):
+    """One vmfb, for one target and one architecture."""
+
     options: BuildOptions
     vmfb: str
     weights: str
     compiled_ir: str
     dispatches: int
-    """In a step of one row."""
+    """The number of dispatches in a step of one row."""
     layer_kernels: dict[str, str]
     """The kernel that reads each weight matrix, or "reference"."""
     tuned_kernels: dict[str, int]
@@ -143,8 +157,18 @@ class Build(msgspec.Struct, frozen=True):
     calling_convention: int = 1
     """How a language model's entry points are called on a GPU."""
 
+    def entry_point_for(self, rows: int) -> str:
+        """Return the smallest variant of the step that takes this many rows."""
+        return next(name for name, most_rows in self.entry_points.items() if rows <= most_rows)
+
+    def has_reference_op(self, kind: str) -> bool:
+        """Whether IREE generated the code for some op whose kind ends with `kind`, as an edited op's does."""
+        return any(generated.endswith(kind) for generated in self.generated_ops)
+
 
 class Manifest(msgspec.Struct, frozen=True):
+    """The content of `manifest.json`, in the current format."""
+
     format: str
     format_version: int
     versions: dict[str, str]
@@ -161,19 +185,21 @@ class Manifest(msgspec.Struct, frozen=True):
     adapter: str | None = None
     """The hub id or the absolute path of the LoRA adapter that was merged."""
     is_edited: bool = False
-    """Its linalg IR is the user's."""
+    """Whether its linalg IR is the user's."""
+    step: StepDescription | None = None
+    """A language model's inputs, outputs and state."""
     signature: Signature | None = None
-    """Of a module from `compile_module`. Its `model` then has no vocabulary, context or caches."""
+    """The arguments and results of a module from `compile_module`, whose `model` has no vocabulary, context or caches."""
     checksums: dict[str, str] = {}
     """The SHA-256 of each of the `files`. Format 1 has none."""
     weights_modified_ns: int = 0
     """While the weights file has this time of change, a compile trusts it unread."""
     sizes_checksum: str = ""
-    """Of `model` and `signature`, by which the runtime sizes the memory that compiled code indexes unchecked."""
+    """The checksum of `model`, `step` and `signature`, which size the memory that compiled code indexes unchecked."""
 
     @property
     def weights(self) -> str:
-        """The file that all builds share."""
+        """The name of the weights file, which all builds share."""
         return self.builds[0].weights
 
     @property
@@ -182,11 +208,15 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def notes(self) -> list[str]:
-        """Those of all builds, each once."""
+        """The notes of all builds, each once."""
         return list(dict.fromkeys(note for build in self.builds for note in build.notes))
 
+    def state_bytes(self, pages: int) -> int:
+        """Return the size of the step's state with a KV cache of that many pages. A module has no state."""
+        return sum(state.bytes_with(pages) for state in self.step.state) if self.step else 0
+
     def builds_for(self, target: str, folder: Path) -> list[Build]:
-        """At least one, or the error says how to add it."""
+        """Return the target's builds. If there is none, the error says how to add one."""
         built = list(architectures_by_target(self.build_options))
         if target not in built:
             remedy = shlex.join(["qcompile", "rebuild", str(folder), "--target", ",".join([*built, target])])
@@ -194,7 +224,7 @@ class Manifest(msgspec.Struct, frozen=True):
         return [build for build in self.builds if build.options.target == target]
 
     def build_for(self, target: str, folder: Path, architecture: str | None = None) -> Build:
-        """The target's build for that architecture, or else its most demanding one."""
+        """Return the target's build for that architecture, or else its most demanding one."""
         builds = {build.options.architecture: build for build in self.builds_for(target, folder)}
         if architecture is None:
             return list(builds.values())[-1]
@@ -203,35 +233,43 @@ class Manifest(msgspec.Struct, frozen=True):
         return builds[architecture]
 
     def write(self, folder: Path) -> None:
-        whole = msgspec.structs.replace(self, sizes_checksum=_sizes_checksum(msgspec.json.encode(self)))
-        (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(whole), indent=1) + b"\n")
+        """Write the manifest into `folder`, with a fresh `sizes_checksum`."""
+        checksum = _sizes_checksum(msgspec.json.encode(self))
+        content = msgspec.json.encode(msgspec.structs.replace(self, sizes_checksum=checksum))
+        (folder / MANIFEST).write_bytes(msgspec.json.format(content, indent=1) + b"\n")
 
     def compile_command(self, folder: Path) -> str:
-        """The command that makes this artifact again from its source model."""
+        """Return the command that makes this artifact again from its source model."""
         if self.source.model.endswith(IN_MEMORY):
-            return f"qcompile.compile{'_module' if self.signature else ''}(..., force=True)"
-        recipe, revision = self.recipe, self.source.requested_revision
-        words = ["qcompile", "compile", self.source.model, *recipe.flags()]
-        words += ["--calibration", self.calibration_file] if self.calibration_file else []
-        words += ["--lora", self.adapter] if self.adapter else []
-        targets = architectures_by_target(self.build_options)
-        gpus = dict.fromkeys(each.architecture for each in self.build_options if not each.cpu)
-        words += ["--target", ",".join(targets), "--target-arch", ",".join(gpus)] if gpus else []
-        words += ["--revision", revision] if revision else []
-        words += ["--chat-template", str(folder / CHAT_TEMPLATE)] if recipe.chat_template else []
+            function = "compile_module" if self.signature else "compile"
+            return f"qcompile.{function}(..., force=True)"
+        words = ["qcompile", "compile", self.source.model, *self.recipe.flags()]
+        if self.calibration_file:
+            words += ["--calibration", self.calibration_file]
+        if self.adapter:
+            words += ["--lora", self.adapter]
+        gpu_architectures = dict.fromkeys(options.architecture for options in self.build_options if not options.cpu)
+        if gpu_architectures:
+            targets = architectures_by_target(self.build_options)
+            words += ["--target", ",".join(targets), "--target-arch", ",".join(gpu_architectures)]
+        if self.source.requested_revision:
+            words += ["--revision", self.source.requested_revision]
+        if self.recipe.chat_template:
+            words += ["--chat-template", str(folder / CHAT_TEMPLATE)]
         return shlex.join([*words, "-o", str(folder), "--force"])
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    """Of all but the manifest."""
+    """Return the size of each file in `folder` but the manifest, by its relative path."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / MANIFEST)
     return {str(path.relative_to(folder)): path.stat().st_size for path in files}
 
 
 def _sizes_checksum(manifest: bytes) -> str:
-    """Of the JSON's values, and not of this version's structs, so that it holds in later versions."""
+    """Hash the JSON's values, and not this version's structs, so that the checksum holds in later versions."""
     content = msgspec.json.decode(manifest)
-    return hashlib.sha256(msgspec.json.encode([content["model"], content.get("signature")], order="sorted")).hexdigest()
+    covered = [content["model"], content.get("step"), content.get("signature")]
+    return hashlib.sha256(msgspec.json.encode(covered, order="sorted")).hexdigest()
 
 
 class _Header(msgspec.Struct):
@@ -244,30 +282,8 @@ def is_artifact(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and f'"{FORMAT}"'.encode() in (folder / MANIFEST).read_bytes()
 
 
-def read_language_model(folder: Path) -> Manifest:
-    if (manifest := read_manifest(folder)).signature:
-        raise InputError(
-            f"{folder} is a compiled module, not a language model. Call it from Python, after qcompile.load"
-        )
-    return manifest
-
-
-def _from_version_1(manifest: Manifest) -> Manifest:
-    """Add each build's entry points, which version 1 left to be understood."""
-
-    def entry_points(build: Build) -> dict[str, int]:
-        if not build.prefill_kernels:
-            return {ENTRY_POINT: ANY_ROWS}
-        decode = (
-            {} if any(kind.endswith("paged_attention") for kind in build.generated_ops) else {DECODE_ENTRY_POINT: 1}
-        )
-        return decode | {ENTRY_POINT: 16, PREFILL_ENTRY_POINT: ANY_ROWS}
-
-    builds = [msgspec.structs.replace(build, entry_points=entry_points(build)) for build in manifest.builds]
-    return msgspec.structs.replace(manifest, format_version=FORMAT_VERSION, builds=builds)
-
-
 def read_manifest(folder: Path) -> Manifest:
+    """Read the manifest of an artifact of any released format, and return it in the current one."""
     if not is_artifact(folder):
         problem = f"it has no {MANIFEST} from qcompile" if folder.exists() else "there is no such folder"
         raise ArtifactError(f"{folder} is not an artifact: {problem}. Make one with `qcompile MODEL`")
@@ -279,11 +295,32 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} has format version {version}, and this qcompile reads up to {FORMAT_VERSION}. "
                 "Upgrade qcompile, or rebuild it with `qcompile compile MODEL --force`"
             )
-        manifest = msgspec.json.decode(content, type=Manifest)
+        manifest = msgspec.json.decode(migrate(content, version), type=Manifest)
         if manifest.sizes_checksum not in ("", _sizes_checksum(content)):
-            raise msgspec.DecodeError("the model's sizes do not match their checksum")
-        return _from_version_1(manifest) if version == 1 else manifest
+            raise _damaged(folder, "the model's sizes do not match their checksum")
     except msgspec.DecodeError as error:
+        raise _damaged(folder, str(error)) from error
+    return manifest
+
+
+def read_language_model(folder: Path) -> Manifest:
+    """Read the manifest of a language model whose `step` this runtime can follow, and refuse any other."""
+    manifest = read_manifest(folder)
+    if manifest.signature:
+        raise InputError(
+            f"{folder} is a compiled module, not a language model. Call it from Python, after qcompile.load"
+        )
+    if manifest.step is None:
+        raise _damaged(folder, "it does not describe the step")
+    if unknown := find_unknown(manifest.step):
         raise ArtifactError(
-            f"{folder / MANIFEST} is damaged ({error}). Rebuild it with `qcompile compile MODEL --force`"
-        ) from error
+            f"the step of {folder} has {unknown}, which this qcompile does not know. "
+            f"Upgrade qcompile, or run `{manifest.compile_command(folder)}`"
+        )
+    if contradiction := find_contradiction(manifest.step, manifest.model.vocabulary, manifest.model.caches):
+        raise _damaged(folder, contradiction)
+    return manifest
+
+
+def _damaged(folder: Path, cause: str) -> ArtifactError:
+    return ArtifactError(f"{folder / MANIFEST} is damaged ({cause}). Rebuild it with `qcompile compile MODEL --force`")

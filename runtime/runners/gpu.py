@@ -1,4 +1,4 @@
-"""Queues steps on a GPU. The weights and the KV cache never leave it.
+"""Queues steps on a GPU. The weights and the step's state never leave it.
 
 A step is one command buffer: upload the arguments, feed in the last step's tokens, run the model, pick tokens, and
 download the results. Only its sizes are recorded in it, so a later step of the same sizes replays it.
@@ -9,34 +9,43 @@ import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import iree.runtime as rt
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qcompile.runtime.artifact.gpu_calls import BARRIER, FEED, REUSABLE_COMMANDS, SAMPLE, SUBSPAN
-from qcompile.runtime.artifact.manifest import DECODE_ENTRY_POINT, Build, ModelInfo
-from qcompile.runtime.artifact.paging import cache_bytes
+from qcompile.runtime.artifact.manifest import DECODE_ENTRY_POINT, Build
+from qcompile.runtime.artifact.step import LOGITS, StepDescription
+from qcompile.runtime.devices.bindings import Buffer, BufferView, CommandBuffer
 from qcompile.runtime.devices.gpu_memory import GpuMemory, mapped_bytes
 from qcompile.runtime.devices.gpus import Gpu
 from qcompile.runtime.devices.program import ELEMENTS, Program
 from qcompile.runtime.engine.batch import Batch
 from qcompile.runtime.engine.loop import Tokens
 from qcompile.runtime.engine.queueing import Wait
-from qcompile.runtime.runners.gpu_arguments import Arguments, StepShape, settings_and_masks
+from qcompile.runtime.runners.gpu_arguments import (
+    WORD_BYTES,
+    BlockLayout,
+    BlockPart,
+    StepShape,
+    Words,
+    settings_and_masks,
+)
+from qcompile.runtime.runners.gpu_state import GpuState
+from qcompile.runtime.runners.inputs import InputOrder
 from qcompile.runtime.sampling.sampler import Choice, Logits
 
 MOST_ROWS = 2048
 _MOST_RECORDINGS = 256
 _LEAST_TABLE_WIDTH = 16
 _LEAST_STAGING_BYTES = 1 << 20
-_WORD = 4
 
 
-class _Slot:
+class _Staging:
     """The memory through which a step's arguments and results pass. Two take turns, as two steps may be queued."""
 
     def __init__(self, memory: GpuMemory, upload_bytes: int, download_bytes: int) -> None:
@@ -47,8 +56,9 @@ class _Slot:
         """When its last step ends. None if an interruption has left that unknown."""
 
 
-class _Key(NamedTuple):
-    slot: int
+class _RecordingKey(NamedTuple):
+    turn: int
+    """Which staging memory the recording uses."""
     shape: StepShape
 
 
@@ -56,8 +66,12 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
+def _integer_view(buffer: Buffer, shape: Sequence[int]) -> BufferView:
+    return rt.HalBufferView(buffer, shape, ELEMENTS["int32"])
+
+
 def _finish_queue(memory: GpuMemory) -> None:
-    """No kernel may be running while its program is freed, or while Python exits."""
+    """Wait for every queued step: no kernel may be running while its program is freed, or while Python exits."""
     with contextlib.suppress(RuntimeError, ValueError):  # Whoever waited for a failed step has been told.
         memory.wait()
 
@@ -65,82 +79,121 @@ def _finish_queue(memory: GpuMemory) -> None:
 class GpuStep:
     """A `QueueingStep`, for a build with the calling convention `RECORDS`."""
 
-    def __init__(self, gpu: Gpu, folder: Path, build: Build, model: ModelInfo, pages: int, context: int) -> None:
+    def __init__(
+        self, *, gpu: Gpu, folder: Path, build: Build, step: StepDescription, pages: int, context: int
+    ) -> None:
         device = gpu.open(with_graphs=os.environ.get("QCOMPILE_CUDA_GRAPHS") != "0")
         self._gpu = gpu
         self._memory = GpuMemory(device)
         weakref.finalize(self, _finish_queue, self._memory)
         self._program = Program(device, (folder / build.vmfb).read_bytes(), folder / build.weights)
-        self._entry_points = build.entry_points
-        self._vocabulary = model.vocabulary
-        self._pages = pages
-        self._context = context
-        self._reads_whole_table = any(kind.endswith("paged_attention") for kind in build.generated_ops)
-        self._caches = [(self._memory.allocate(cache_bytes([cache], pages)), cache) for cache in model.caches]
-        """Buffers and not views, since only those keep their device alive while Python exits."""
-        self._chosen = self._memory.allocate(MOST_ROWS * _WORD)
+        self._build = build
+        self._reads_whole_table = build.has_reference_op("paged_attention")
+        self._context = [context]
+
+        self._inputs = step.inputs
+        self._input_order = InputOrder(step)
+        self._tokens_input = [spec.name for spec in step.inputs].index("tokens")
+        self._layout_of = lru_cache(maxsize=_MOST_RECORDINGS)(partial(BlockLayout, step.inputs))
+        self._logits_result = step.output(LOGITS).result
+        self._vocabulary = step.vocabulary
+        self._state = GpuState(self._memory, step.state, pages)
+
+        self._chosen = self._memory.allocate(MOST_ROWS * WORD_BYTES)
+        """The tokens that the last step picked."""
         self._memory.write([(self._chosen, np.zeros(MOST_ROWS, np.int32))])
-        self._slots = [_Slot(self._memory, _LEAST_STAGING_BYTES, _LEAST_STAGING_BYTES) for _ in range(2)]
+        self._stagings = [_Staging(self._memory, _LEAST_STAGING_BYTES, _LEAST_STAGING_BYTES) for _ in range(2)]
         self._turn = 0
-        self._recordings: OrderedDict[_Key, Any] = OrderedDict()
+        self._recordings: OrderedDict[_RecordingKey, CommandBuffer | None] = OrderedDict()
         """The least recently used first. None stands for a step that has come only once."""
 
-    def __call__(self, *inputs: ArrayLike) -> Logits:
-        """Run a step and wait for its logits. It takes the arguments of `CpuStep`."""
-        tokens, positions, sequences, table, logit_rows = (np.asarray(each, np.int32) for each in inputs)
-        batch = Batch(tokens.tolist(), positions.tolist(), sequences.tolist(), table, logit_rows.tolist())
-        return self.submit(batch, [], fetched_rows=len(logit_rows))()[1]
+    def __call__(self, *fields: ArrayLike) -> Logits:
+        """Run a step on the fields of a `Batch`, and wait for the logits of its `logit_rows`."""
+        tokens, positions, sequences, page_table, logit_rows = (np.asarray(field, np.int32) for field in fields)
+        batch = Batch(
+            tokens=tokens.tolist(),
+            positions=positions.tolist(),
+            sequences=sequences.tolist(),
+            page_table=page_table,
+            logit_rows=logit_rows.tolist(),
+        )
+        wait = self.submit(batch, [], fetched_rows=len(logit_rows))
+        _, logits = wait()
+        return logits
 
     def copy_page(self, source: int, target: int) -> None:
+        """Copy one page onto another, in every paged state."""
         self._gpu.bind_thread()
-        self._memory.copy_within([(buffer, cache_bytes([cache], 1)) for buffer, cache in self._caches], source, target)
+        self._state.copy_page(source, target)
 
     def submit(self, batch: Batch, choices: Sequence[Choice], fetched_rows: int) -> Wait:
+        """Queue a step, and return the function that waits for its results. `QueueingStep` has the details."""
         self._gpu.bind_thread()
         settings, masks = settings_and_masks(choices, self._vocabulary)
-        sequences, width = batch.page_table.shape
-        if not self._reads_whole_table:  # Padding then costs nothing, and makes more steps alike.
-            width = _power_of_two(max(width, _LEAST_TABLE_WIDTH))
+        page_table = self._padded(batch.page_table)
+        sequences, table_width = page_table.shape
         shape = StepShape(
             rows=len(batch.tokens),
             sequences=sequences,
-            table_width=width,
+            table_width=table_width,
             logit_rows=len(batch.logit_rows),
             chosen_rows=len(choices),
             fetched_rows=fetched_rows,
             mask_words=len(masks),
         )
+        layout = self._layout_of(shape)
+        flat_batch: Sequence[Sequence[int] | Words] = batch._replace(page_table=page_table.ravel())
+        inputs = self._input_order.arrange(flat_batch, self._context)
+
         self._turn = 1 - self._turn
-        slot = self._free_slot(shape)
-        shape.pack(batch, self._context, settings, masks, mapped_bytes(slot.upload, shape.upload_bytes))
-        commands = self._commands(_Key(self._turn, shape))
-        slot.busy_until = None
-        slot.busy_until = self._memory.submit(commands)
-        return partial(self._results, slot, shape)
+        staging = self._free_staging(layout.bytes, self._download_bytes(shape))
+        layout.pack(inputs, settings, masks, mapped_bytes(staging.upload, layout.bytes))
+        commands = self._commands(_RecordingKey(self._turn, shape))
+        staging.busy_until = None
+        staging.busy_until = self._memory.submit(commands)
+        return partial(self._results, staging, shape)
+
+    def _padded(self, page_table: Words) -> Words:
+        """Widen the table to a power of two, which makes more steps alike, unless attention would read the padding."""
+        if self._reads_whole_table:
+            return page_table
+        sequences, width = page_table.shape
+        padded = np.zeros((sequences, _power_of_two(max(width, _LEAST_TABLE_WIDTH))), np.int32)
+        padded[:, :width] = page_table
+        return padded
 
     def _download_bytes(self, shape: StepShape) -> int:
-        return (shape.chosen_rows + shape.fetched_rows * self._vocabulary) * _WORD
+        return (shape.chosen_rows + shape.fetched_rows * self._vocabulary) * WORD_BYTES
 
-    def _free_slot(self, shape: StepShape) -> _Slot:
-        """This turn's slot, large enough for the step, once its last step has ended."""
-        slot = self._slots[self._turn]
-        self._memory.wait(slot.busy_until)
-        needed = shape.upload_bytes, self._download_bytes(shape)
-        present = slot.upload.byte_length(), slot.download.byte_length()
-        if needed[0] > present[0] or needed[1] > present[1]:
+    def _free_staging(self, upload_bytes: int, download_bytes: int) -> _Staging:
+        """Return this turn's staging memory, with at least these sizes, once its last step has ended."""
+        staging = self._stagings[self._turn]
+        self._memory.wait(staging.busy_until)
+        upload_capacity = staging.upload.byte_length()
+        download_capacity = staging.download.byte_length()
+        if upload_bytes > upload_capacity or download_bytes > download_capacity:
             self._recordings.clear()  # They have the old memory's addresses.
-            slot = _Slot(self._memory, *(_power_of_two(max(sizes)) for sizes in zip(needed, present, strict=True)))
-            self._slots[self._turn] = slot
-        return slot
+            staging = _Staging(
+                self._memory,
+                upload_bytes=_power_of_two(max(upload_bytes, upload_capacity)),
+                download_bytes=_power_of_two(max(download_bytes, download_capacity)),
+            )
+            self._stagings[self._turn] = staging
+        return staging
 
-    def _results(self, slot: _Slot, shape: StepShape) -> tuple[Tokens, Logits]:
-        self._memory.wait(slot.busy_until)
-        words = mapped_bytes(slot.download, max(_WORD, self._download_bytes(shape))).view(np.int32).copy()
+    def _results(self, staging: _Staging, shape: StepShape) -> tuple[Tokens, Logits]:
+        self._memory.wait(staging.busy_until)
+        size = max(WORD_BYTES, self._download_bytes(shape))
+        words = mapped_bytes(staging.download, size).view(np.int32).copy()
+        tokens = words[: shape.chosen_rows]
         logits = words[shape.chosen_rows :][: shape.fetched_rows * self._vocabulary].view(np.float32)
-        return words[: shape.chosen_rows], logits.reshape(shape.fetched_rows, self._vocabulary)
+        return tokens, logits.reshape(shape.fetched_rows, self._vocabulary)
 
-    def _commands(self, key: _Key) -> Any:
-        """A step is kept for replay when it comes a second time. On CUDA that makes a graph, which takes a while."""
+    def _commands(self, key: _RecordingKey) -> CommandBuffer:
+        """Return a step's command buffer.
+
+        It is kept for replay only when the step comes a second time: on CUDA that makes a graph, which takes a while.
+        """
         if key in self._recordings:
             self._recordings.move_to_end(key)
             if self._recordings[key] is None:
@@ -153,51 +206,51 @@ class GpuStep:
             self._recordings.popitem(last=False)
         return self._record(key, self._memory.commands())
 
-    def _record(self, key: _Key, commands: Any) -> Any:
-        """Each of the program's functions ends with a barrier. Two in a row would break a CUDA graph's order."""
-        slot, shape, program = self._slots[key.slot], key.shape, self._program
-        commands.copy(slot.upload, slot.arguments, 0, 0, shape.upload_bytes)
-        program.invoke(BARRIER, [commands])
-        given = Arguments(
-            *(
-                self._integers(self._subspan(slot.arguments, each.start, each.bytes), each.shape)
-                for each in shape.fields
-            )
-        )
-        chosen = self._integers(self._chosen, [MOST_ROWS])
-        (tokens,) = program(FEED, [given.tokens, chosen, commands], 0)
-        logits = self._record_model(given._replace(tokens=tokens), shape.rows, commands)
+    def _record(self, key: _RecordingKey, commands: CommandBuffer) -> CommandBuffer:
+        """Record a whole step into `commands`, and return them.
 
-        token_bytes = shape.chosen_rows * _WORD
+        Each of the program's functions ends with a barrier. Two in a row would break a CUDA graph's order.
+        """
+        staging = self._stagings[key.turn]
+        shape = key.shape
+        layout = self._layout_of(shape)
+        commands.copy(staging.upload, staging.arguments, 0, 0, layout.bytes)
+        self._program.invoke(BARRIER, [commands])
+
+        chosen = _integer_view(self._chosen, [MOST_ROWS])
+        inputs = [self._part_view(staging, part) for part in layout.inputs]
+        (inputs[self._tokens_input],) = self._program(FEED, [inputs[self._tokens_input], chosen, commands], 0)
+        logits = self._record_model(inputs, shape.rows, commands)
+
+        token_bytes = shape.chosen_rows * WORD_BYTES
         if shape.chosen_rows:
             rows = rt.HalBufferView(logits, [shape.chosen_rows, self._vocabulary], ELEMENTS["float32"])
-            program(SAMPLE, [rows, given.settings, given.masks, chosen, commands])
-            commands.copy(self._chosen, slot.download, 0, 0, token_bytes)
+            settings = self._part_view(staging, layout.settings)
+            masks = self._part_view(staging, layout.masks)
+            self._program(SAMPLE, [rows, settings, masks, chosen, commands])
+            commands.copy(self._chosen, staging.download, 0, 0, token_bytes)
         if shape.fetched_rows:
-            length = shape.fetched_rows * self._vocabulary * _WORD
-            commands.copy(logits, slot.download, token_bytes * self._vocabulary, token_bytes, length)
+            row_bytes = self._vocabulary * WORD_BYTES
+            first_fetched = shape.chosen_rows * row_bytes
+            commands.copy(logits, staging.download, first_fetched, token_bytes, shape.fetched_rows * row_bytes)
         commands.end()
         return commands
 
-    def _record_model(self, given: Arguments[Any], rows: int, commands: Any) -> Any:
+    def _record_model(self, inputs: list[BufferView], rows: int, commands: CommandBuffer) -> Buffer:
         """Record the entry point for that many rows, and return the buffer of its logits.
 
         The one for a single row declares that every size is 1. Its kernels index the whole buffers behind its views.
         """
-        name = next(name for name, most_rows in self._entry_points.items() if rows <= most_rows)
-        is_static = name == DECODE_ENTRY_POINT
-        table = self._integers(given.page_table.get_buffer(), [1, 1]) if is_static else given.page_table
-        caches = [
-            rt.HalBufferView(buffer, cache.dimensions(1 if is_static else self._pages), ELEMENTS[cache.dtype])
-            for buffer, cache in self._caches
-        ]
-        arguments = [given.tokens, given.positions, given.sequences, table, given.logit_rows, given.context]
-        (logits,) = self._program(name, [*arguments, *caches, commands], 0)
+        entry_point = self._build.entry_point_for(rows)
+        is_static = entry_point == DECODE_ENTRY_POINT
+        if is_static:
+            described = zip(inputs, self._inputs, strict=True)
+            inputs = [_integer_view(view.get_buffer(), spec.static_shape) for view, spec in described]
+        arguments = [*inputs, *self._state.views(is_static=is_static), commands]
+        (logits,) = self._program(entry_point, arguments, self._logits_result)
         return logits.get_buffer()
 
-    def _subspan(self, buffer: Any, start: int, length: int) -> Any:
-        return self._program.invoke(SUBSPAN, [buffer, start, length]).get_as_object(0, rt.HalBuffer)
-
-    @staticmethod
-    def _integers(buffer: Any, shape: Sequence[int]) -> Any:
-        return rt.HalBufferView(buffer, shape, ELEMENTS["int32"])
+    def _part_view(self, staging: _Staging, part: BlockPart) -> BufferView:
+        """Return a view of one of the arguments that have been uploaded into `staging`."""
+        results = self._program.invoke(SUBSPAN, [staging.arguments, part.start, part.bytes])
+        return _integer_view(results.get_as_object(0, rt.HalBuffer), part.shape)

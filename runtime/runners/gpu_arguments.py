@@ -2,37 +2,37 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompile.runtime.artifact.gpu_calls import NO_MASK, ROW_SETTINGS, SETTING_WORDS
-from qcompile.runtime.engine.batch import Batch
+from qcompile.runtime.artifact.step import TensorSpec
 from qcompile.runtime.sampling.sampler import Choice
 
+WORD_BYTES = 4
+_WORD_BITS = 32
 _ALIGNMENT = 256
-_WORD = 4
 
-Item = TypeVar("Item")
 Words = NDArray[np.int32]
 
 
-class Arguments(NamedTuple, Generic[Item]):
-    tokens: Item
-    positions: Item
-    sequences: Item
-    page_table: Item
-    logit_rows: Item
-    context: Item
-    settings: Item
-    masks: Item
+class StepShape(NamedTuple):
+    """All that a recorded step depends on. It has a size for each dynamic dimension of the inputs, by its name."""
+
+    rows: int
+    sequences: int
+    table_width: int
+    logit_rows: int
+    chosen_rows: int
+    """How many of the logit rows, from the first, get their tokens picked on the device."""
+    fetched_rows: int
+    """How many of the logit rows, after those, have their logits downloaded."""
+    mask_words: int
 
 
-@dataclass(frozen=True)
-class Field:
+class BlockPart(NamedTuple):
     """Where an array of 32-bit words lies in the block, in bytes."""
 
     start: int
@@ -40,75 +40,45 @@ class Field:
     shape: tuple[int, ...]
 
 
-class StepShape(NamedTuple):
-    """All that a recorded step depends on."""
+class BlockLayout:
+    """The block of a step of one shape: the model's inputs in their order, and then the settings and the masks."""
 
-    rows: int
-    sequences: int
-    table_width: int
-    logit_rows: int
-    chosen_rows: int
-    fetched_rows: int
-    mask_words: int
+    def __init__(self, inputs: Sequence[TensorSpec], shape: StepShape) -> None:
+        self.bytes = 0
+        sizes = shape._asdict()
+        self.inputs = [self._append(spec.sized(sizes)) for spec in inputs]
+        self.settings = self._append((max(1, shape.chosen_rows), SETTING_WORDS))
+        self.masks = self._append((shape.mask_words,))
+        self._first_words = [part.start // WORD_BYTES for part in (*self.inputs, self.settings, self.masks)]
 
-    @property
-    def fields(self) -> Arguments[Field]:
-        return _layout(self)
+    def _append(self, shape: tuple[int, ...]) -> BlockPart:
+        start = math.ceil(self.bytes / _ALIGNMENT) * _ALIGNMENT
+        part = BlockPart(start=start, bytes=math.prod(shape) * WORD_BYTES, shape=shape)
+        self.bytes = start + part.bytes
+        return part
 
-    @property
-    def upload_bytes(self) -> int:
-        last = self.fields[-1]
-        return last.start + last.bytes
-
-    def pack(self, batch: Batch, context: int, settings: Words, masks: Words, block: NDArray[np.uint8]) -> None:
-        table = np.zeros((self.sequences, self.table_width), np.int32)
-        table[:, : batch.page_table.shape[1]] = batch.page_table
-        contents = Arguments[Sequence[int] | Words](
-            tokens=batch.tokens,
-            positions=batch.positions,
-            sequences=batch.sequences,
-            page_table=table.ravel(),
-            logit_rows=batch.logit_rows,
-            context=[context],
-            settings=settings.ravel(),
-            masks=masks,
-        )
+    def pack(
+        self, inputs: Sequence[Sequence[int] | Words], settings: Words, masks: Words, block: NDArray[np.uint8]
+    ) -> None:
+        """Write a step's arguments into `block`. The `inputs` are flat, and in the entry point's order."""
         words = block.view(np.int32)
-        for field, content in zip(self.fields, contents, strict=True):
-            first = field.start // _WORD
+        for first, content in zip(self._first_words, (*inputs, settings.ravel(), masks), strict=True):
             words[first : first + len(content)] = content
 
 
-@lru_cache(maxsize=256)
-def _layout(step: StepShape) -> Arguments[Field]:
-    shapes = Arguments[tuple[int, ...]](
-        tokens=(step.rows,),
-        positions=(step.rows,),
-        sequences=(step.rows,),
-        page_table=(step.sequences, step.table_width),
-        logit_rows=(step.logit_rows,),
-        context=(1,),
-        settings=(max(1, step.chosen_rows), SETTING_WORDS),
-        masks=(step.mask_words,),
-    )
-    fields = []
-    start = 0
-    for shape in shapes:
-        fields.append(Field(start, math.prod(shape) * _WORD, shape))
-        start += math.ceil(fields[-1].bytes / _ALIGNMENT) * _ALIGNMENT
-    return Arguments(*fields)
-
-
 def settings_and_masks(choices: Sequence[Choice], vocabulary: int) -> tuple[Words, Words]:
-    """The arguments of the function `sample`. The masks start with an unused word, so that they are never empty."""
-    words = math.ceil(vocabulary / 32)
-    masks = [bytes(_WORD)]
+    """Return the arguments of the function `sample`. The masks start with an unused word, so they are never empty."""
+    mask_words = math.ceil(vocabulary / _WORD_BITS)
+    mask_bytes = mask_words * WORD_BYTES
+    masks = [bytes(WORD_BYTES)]
+    next_mask_start = 1
     rows = []
     for choice in choices:
-        if choice.mask is None:
-            rows.append((*choice[:-1], NO_MASK))
-        else:
-            rows.append((*choice[:-1], 1 + (len(masks) - 1) * words))
-            masks.append(choice.mask[: words * _WORD].ljust(words * _WORD, b"\0"))
+        mask_start = NO_MASK
+        if choice.mask is not None:
+            mask_start = next_mask_start
+            next_mask_start += mask_words
+            masks.append(choice.mask[:mask_bytes].ljust(mask_bytes, b"\0"))
+        rows.append((choice.temperature, choice.top_k, choice.top_p, choice.log_min_p, choice.uniform, mask_start))
     settings = np.array(rows, ROW_SETTINGS).view(np.int32).reshape(-1, SETTING_WORDS)
     return settings, np.frombuffer(b"".join(masks), np.int32)

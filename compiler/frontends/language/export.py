@@ -4,33 +4,58 @@ Each row has a token, a position and a sequence, and an index list picks the row
 decode, batches and scoring are all that one call.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from qcompile.compiler.frontends.language.attention import PAGED, Paging
 from qcompile.compiler.frontends.language.experts import SORTED
 from qcompile.compiler.frontends.language.rope import Rope, ropes_of
 from qcompile.compiler.frontends.language.tensors import meta_model, set_tensor
-from qcompile.compiler.graph.nodes import UPDATED_BY, aten, origin, sizes
+from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, origin, sizes, tensor_of
 from qcompile.compiler.graph.skeleton import Skeleton, export
 from qcompile.compiler.ops import definitions as ops
 from qcompile.compiler.sources.parameters import Parameter
+from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import QcompileError, first_line, unsupported
 from qcompile.runtime.artifact.paging import CacheFormat, CacheShape
+from qcompile.runtime.artifact.step import KNOWN_INPUTS, LOGITS, PAGES, OutputSpec, StateSpec, StepDescription, TensorSpec
 
-_CHECKS = (aten._assert_scalar.default, aten._assert_async.msg, aten.sym_constrain_range_for_size.default)
+_ASSERTIONS = (
+    aten._assert_scalar.default,
+    aten._assert_async.msg,
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range_for_size.default,
+)
 _ALONG_ROWS = (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.conv1d.default, aten.cumsum.default)
 
+_PAGE_COUNT = TensorSpec("pages", "int32", (PAGES,))
+"""An argument that is there only for its length, from which the KV caches get theirs. They then take its place."""
+_ARGUMENTS = {**KNOWN_INPUTS, _PAGE_COUNT.name: _PAGE_COUNT}
+_EXAMPLE_SIZES = {"rows": 5, "sequences": 2, "table_width": 3, "logit_rows": 4, PAGES: 7}
+"""They differ from each other and from 1, or export would take them to be equal or constant."""
 
-class _Step(nn.Module):
-    def __init__(self, model: nn.Module, ropes: list[Rope], paging: Paging) -> None:
+
+class ExportedStep(NamedTuple):
+    """A language model's step as a graph, and what the manifest says of it."""
+
+    skeleton: Skeleton
+    description: StepDescription
+    caches: list[CacheShape]
+
+
+class _StepModule(nn.Module):
+    """Calls a model of transformers on a step's rows. The names and the order of its arguments become the step's."""
+
+    def __init__(self, model: HfModel, ropes: list[Rope], paging: Paging) -> None:
         super().__init__()
-        self.model, self.ropes = model, ropes
+        self.model = model
+        self.ropes = ropes
         self.paging: Callable[[], Paging] = lambda: paging  # Export would put a plain attribute back as it was.
 
     def forward(
@@ -43,7 +68,9 @@ class _Step(nn.Module):
         context: Tensor,
         pages: Tensor,
     ) -> Tensor:
-        self.paging().places, self.paging().pages = (positions, sequences, page_table), pages
+        paging = self.paging()
+        paging.places = (positions, sequences, page_table)
+        paging.pages = pages
         arguments = {
             "input_ids": tokens[None].long(),
             "position_ids": positions[None].long(),
@@ -51,74 +78,128 @@ class _Step(nn.Module):
             "attention_mask": torch.ones_like(tokens[None], dtype=torch.long),
             "use_cache": False,
         }
-        buffers = {name: tensor for rope in self.ropes for name, tensor in rope.overrides(context).items()}
+        buffers: dict[str, Tensor] = {}
+        for rope in self.ropes:
+            buffers |= rope.overrides(context)
         logits = torch.func.functional_call(self.model, buffers, (), arguments, tie_weights=False).logits
         selected: Tensor = ops.select_rows(logits, logit_rows)
         return selected
 
 
-def model_to_export(config: Any) -> Any:
+def model_to_export(config: HfConfig) -> HfModel:
+    """Build the model without weights, with paged attention and sorted experts in place of transformers' own."""
     return meta_model(config, PAGED, SORTED)
 
 
-def export_step(model: Any, sources: Mapping[str, Parameter], format: CacheFormat) -> tuple[Skeleton, list[CacheShape]]:
-    for name, source in sources.items():  # Each is a single number in memory.
-        set_tensor(model, name, nn.Parameter(torch.zeros((), dtype=source.dtype).expand(source.shape), False))
+def export_step(model: HfModel, sources: Mapping[str, Parameter], format: CacheFormat) -> ExportedStep:
+    """Export `model` with KV caches of that format. The `sources` give its weights' shapes, and are not read."""
+    for name, source in sources.items():
+        stand_in = torch.zeros((), dtype=source.dtype).expand(source.shape)  # A single number in memory.
+        set_tensor(model, name, nn.Parameter(stand_in, requires_grad=False))
     paging = Paging(format)
-    skeleton = Skeleton.of(_export(_Step(model, ropes_of(model), paging)), sources.get, "model.")
+    program = _export(_StepModule(model, ropes_of(model), paging))
+    skeleton = Skeleton.of(program, sources.get, "model.")
     for mask in paging.used:
         mask.check()
-    outermost = model.get_input_embeddings(), model.get_output_embeddings()
-    names = (f"{name}.weight" for name, module in model.named_modules() if module in outermost)
-    skeleton.ends |= {sources[name].name for name in names if name in sources}
-    for node in [
-        node for node in skeleton.graph.nodes if node.target in (*_CHECKS, aten._assert_tensor_metadata.default)
-    ]:
-        skeleton.graph.erase_node(node)
-    caches = _expose_caches(skeleton)
-    _check_rows(skeleton.graph, skeleton.inputs[0])
-    return skeleton, caches
+    skeleton.ends |= _embedding_and_head(model, sources)
+    for node in list(skeleton.graph.nodes):
+        if node.target in _ASSERTIONS:
+            skeleton.graph.erase_node(node)
+
+    arguments = {node.name: node for node in skeleton.inputs}
+    dimension_names = _dimension_names(arguments)
+    caches = _expose_caches(skeleton.graph, page_count=arguments[_PAGE_COUNT.name])
+    _check_rows(skeleton.graph, tokens=arguments["tokens"])
+    return ExportedStep(skeleton=skeleton, description=_describe(skeleton, dimension_names), caches=caches)
 
 
-def _export(step: _Step) -> ExportedProgram:
-    # Example sizes differ from each other and from 1, or export would take them to be equal or constant.
-    examples = tuple(torch.zeros(shape, dtype=torch.int32) for shape in (5, 5, 5, (2, 3), 4, 1, 7))
-    rows, table = {0: Dim("rows")}, {0: Dim("sequences"), 1: Dim("table_width")}
-    dynamic = (rows, rows, rows, table, {0: Dim("logit_rows")}, None, {0: Dim("pages")})
+def _export(step: _StepModule) -> ExportedProgram:
+    dimensions = {name: Dim(name) for name in _EXAMPLE_SIZES}
+    examples = []
+    dynamic_shapes = []
+    for name in inspect.signature(step.forward).parameters:
+        spec = _ARGUMENTS[name]
+        examples.append(torch.zeros(spec.sized(_EXAMPLE_SIZES), dtype=getattr(torch, spec.dtype)))
+        dynamic_axes = {axis: dimensions[size] for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+        dynamic_shapes.append(dynamic_axes or None)
     try:
         with step.paging().active():
-            return export(step, examples, dynamic_shapes=dynamic)
+            return export(step, tuple(examples), dynamic_shapes=tuple(dynamic_shapes))
     except QcompileError:
         raise
     except Exception as error:  # The model's code, and torch's tracing of it, raise errors of all kinds.
         raise unsupported(f"its code cannot be exported for any number of tokens ({first_line(error)})") from error
 
 
-def _expose_caches(skeleton: Skeleton) -> list[CacheShape]:
-    """Each layer's cache becomes an argument and a result."""
-    graph, pages = skeleton.graph, skeleton.inputs[-1]
+def _embedding_and_head(model: HfModel, sources: Mapping[str, Parameter]) -> set[str]:
+    """Return the names under which the embedding and the head are stored."""
+    outermost = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [f"{name}.weight" for name, module in model.named_modules() if module in outermost]
+    return {sources[name].name for name in names if name in sources}
+
+
+def _expose_caches(graph: Graph, page_count: Node) -> list[CacheShape]:
+    """Make each layer's KV cache an argument, in place of `page_count`, and a result."""
     graph.eliminate_dead_code()
     writes: list[Any] = graph.find_nodes(op="call_function", target=ops.cache_write)
     if not writes:
         raise unsupported("it has no attention layer that goes through transformers' attention interface")
-    for at, write in enumerate(writes, 1):
-        with graph.inserting_before(pages):
-            cache = graph.placeholder(f"cache{at}")
-        cache.meta = {"val": write.args[0].meta["val"], UPDATED_BY: at}
+    for result, write in enumerate(writes, 1):
+        with graph.inserting_before(page_count):
+            cache = graph.placeholder(f"cache{result}")
+        cache.meta = {"val": write.args[0].meta["val"], UPDATED_BY: result}
         write.update_arg(0, cache)
-    output: Any = graph.output_node()
-    output.args = ((*output.args[0], *writes),)
+    output = graph.output_node()
+    (logits,) = output.all_input_nodes
+    output.args = ((logits, *writes),)
     graph.eliminate_dead_code()
-    graph.erase_node(pages)
+    graph.erase_node(page_count)
     return [CacheShape(*write.args[-3:]) for write in writes]
 
 
-def _check_rows(graph: Graph, tokens: Any) -> None:
-    """A row's place in a step says nothing. A short test could miss a use of it that matters only in long texts."""
+def _check_rows(graph: Graph, tokens: Node) -> None:
+    """Refuse a model that uses a row's place in the step, which says nothing about its place in the text.
+
+    A short test could miss such a use if it matters only in long texts.
+    """
     (rows,) = sizes(tokens) or ()
     for node in graph.nodes:
-        if node.target not in _ALONG_ROWS or not (shape := sizes(node)):
+        shape = sizes(node) if node.target in _ALONG_ROWS else None
+        if not shape:
             continue
-        axis: Any = node.args[1] if node.target == aten.cumsum.default else -1
+        axis = argument(node, "dim") if node.target == aten.cumsum.default else -1
         if str(rows) in str(shape[axis]):
             raise unsupported(f"it relies on the order of its tokens outside attention, with {origin(node)}")
+
+
+def _dimension_names(arguments: Mapping[str, Node]) -> dict[str, str]:
+    """Map each symbol that export made up for a dynamic dimension, such as `s77`, to the dimension's name."""
+    names = {}
+    for name, node in arguments.items():
+        for symbol, dimension in zip(sizes(node) or (), _ARGUMENTS[name].shape, strict=True):
+            if isinstance(dimension, str):
+                names[str(symbol)] = dimension
+    return names
+
+
+def _describe(skeleton: Skeleton, dimension_names: Mapping[str, str]) -> StepDescription:
+    """Read the step's description off the graph. Any argument that a result replaces is state."""
+
+    def dtype_of(node: Node) -> str:
+        return str(node.meta["val"].dtype).removeprefix("torch.")
+
+    def shape_of(node: Node) -> tuple[int | str, ...]:
+        return tuple(dimension_names[size] if isinstance(size, str) else size for size in sizes(node) or ())
+
+    inputs: list[TensorSpec] = []
+    state: list[StateSpec] = []
+    for node in skeleton.inputs:
+        if UPDATED_BY in node.meta:
+            result = node.meta[UPDATED_BY]
+            state.append(StateSpec(name=node.name, dtype=dtype_of(node), shape=shape_of(node), replaced_by=result))
+        else:
+            assert not state, "the state follows the inputs"
+            inputs.append(TensorSpec(name=node.name, dtype=dtype_of(node), shape=shape_of(node)))
+    logits = skeleton.graph.output_node().all_input_nodes[0]
+    output = OutputSpec(name=LOGITS, dtype=dtype_of(logits), shape=shape_of(logits), result=0)
+    return StepDescription(inputs=inputs, state=state, outputs=[output])

@@ -4,34 +4,42 @@ import importlib.resources
 import json
 import subprocess
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from qcompile.errors import GenerationError, InputError
 from qcompile.report import table
-from qcompile.runtime.artifact.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, ModelInfo, read_language_model
+from qcompile.runtime.artifact.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, read_language_model
 from qcompile.runtime.artifact.paging import pages_for
+from qcompile.runtime.artifact.step import StepDescription
 from qcompile.runtime.devices.placement import place
 from qcompile.runtime.instance import choose_threads
 
 _BETWEEN = "(between kernels)"
+_DEFAULT_DEPTH = 256
+_IREE_ELEMENTS = {"int8": "i8", "int32": "i32", "float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 
 
 @dataclass(frozen=True)
 class KernelTime:
+    """One kernel's share of a step."""
+
     name: str
     calls: int
     seconds: float
-    """For all its calls in a step; the median over the steps."""
+    """The time of all its calls in a step; the median over the steps."""
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The time of a step, and of each of its kernels, slowest first."""
+
     rows: int
     batch: int
     depth: int
@@ -42,8 +50,8 @@ class Profile:
     def __str__(self) -> str:
         total = sum(kernel.seconds for kernel in self.kernels)
         lines = [
-            (each.name, each.calls or "", f"{each.seconds * 1e3:.3f}", f"{each.seconds / total:.1%}")
-            for each in self.kernels
+            (kernel.name, kernel.calls or "", f"{kernel.seconds * 1e3:.3f}", f"{kernel.seconds / total:.1%}")
+            for kernel in self.kernels
         ]
         return (
             f"one step of {self.batch} x {self.rows} rows at depth {self.depth}, on {self.threads} threads: "
@@ -51,13 +59,34 @@ class Profile:
         )
 
 
+class _ProfilerRecord(TypedDict, total=False):
+    """The keys that we read in a line from `iree-profile`. Which of them it has depends on its `record_type`."""
+
+    record_type: str
+    executable_id: int
+    function_ordinal: int
+    name: str
+    op: str
+    start_host_time_ns: int
+    end_host_time_ns: int
+
+
+class _Dispatch(NamedTuple):
+    kernel: str
+    start_ns: int
+    end_ns: int
+
+
 def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int | None, steps: int) -> Profile:
-    """A step that gives `rows` new tokens to each of `batch` sequences, which hold `depth` tokens already."""
+    """Time a step that gives `rows` new tokens to each of `batch` sequences, which hold `depth` tokens already."""
     manifest = read_language_model(folder)
-    info, threads = manifest.model, choose_threads(threads)
-    depth = max(0, min(256, info.longest_context - rows)) if depth is None else depth
-    if depth + rows > info.longest_context:
-        raise InputError(f"{depth} + {rows} tokens exceed this model's {info.longest_context}. Lower --depth or --rows")
+    assert manifest.step
+    threads = choose_threads(threads)
+    longest = manifest.model.longest_context
+    if depth is None:
+        depth = max(0, min(_DEFAULT_DEPTH, longest - rows))
+    if depth + rows > longest:
+        raise InputError(f"{depth} + {rows} tokens exceed this model's {longest}. Lower --depth or --rows")
     if not manifest.builds[0].options.cpu:
         remedy = "Use `qcompile bench`, or the GPU maker's profiler on `qcompile run`"
         raise InputError(f"profile times CPU kernels, and {folder} has no build for {CPU_TARGET}. {remedy}")
@@ -74,62 +103,83 @@ def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int
             f"--benchmark_min_time={steps + 1}x",
             "--device_profiling_mode=host-execution,executable-metadata",
             f"--device_profiling_output={recording}",
-            *_inputs(info, rows, batch, depth, Path(scratch)),
+            *_input_flags(manifest.step, Path(scratch), rows=rows, batch=batch, depth=depth),
         )
         exported = _run_iree_tool("iree-profile", "export", "--format=ireeperf-jsonl", "--output=-", str(recording))
-    step, kernels = _summarize([json.loads(line) for line in exported.splitlines()], steps)
-    return Profile(rows, batch, depth, threads, step, kernels)
+    records = [json.loads(line) for line in exported.splitlines()]
+    step_seconds, kernels = _summarize(records, steps)
+    return Profile(rows=rows, batch=batch, depth=depth, threads=threads, step_seconds=step_seconds, kernels=kernels)
 
 
-def _inputs(info: ModelInfo, rows: int, batch: int, depth: int, folder: Path) -> list[str]:
+def _input_flags(step: StepDescription, scratch: Path, *, rows: int, batch: int, depth: int) -> list[str]:
+    """Return an `--input` for each argument of the step: a file in `scratch` for an input, and ones for state."""
     pages = batch * pages_for(depth + rows)
-    arrays = [
-        np.random.default_rng(0).integers(0, info.vocabulary, batch * rows),
-        np.tile(np.arange(depth, depth + rows), batch),
-        np.arange(batch).repeat(rows),
-        np.arange(pages).reshape(batch, -1),
-        np.arange(1, batch + 1) * rows - 1,
-        np.array([depth + rows]),
-    ]
-    for at, array in enumerate(arrays):
-        np.save(folder / f"{at}.npy", array.astype(np.int32))
-    elements = {"float16": "f16", "float32": "f32", "int8": "i8"}
-    caches = ("x".join([*map(str, each.dimensions(pages)), elements[each.dtype]]) for each in info.caches)
-    return [*(f"--input=@{folder / f'{at}.npy'}" for at in range(len(arrays))), *(f"--input={it}=1" for it in caches)]
+    arrays = {
+        "tokens": np.random.default_rng(0).integers(0, step.vocabulary, batch * rows),
+        "positions": np.tile(np.arange(depth, depth + rows), batch),
+        "sequences": np.arange(batch).repeat(rows),
+        "page_table": np.arange(pages).reshape(batch, -1),
+        "logit_rows": np.arange(1, batch + 1) * rows - 1,
+        "context": np.array([depth + rows]),
+    }
+    flags = []
+    for spec in step.inputs:
+        path = scratch / f"{spec.name}.npy"
+        np.save(path, arrays[spec.name].astype(spec.dtype))
+        flags.append(f"--input=@{path}")
+    for state in step.state:
+        dimensions = "".join(f"{size}x" for size in state.shape_with(pages))
+        flags.append(f"--input={dimensions}{_IREE_ELEMENTS[state.dtype]}=1")
+    return flags
 
 
 def _run_iree_tool(tool: str, *flags: str) -> str:
     command = [str(importlib.resources.files("iree._runtime_libs") / tool), *flags]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2][:300] or f"exit status {done.returncode}"
+        last_line = done.stderr.strip().rpartition("\n")[2]
+        cause = last_line[:300] or f"exit status {done.returncode}"
         raise GenerationError(f"{tool} failed: {cause}. Check the artifact with `qcompile run`")
     return done.stdout
 
 
-def _summarize(records: list[dict[str, Any]], steps: int) -> tuple[float, list[KernelTime]]:
-    names = {
-        (each["executable_id"], each["function_ordinal"]): each["name"]
-        for each in records
-        if each["record_type"] == "executable_function"
+def _dispatches(records: Sequence[_ProfilerRecord]) -> list[_Dispatch]:
+    """Return the dispatches among the profiler's records, in the order in which they started."""
+    kernel_names = {
+        (record["executable_id"], record["function_ordinal"]): record["name"]
+        for record in records
+        if record["record_type"] == "executable_function"
     }
-    events = [each for each in records if each["record_type"] == "host_execution_event" and each["op"] == "dispatch"]
-    events.sort(key=lambda event: event["start_host_time_ns"])
-    per_step = len(events) // (steps + 1)
-    times: dict[str, list[float]] = defaultdict(lambda: [0.0] * steps)
-    calls: dict[str, int] = defaultdict(int)
-    spans = []
+    dispatches = [
+        _Dispatch(
+            kernel=kernel_names[record["executable_id"], record["function_ordinal"]],
+            start_ns=record["start_host_time_ns"],
+            end_ns=record["end_host_time_ns"],
+        )
+        for record in records
+        if record["record_type"] == "host_execution_event" and record["op"] == "dispatch"
+    ]
+    return sorted(dispatches, key=lambda dispatch: dispatch.start_ns)
+
+
+def _summarize(records: Sequence[_ProfilerRecord], steps: int) -> tuple[float, list[KernelTime]]:
+    """Return a step's median time and its kernels' times, from the records of a warm-up and `steps` more steps."""
+    dispatches = _dispatches(records)
+    per_step = len(dispatches) // (steps + 1)
+    seconds: dict[str, list[float]] = defaultdict(lambda: [0.0] * steps)
+    calls = Counter(dispatch.kernel for dispatch in dispatches[per_step : 2 * per_step])
+    step_seconds = []
     for step in range(steps):
-        own = events[(step + 1) * per_step : (step + 2) * per_step]  # The first step is the warm-up.
-        start = covered = own[0]["start_host_time_ns"]
-        for event in own:
+        first = (step + 1) * per_step
+        step_start = dispatches[first].start_ns
+        counted_until = step_start
+        for dispatch in dispatches[first : first + per_step]:
             # Independent dispatches may overlap. Shared time counts once, for the one that started first.
-            name = names[event["executable_id"], event["function_ordinal"]]
-            begin, end = (max(covered, event[f"{edge}_host_time_ns"]) for edge in ("start", "end"))
-            times[_BETWEEN][step] += (begin - covered) / 1e9
-            times[name][step] += (end - begin) / 1e9
-            calls[name] += step == 0
-            covered = end
-        spans.append((covered - start) / 1e9)
-    kernels = [KernelTime(name, calls[name], median(seconds)) for name, seconds in times.items()]
-    return median(spans), sorted(kernels, key=lambda kernel: -kernel.seconds)
+            start = max(counted_until, dispatch.start_ns)
+            end = max(counted_until, dispatch.end_ns)
+            seconds[_BETWEEN][step] += (start - counted_until) / 1e9
+            seconds[dispatch.kernel][step] += (end - start) / 1e9
+            counted_until = end
+        step_seconds.append((counted_until - step_start) / 1e9)
+    kernels = [KernelTime(name=name, calls=calls[name], seconds=median(times)) for name, times in seconds.items()]
+    return median(step_seconds), sorted(kernels, key=lambda kernel: -kernel.seconds)

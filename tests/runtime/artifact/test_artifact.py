@@ -101,7 +101,7 @@ def test_no_weights_are_in_the_ir(tiny_artifact):
 
 def test_the_cache_is_updated_in_place(tiny_artifact):
     model = qcompile.load(tiny_artifact, context=128)
-    memory = np.frombuffer(model._instance.step.cache_memory[0], np.float16)
+    memory = np.frombuffer(model._instance.step.state_memory["cache1"], np.float16)
     model.logits(TOKENS[:3])
     assert np.count_nonzero(memory) == 3 * 2 * 2 * 32  # Tokens, heads, key and value, channels.
 

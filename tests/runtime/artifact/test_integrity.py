@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import qcompile
-from qcompile.compiler.options import recipe_options as options
+from qcompile.compiler.options import recipe_options
 from qcompile.compiler.options.request import difference
 from qcompile.compiler.workspace import store
 from qcompile.runtime import instance
@@ -28,7 +28,7 @@ def flip_a_bit(path, *, keeps_time=False):
 
 def reason_to_compile(folder):
     manifest = read_manifest(folder)
-    return difference(folder, manifest.recipe, manifest.build_options, options.compiler_versions(), lambda _: None)
+    return difference(folder, manifest.recipe, manifest.build_options, recipe_options.compiler_versions(), lambda _: None)
 
 
 def test_every_file_has_its_sha256(tiny_artifact):
@@ -67,7 +67,7 @@ def test_a_changed_size_in_the_manifest_is_refused(refusal, artifact_copy):
 
 def test_other_compiler_code_compiles_again(tiny_artifact, tmp_path, monkeypatch):
     package = shutil.copytree(qcompile.__path__[0], tmp_path / "qcompile")
-    monkeypatch.setattr(options, "__file__", str(package / "compiler/options/recipe_options.py"))
+    monkeypatch.setattr(recipe_options, "__file__", str(package / "compiler/options/recipe_options.py"))
     assert reason_to_compile(tiny_artifact) is None
     with (package / "compiler/backends/cpu/tiles.py").open("a") as file:
         file.write("\n")
@@ -82,11 +82,11 @@ def test_a_load_that_a_compile_overtakes_gets_one_version(tiny, artifact_copy, t
     edit_json(newer / "manifest.json", lambda manifest: manifest["text"].update(eos_ids=[9]))
     original = getattr(instance, moment)
 
-    def after_the_swap(*arguments):
+    def after_the_swap(*arguments, **keywords):
         monkeypatch.setattr(instance, moment, original)
         store._swap(newer, artifact_copy)
         shutil.rmtree(newer)
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     monkeypatch.setattr(instance, moment, after_the_swap)
     model, tokens = qcompile.load(artifact_copy), random_tokens(3)

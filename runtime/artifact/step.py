@@ -1,0 +1,165 @@
+"""The description of a language model's step: its inputs, its outputs and its state. See docs/artifacts.md.
+
+The compiler writes it into the manifest. The runners take the order, the types and the shapes of the entry point's
+arguments from it, and allocate the state that it lists.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
+
+from qcompile.runtime.artifact.paging import CacheShape
+
+PAGES = "pages"
+"""The dimension that counts the pages of the KV cache. Its size is chosen at load."""
+LOGITS = "logits"
+
+_ITEM_BYTES = {"int8": 1, "int32": 4, "float16": 2, "bfloat16": 2, "float32": 4}
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    """A named tensor of the step."""
+
+    name: str
+    dtype: str
+    """NumPy's name for the type of an element."""
+    shape: tuple[int | str, ...]
+    """A dynamic dimension is given by its name. Dimensions of one name have one size in a call."""
+
+    def sized(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        """Return the shape with a size in place of each dynamic dimension's name."""
+        return tuple(sizes[size] if isinstance(size, str) else size for size in self.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        """The shape that a GPU's entry point for one row declares: every dynamic dimension is 1."""
+        return tuple(1 if isinstance(size, str) else size for size in self.shape)
+
+    @property
+    def type_text(self) -> str:
+        """The type as messages show it, such as `int32[sequences, table_width]`."""
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class OutputSpec(TensorSpec, frozen=True):
+    """A result that the runtime reads."""
+
+    result: int
+    """Its index among the entry point's results."""
+
+
+class StateSpec(TensorSpec, frozen=True):
+    """An argument that stays on the device from one step to the next."""
+
+    replaced_by: int
+    """The index of the result that holds its next value. That result is written in place, over this argument."""
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether its first dimension counts pages, which the page table gives to sequences."""
+        return self.shape[:1] == (PAGES,)
+
+    def shape_with(self, pages: int) -> tuple[int, ...]:
+        """Return its shape in a model that is loaded with that many pages."""
+        return self.sized({PAGES: pages})
+
+    def bytes_with(self, pages: int) -> int:
+        """Return its size in a model that is loaded with that many pages."""
+        return math.prod(self.shape_with(pages)) * _ITEM_BYTES[self.dtype]
+
+
+class StepDescription(msgspec.Struct, frozen=True):
+    """The signature of the entry point. Its arguments are the `inputs` and then the `state`, in these orders."""
+
+    inputs: list[TensorSpec]
+    state: list[StateSpec]
+    outputs: list[OutputSpec]
+
+    def output(self, name: str) -> OutputSpec:
+        return next(output for output in self.outputs if output.name == name)
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of logits in a row."""
+        return self.output(LOGITS).static_shape[-1]
+
+
+KNOWN_INPUTS = {
+    spec.name: spec
+    for spec in (
+        TensorSpec("tokens", "int32", ("rows",)),
+        TensorSpec("positions", "int32", ("rows",)),
+        TensorSpec("sequences", "int32", ("rows",)),
+        TensorSpec("page_table", "int32", ("sequences", "table_width")),
+        TensorSpec("logit_rows", "int32", ("logit_rows",)),
+        TensorSpec("context", "int32", (1,)),
+    )
+}
+"""The inputs that this runtime can give a step. A description may list them in any order."""
+
+
+def find_unknown(step: StepDescription) -> str | None:
+    """Name something in `step` that this runtime cannot provide, though a later one might."""
+    for spec in step.inputs:
+        if spec.name not in KNOWN_INPUTS:
+            return f"the input {spec.name}"
+    for state in step.state:
+        if state.dtype not in _ITEM_BYTES:
+            return f"the element type {state.dtype} of the state {state.name}"
+        inner_shape = state.shape[1:] if state.is_paged else state.shape
+        for size in inner_shape:
+            if isinstance(size, str):
+                return f"the dimension {size} of the state {state.name}"
+    return None
+
+
+def find_contradiction(step: StepDescription, vocabulary: int, caches: Sequence[CacheShape]) -> str | None:
+    """Say why `step` cannot be the step of a model with this vocabulary and these KV caches, if it cannot.
+
+    It must have nothing that `find_unknown` names.
+    """
+    problems = [*_input_problems(step), *_state_problems(step, caches), *_result_problems(step, vocabulary)]
+    return problems[0] if problems else None
+
+
+def _input_problems(step: StepDescription) -> Iterator[str]:
+    names = [spec.name for spec in step.inputs]
+    for name in KNOWN_INPUTS:
+        if names.count(name) != 1:
+            yield f"the step has {names.count(name)} inputs named {name}"
+    for spec in step.inputs:
+        expected = KNOWN_INPUTS[spec.name]
+        if spec != expected:
+            yield f"the step's input {spec.name} is {spec.type_text}, not {expected.type_text}"
+
+
+def _state_problems(step: StepDescription, caches: Sequence[CacheShape]) -> Iterator[str]:
+    names = [state.name for state in step.state]
+    for state in step.state:
+        if names.count(state.name) > 1:
+            yield f"the step has {names.count(state.name)} states named {state.name}"
+        if any(size < 1 for size in state.static_shape):
+            yield f"the step's state {state.name} is {state.type_text}, which holds nothing"
+    paged = [state for state in step.state if state.is_paged]
+    if len(paged) != len(caches):
+        yield f"the step has {len(paged)} KV caches, and the model has {len(caches)}"
+    for state, cache in zip(paged, caches, strict=False):
+        expected = kv_cache_spec(state.name, cache, state.replaced_by)
+        if state != expected:
+            yield f"the step's state {state.name} is {state.type_text}, not {expected.type_text}"
+
+
+def _result_problems(step: StepDescription, vocabulary: int) -> Iterator[str]:
+    logits = TensorSpec(LOGITS, "float32", (1, "logit_rows", vocabulary))
+    if [output.type_text for output in step.outputs if output.name == LOGITS] != [logits.type_text]:
+        yield f"the step must have one output named {LOGITS}, of {logits.type_text}"
+    results = [output.result for output in step.outputs] + [state.replaced_by for state in step.state]
+    if sorted(results) != list(range(len(results))):
+        yield f"the step's outputs and state do not name each of the results 0 to {len(results) - 1} once"
+
+
+def kv_cache_spec(name: str, cache: CacheShape, replaced_by: int) -> StateSpec:
+    """Describe one layer's KV cache as state."""
+    page_shape = cache.dimensions(1)[1:]
+    return StateSpec(name=name, dtype=cache.dtype, shape=(PAGES, *page_shape), replaced_by=replaced_by)
