@@ -26,8 +26,10 @@ from qcompile.runtime.text.prompts import PromptEncoder
 DEFAULT_CONTEXT = 4096
 MOST_THREADS = 256  # IREE's limit for one queue.
 
+_log = logging.getLogger("qcompile")
 
-def _count(name: str, value: object, most: int, limit: str) -> int:
+
+def _checked_count(name: str, value: object, most: int, limit: str) -> int:
     if not isinstance(value, int) or not 1 <= value <= most:
         raise InputError(f"{name} must be a whole number from 1 to {most} ({limit}), not {value!r}")
     return value
@@ -35,35 +37,49 @@ def _count(name: str, value: object, most: int, limit: str) -> int:
 
 def choose_threads(threads: int | None) -> int:
     threads = min(host.default_threads(), MOST_THREADS) if threads is None else threads
-    return _count("threads", threads, MOST_THREADS, "IREE's limit")
+    return _checked_count("threads", threads, MOST_THREADS, "IREE's limit")
 
 
 def choose_context(manifest: Manifest, context: int | None) -> int:
-    context = min(manifest.model.context, DEFAULT_CONTEXT) if context is None else context
-    return _count("context", context, manifest.model.longest_context, "this model's longest")
+    """Return the given context length, checked, or else the model's own up to `DEFAULT_CONTEXT`."""
+    if context is None:
+        context = min(manifest.model.context, DEFAULT_CONTEXT)
+    return _checked_count("context", context, manifest.model.longest_context, "this model's longest")
 
 
 def shared_vocabulary(folder: Path, manifest: Manifest, draft: Path, draft_manifest: Manifest) -> int:
-    sizes = manifest.model.vocabulary, draft_manifest.model.vocabulary
-    own, other = PromptEncoder(folder, manifest).tokenizer, PromptEncoder(draft, draft_manifest).tokenizer
-    if own.get_vocab() != other.get_vocab() if own and other else sizes[0] != sizes[1]:
+    """Return how many logits a model and its draft model have in common. Refuse a draft with other tokens."""
+    size = manifest.model.vocabulary
+    draft_size = draft_manifest.model.vocabulary
+    tokenizer = PromptEncoder(folder, manifest).tokenizer
+    draft_tokenizer = PromptEncoder(draft, draft_manifest).tokenizer
+    if tokenizer and draft_tokenizer:
+        is_shared = tokenizer.get_vocab() == draft_tokenizer.get_vocab()
+    else:
+        is_shared = size == draft_size
+    if not is_shared:
         raise InputError(
             f"the draft {draft} has another vocabulary than {folder}. Use a smaller model with the same tokenizer"
         )
-    return min(sizes)
+    return min(size, draft_size)
 
 
-def _limits(placement: Placement) -> StepLimits:
-    """A GPU's large steps need tuned kernels: the reference path's temporaries grow with rows times context."""
-    build, gpu = placement.build, placement.gpu
-    if not gpu or gpu.is_software or build.calling_convention == RUNS_AND_CHOOSES:
+def _step_limits(placement: Placement) -> StepLimits:
+    """Return a GPU's larger limits if it can use them, and else a CPU's.
+
+    Large steps need tuned kernels: the reference path's temporaries grow with rows times context.
+    """
+    build = placement.build
+    if not placement.gpu or placement.gpu.is_software or build.calling_convention == RUNS_AND_CHOOSES:
         return StepLimits()
-    if any(kind.endswith(("matmul", "paged_attention")) for kind in build.generated_ops):
+    if build.has_reference_op("matmul") or build.has_reference_op("paged_attention"):
         return StepLimits()
     return StepLimits(rows=MOST_ROWS, rows_worth_a_step=16, fairness=Fairness(shared_rows=128))
 
 
 class Instance:
+    """A language model's artifact, loaded on a device. None for an option picks its default."""
+
     def __init__(
         self,
         folder: Path,
@@ -73,62 +89,67 @@ class Instance:
         device: str | None = None,
         draft: Path | None = None,
     ) -> None:
-        load_one_version(folder, lambda: self._open(folder, threads, context, cache_tokens, device))
+        load_one_version(
+            folder,
+            lambda: self._open(folder, threads=threads, context=context, cache_tokens=cache_tokens, device=device),
+        )
         if draft:
             self.engine.draft = self._load_draft(folder, draft, cache_tokens or self.jobs.context, device)
         for note in self.placement.notes(folder):
-            logging.getLogger("qcompile").warning("%s", note)
+            _log.warning("%s", note)
 
     def _open(
-        self, folder: Path, threads: int | None, context: int | None, cache_tokens: int | None, device: str | None
+        self, folder: Path, *, threads: int | None, context: int | None, cache_tokens: int | None, device: str | None
     ) -> None:
-        self.manifest = manifest = read_language_model(folder)
+        self.manifest = read_language_model(folder)
         self.threads = choose_threads(threads)
-        context = choose_context(manifest, context)
+        context = choose_context(self.manifest, context)
         if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < context):
             raise InputError(f"the cache must hold at least the context's {context} tokens, not {cache_tokens!r}")
         pages = pages_for(cache_tokens or context)
-        self.placement: Placement = place(folder, manifest, device, pages)
+        self.placement: Placement = place(folder, self.manifest, device, pages)
         self.build = self.placement.build
-        self.jobs: JobMaker = JobMaker(folder, manifest, context)
-        self.step = self._load(folder, pages)
+        self.jobs: JobMaker = JobMaker(folder, self.manifest, context)
+        with explained_loading(folder, self.manifest, self.placement, pages):
+            self.step = self._load_step(folder, pages, context)
         self.engine: Engine = self._make_engine(pages)
 
+    def _load_step(self, folder: Path, pages: int, context: int) -> CpuStep | GpuStep | BlockingGpuStep:
+        step = self.manifest.step
+        assert step
+        build = self.build
+        gpu = self.placement.gpu
+        if not gpu:
+            return CpuStep(threads=self.threads, folder=folder, build=build, step=step, pages=pages, context=context)
+        runner = GpuStep if build.calling_convention == RECORDS else BlockingGpuStep
+        return runner(gpu=gpu, folder=folder, build=build, step=step, pages=pages, context=context)
+
     def _make_engine(self, pages: int) -> Engine:
-        step, limits = self.step, _limits(self.placement)
-        if isinstance(step, GpuStep):
-            return QueueingEngine(step, pages, limits)
-        if isinstance(step, BlockingGpuStep) and self.build.calling_convention == RUNS_AND_CHOOSES:
-            return Engine(step, pages, step.choose, limits)
-        return Engine(step, pages, limits=limits)
+        limits = _step_limits(self.placement)
+        if isinstance(self.step, GpuStep):
+            return QueueingEngine(self.step, pages, limits)
+        if isinstance(self.step, BlockingGpuStep) and self.build.calling_convention == RUNS_AND_CHOOSES:
+            return Engine(self.step, pages, self.step.choose, limits)
+        return Engine(self.step, pages, limits=limits)
 
     def _load_draft(self, folder: Path, draft: Path, cache_tokens: int, device: str | None) -> Draft:
         manifest = read_language_model(draft)
         vocabulary = shared_vocabulary(folder, self.manifest, draft, manifest)
         context = min(self.jobs.context, manifest.model.longest_context)
         if context < self.jobs.context:
-            logging.getLogger("qcompile").warning("the draft %s makes no guesses past %d tokens", draft, context)
-        return Draft(Instance(draft, self.threads, context, cache_tokens, device).engine, context, vocabulary)
-
-    def _load(self, folder: Path, pages: int) -> CpuStep | GpuStep | BlockingGpuStep:
-        step = self.manifest.step
-        assert step
-        build = self.build
-        gpu = self.placement.gpu
-        context = self.jobs.context
-        with explained_loading(folder, self.manifest, self.placement, pages):
-            if not gpu:
-                return CpuStep(threads=self.threads, folder=folder, build=build, step=step, pages=pages, context=context)
-            runner = GpuStep if build.calling_convention == RECORDS else BlockingGpuStep
-            return runner(gpu=gpu, folder=folder, build=build, step=step, pages=pages, context=context)
+            _log.warning("the draft %s makes no guesses past %d tokens", draft, context)
+        instance = Instance(draft, threads=self.threads, context=context, cache_tokens=cache_tokens, device=device)
+        return Draft(instance.engine, context, vocabulary)
 
 
 @contextmanager
 def explained_loading(folder: Path, manifest: Manifest, placement: Placement, pages: int) -> Iterator[None]:
+    """Turn an error that IREE raises in the block into one that says what the user can do."""
     try:
         yield
     except (RuntimeError, ValueError, IndexError) as error:
-        if placement.gpu and (failure := device_failure(error, manifest, placement, pages)):
+        failure = device_failure(error, manifest, placement, pages) if placement.gpu else None
+        if failure:
             raise failure from error
         remedy = manifest.compile_command(folder)
         raise ArtifactError(f"IREE cannot load {folder} ({cause_of(error)}). Run `{remedy}`") from error

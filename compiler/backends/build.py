@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from iree.compiler import ir, passmanager
@@ -34,6 +35,7 @@ from qcompile.runtime.devices import host
 WEIGHTS = "weights.irpa"
 EXECUTABLES = "ir/executables"
 _AFTER_CODEGEN = "executable-targets"
+_DUMPED_KINDS = ("sources", "intermediates", "binaries")
 
 IREE_FLAGS = (
     # Left to itself, IREE may dequantize the reference path's weights once at load, into a float copy.
@@ -42,6 +44,15 @@ IREE_FLAGS = (
     # The input is verified as it is parsed. Doing so again after every pass takes a third of IREE's time.
     "--verify=false",
 )
+
+
+class _Schedule(NamedTuple):
+    """The kernels that a backend has chosen."""
+
+    graphs: dict[str, CallGraph]
+    """The calls behind each entry point, first those for the fewest rows."""
+    notes: list[str]
+    """What stays on the reference path, and why."""
 
 
 def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path, stages: Stages) -> list[Build]:
@@ -56,14 +67,20 @@ def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path, stage
             flags = _iree_flags(options, phases=stages.next_dump(f"iree{suffix}"))
             dump_to = folder / EXECUTABLES / suffix.removeprefix(".") if options.dump_executables else None
             pending.append((build, pool.submit(compile_vmfb, compiled, flags, dump_to)))
-        return [_write_vmfb(build, folder, *job.result()) for build, job in pending]
+
+        finished = []
+        for build, future in pending:
+            vmfb, dispatches = future.result()
+            (folder / build.vmfb).write_bytes(vmfb)
+            finished.append(_completed(build, vmfb, dispatches))
+        return finished
 
 
 def _file_suffix(options: BuildOptions, builds: Sequence[BuildOptions]) -> str:
-    """As much of the target and the architecture as tells this build from the others."""
+    """Return as much of the target and the architecture as tells this build from the others."""
     if len(builds) == 1:
         return ""
-    if sum(each.target == options.target for each in builds) == 1:
+    if sum(other.target == options.target for other in builds) == 1:
         return f".{options.target}"
     return f".{options.target}-{options.architecture}"
 
@@ -72,92 +89,39 @@ def _choose_kernels(linalg: str, options: BuildOptions, suffix: str) -> tuple[Bu
     """Return the build's description, but for what only IREE can tell, and the IR to compile."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(linalg)
-        graphs, notes = (_for_cpu if options.cpu else _for_gpu)(CallGraph(module), options)
-        graph = next(iter(graphs.values()))
-        if edited := sum(count for kind, count in graph.generated_ops().items() if kind.startswith(EDITED)):
+        schedule = _schedule_for_cpu if options.cpu else _schedule_for_gpu
+        graphs, notes = schedule(CallGraph(module), options)
+        smallest = next(iter(graphs.values()))
+        generated_ops = dict(smallest.generated_ops())
+        edited = sum(count for kind, count in generated_ops.items() if kind.startswith(EDITED))
+        if edited:
             notes.append(f"{edited} ops with an edited body are compiled as written, without the tuned kernels")
-        limits = most_rows(GpuTarget(options.target, options.architecture).platform) if len(graphs) > 1 else {}
+        row_limits = most_rows(_gpu_target(options).platform) if len(graphs) > 1 else {}
+        prefill = graphs.get(PREFILL_ENTRY_POINT)
+        wants_recording = RECORDS_COMMANDS in functions(module)[ENTRY_POINT].attributes
         build = Build(
             options=options,
             vmfb=f"model{suffix}.vmfb",
             weights=WEIGHTS,
             compiled_ir=f"ir/compiled{suffix}.mlir",
             dispatches=0,
-            layer_kernels=graph.matrix_readers(),
-            tuned_kernels=dict(graph.launches()),
-            generated_ops=dict(graph.generated_ops()),
+            layer_kernels=smallest.matrix_readers(),
+            tuned_kernels=dict(smallest.launches()),
+            generated_ops=generated_ops,
             notes=notes,
-            prefill_kernels=dict(graphs[PREFILL_ENTRY_POINT].launches()) if PREFILL_ENTRY_POINT in graphs else {},
-            entry_points={name: limits.get(name, ANY_ROWS) for name in graphs},
-            calling_convention=RECORDS if RECORDS_COMMANDS in functions(module)[ENTRY_POINT].attributes else RUNS,
+            prefill_kernels={} if prefill is None else dict(prefill.launches()),
+            entry_points={name: row_limits.get(name, ANY_ROWS) for name in graphs},
+            calling_convention=RECORDS if wants_recording else RUNS,
         )
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
         return build, located_text(module)
 
 
-def iree_flags_for(target: CpuLevel | GpuTarget) -> list[str]:
-    """Return every flag that a build for `target` gives `iree-compile`, unless the user overrides some."""
-    return [*target.iree_flags, *IREE_FLAGS]
+def _gpu_target(options: BuildOptions) -> GpuTarget:
+    return GpuTarget(options.target, options.architecture)
 
 
-def _iree_flags(options: BuildOptions, phases: Path | None) -> list[str]:
-    target = CPU_LEVELS[options.cpu] if options.cpu else GpuTarget(options.target, options.architecture)
-    overridden = {flag.partition("=")[0] for flag in options.iree_flags}
-    flags = [flag for flag in iree_flags_for(target) if flag.partition("=")[0] not in overridden]
-    if phases:
-        flags.append(f"--dump-compilation-phases-to={phases}")
-    return [*flags, *options.iree_flags]
-
-
-def _write_vmfb(build: Build, folder: Path, code: bytes, dispatches: Counter[str]) -> Build:
-    """Also completes the build's description."""
-    (folder / build.vmfb).write_bytes(code)
-    if build.calling_convention == RECORDS and not records_commands(code):
-        note = (
-            f"on {build.options.target}, this model's step is not one command buffer: "
-            "steps are not queued or replayed, and the host picks each token"
-        )
-        build = msgspec.structs.replace(build, calling_convention=RUNS, notes=[*build.notes, note])
-    return msgspec.structs.replace(
-        build,
-        dispatches=dispatches[next(iter(build.entry_points))],
-        vulkan_features=vulkan_features(code, build.options.architecture) if build.options.target == "vulkan" else [],
-    )
-
-
-def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tuple[bytes, Counter[str]]:
-    """Also gives the number of dispatches in each entry point."""
-    with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
-        vmfb, statistics = Path(scratch, "model.vmfb"), Path(scratch, "statistics.csv")
-        outputs = [f"--iree-scheduling-dump-statistics-file={statistics}"]
-        outputs += ["--iree-scheduling-dump-statistics-format=csv"]
-        outputs += [
-            f"--iree-hal-dump-executable-{kind}-to={dump_to}"
-            for kind in ("sources", "intermediates", "binaries")
-            if dump_to
-        ]
-        wants_recording = RECORDS_COMMANDS in source
-        if uses_cooperative_matrices(flags):
-            generated = run_tool("iree-compile", source, [*flags, f"--compile-to={_AFTER_CODEGEN}"], outputs)
-            source = with_vulkan_memory_model(generated)
-            flags = [*flags, f"--compile-from={_AFTER_CODEGEN}"]
-        if wants_recording:
-            compile_to_record(source, flags, outputs, vmfb)
-        else:
-            run_tool("iree-compile", source, flags, [*outputs, f"-o={vmfb}"])
-        return vmfb.read_bytes(), _dispatches(statistics.read_text(encoding="utf-8"))
-
-
-def _dispatches(statistics: str) -> Counter[str]:
-    """IREE lists each command buffer under the name of its function."""
-    counts: Counter[str] = Counter()
-    for function, commands in re.findall(r"func @(\w+) >(.*?)\n\n", statistics, re.DOTALL):
-        counts[function] += commands.count(',"dispatch",')
-    return counts
-
-
-def _for_cpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGraph], list[str]]:
-    """The calls behind each entry point, first those for one row; and notes on what stays on the reference path."""
+def _schedule_for_cpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
     notes = []
     if options.kernels == "tuned" and options.cpu not in INSTRUCTION_SETS:
         notes.append(
@@ -169,21 +133,89 @@ def _for_cpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGra
         if missed := graph.generated_ops()["matmul"]:
             need = f"tuned kernels need a group size that is a multiple of {TUNED_GROUP_STEP}"
             notes.append(f"{missed} layers use the much slower reference path: {need}")
-    return {ENTRY_POINT: graph}, notes
+    return _Schedule({ENTRY_POINT: graph}, notes)
 
 
-def _for_gpu(graph: CallGraph, options: BuildOptions) -> tuple[dict[str, CallGraph], list[str]]:
-    platform = GpuTarget(options.target, options.architecture).platform
-    notes = []
-    if options.kernels == "tuned":
-        notes = missed_tensor_cores(graph) if platform.has_tensor_cores else missed_subgroups(graph, platform)
-    graphs, has_caches = {ENTRY_POINT: graph}, any(each is not None for each in updated_results(graph.function))
-    if has_caches:
-        graphs = use_gpu_kernels(graph, platform) if options.kernels == "tuned" else graphs
+def _schedule_for_gpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
+    platform = _gpu_target(options).platform
+    has_state = any(result is not None for result in updated_results(graph.function))
+    graphs = {ENTRY_POINT: graph}
+    if options.kernels != "tuned":
+        if has_state:
+            add_entry_points(graphs, platform)
+        return _Schedule(graphs, notes=[])
+
+    notes = missed_tensor_cores(graph) if platform.has_tensor_cores else missed_subgroups(graph, platform)
+    if has_state:
+        graphs = use_gpu_kernels(graph, platform)
         add_entry_points(graphs, platform)
-    elif options.kernels == "tuned":
+    else:
         use_tiled_kernels(graph, platform)
-    if options.kernels == "tuned" and (missed := graphs[ENTRY_POINT].generated_ops()["paged_attention"]):
+    if missed := graphs[ENTRY_POINT].generated_ops()["paged_attention"]:
         need = "the tuned kernels need a head whose cached keys fill whole 32-bit words"
         notes.append(f"on {options.target}, {missed} attention layers use the much slower reference path: {need}")
-    return graphs, notes
+    return _Schedule(graphs, notes)
+
+
+def iree_flags_for(target: CpuLevel | GpuTarget) -> list[str]:
+    """Return every flag that a build for `target` gives `iree-compile`, unless the user overrides some."""
+    return [*target.iree_flags, *IREE_FLAGS]
+
+
+def _iree_flags(options: BuildOptions, phases: Path | None) -> list[str]:
+    """Return the target's flags and the user's, which override them. IREE dumps its phases into `phases`."""
+    target = CPU_LEVELS[options.cpu] if options.cpu else _gpu_target(options)
+    overridden = {flag.partition("=")[0] for flag in options.iree_flags}
+    flags = [flag for flag in iree_flags_for(target) if flag.partition("=")[0] not in overridden]
+    if phases:
+        flags.append(f"--dump-compilation-phases-to={phases}")
+    return [*flags, *options.iree_flags]
+
+
+def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tuple[bytes, Counter[str]]:
+    """Compile IR with IREE. Return the vmfb, and the number of dispatches in each entry point.
+
+    Each executable's source, intermediate files and binary are written into `dump_to`, if it is given.
+    """
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
+        vmfb = Path(scratch, "model.vmfb")
+        statistics = Path(scratch, "statistics.csv")
+        outputs = [
+            f"--iree-scheduling-dump-statistics-file={statistics}",
+            "--iree-scheduling-dump-statistics-format=csv",
+        ]
+        if dump_to:
+            outputs += [f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in _DUMPED_KINDS]
+        wants_recording = RECORDS_COMMANDS in source
+        if uses_cooperative_matrices(flags):
+            generated = run_tool("iree-compile", source, [*flags, f"--compile-to={_AFTER_CODEGEN}"], outputs)
+            source = with_vulkan_memory_model(generated)
+            flags = [*flags, f"--compile-from={_AFTER_CODEGEN}"]
+        if wants_recording:
+            compile_to_record(source, flags, outputs, vmfb)
+        else:
+            run_tool("iree-compile", source, flags, [*outputs, f"-o={vmfb}"])
+        return vmfb.read_bytes(), _count_dispatches(statistics.read_text(encoding="utf-8"))
+
+
+def _count_dispatches(statistics: str) -> Counter[str]:
+    """Count each function's dispatches in IREE's statistics, which list each command buffer under its function."""
+    counts: Counter[str] = Counter()
+    for function, commands in re.findall(r"func @(\w+) >(.*?)\n\n", statistics, re.DOTALL):
+        counts[function] += commands.count(',"dispatch",')
+    return counts
+
+
+def _completed(build: Build, vmfb: bytes, dispatches: Counter[str]) -> Build:
+    """Add to a build's description what only IREE's output can tell."""
+    options = build.options
+    if build.calling_convention == RECORDS and not records_commands(vmfb):
+        note = (
+            f"on {options.target}, this model's step is not one command buffer: "
+            "steps are not queued or replayed, and the host picks each token"
+        )
+        build = msgspec.structs.replace(build, calling_convention=RUNS, notes=[*build.notes, note])
+    features = vulkan_features(vmfb, options.architecture) if options.target == "vulkan" else []
+    return msgspec.structs.replace(
+        build, dispatches=dispatches[build.entry_point_for(rows=1)], vulkan_features=features
+    )

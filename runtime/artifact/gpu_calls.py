@@ -2,16 +2,22 @@
 
 import numpy as np
 
-RUNS_AND_CHOOSES, RUNS, RECORDS = 1, 2, 3
-"""The values of `Build.calling_convention`.
+# The values of `Build.calling_convention`.
+RUNS_AND_CHOOSES = 1
+"""An entry point runs the step, and gives each row's greedy token as one more, last result."""
+RUNS = 2
+"""An entry point runs the step."""
+RECORDS = 3
+"""An entry point records the step into a command buffer, which is one more, last argument."""
 
-An entry point runs the step and also gives the greedy tokens; or runs it; or records it into a command buffer.
-"""
+# The functions that are recorded before and after an entry point.
+FEED = "feed"
+SAMPLE = "sample"
 
-FEED, SAMPLE = "feed", "sample"
-"""The functions that are recorded before and after an entry point."""
-REUSABLE_COMMANDS, BARRIER, SUBSPAN = "reusable_commands", "barrier", "subspan"
-"""The parts of IREE's API that its Python bindings lack."""
+# The functions that stand in for the parts of IREE's API that its Python bindings lack.
+REUSABLE_COMMANDS = "reusable_commands"
+BARRIER = "barrier"
+SUBSPAN = "subspan"
 
 NO_MASK = -1
 ROW_SETTINGS = np.dtype(

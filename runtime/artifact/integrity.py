@@ -42,13 +42,15 @@ def find_damage(
         path = folder / name
         if not path.is_file():
             return f"{name} is missing"
-        if (found := path.stat().st_size) != size:
-            return f"{name} has {found} bytes instead of {size}"
+        status = path.stat()
+        if status.st_size != size:
+            return f"{name} has {status.st_size} bytes instead of {size}"
         if not os.access(path, os.R_OK):
             raise ArtifactError(f"this user may not read {path}. Have its owner run `chmod a+r` on it")
         if name == manifest.weights:
-            is_touched = path.stat().st_mtime_ns != manifest.weights_modified_ns
-            if not (is_touched if reads_weights is None else reads_weights):
+            if reads_weights is None:
+                reads_weights = status.st_mtime_ns != manifest.weights_modified_ns
+            if not reads_weights:
                 continue
         if name in manifest.checksums and _checksum(path) != manifest.checksums[name]:
             return f"{name} does not match its checksum"
@@ -56,7 +58,7 @@ def find_damage(
 
 
 def shared_files(manifest: Manifest) -> list[str]:
-    """The files that every build needs to run: the weights, the tokenizer and the like."""
+    """Return the files that every build needs to run: the weights, the tokenizer and the like."""
     not_needed = {RESCALING, *(build.vmfb for build in manifest.builds)}
     return [name for name in manifest.files if name not in not_needed and not name.startswith("ir/")]
 

@@ -1,4 +1,4 @@
-"""What earlier releases made, and what they promised, against today's code. See released/README.md."""
+"""What earlier releases made, and what they promised, against today's code. See tests/released/README.md."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import qcompile
-from qcompile.runtime.artifact.manifest import ANY_ROWS, FORMAT_VERSION, read_manifest
+from qcompile.runtime.artifact.manifest import ANY_ROWS, FORMAT_VERSION, read_language_model, read_manifest
 from qcompile.runtime.devices import host
 from released.interface import describe, differences
 from tiny import further, worst_error
@@ -30,7 +30,7 @@ def contents(folder):
 
 
 def key_paths(value, path=""):
-    """Of a JSON value, such as `.builds[].options.target`."""
+    """Yield the path of each part of a JSON value, such as `.builds[].options.target`."""
     yield path
     if isinstance(value, list):
         for item in value:
@@ -144,6 +144,13 @@ def test_format_1_gets_its_entry_points_when_it_is_read(release):
     assert [build.calling_convention for build in manifest.builds[1:]] == [1, 1]
     assert [build.entry_points for build in read_manifest(release / "module").builds] == [{"step": ANY_ROWS}] * 3
     assert read_json(release / "model/manifest.json")["format_version"] == 1
+
+
+def test_the_models_step_is_described_as_a_fresh_compile_describes_it(release, tiny_artifact):
+    """Format 1 gets its description by migration. The released model has the tiny model's sizes."""
+    assert ("step" in read_json(release / "model/manifest.json")) == (release.name != "format-1")
+    assert read_language_model(release / "model").step == read_language_model(tiny_artifact).step
+    assert read_manifest(release / "module").step is None
 
 
 def test_bench_keeps_its_keys_and_reuses_a_finished_result(release, load, cli, tmp_path):

@@ -20,6 +20,7 @@ def add_entry_points(graphs: Mapping[str, CallGraph], platform: Platform) -> Non
     vocabulary = tensor_type(any_graph.function.type.results[0]).size(-1)
     functions(module)[ENTRY_POINT].erase()
     for name, graph in graphs.items():
-        append_text(module, [entry_point(name, graph.function, is_static=name == DECODE_ENTRY_POINT)])
+        is_static = name == DECODE_ENTRY_POINT
+        append_text(module, [entry_point(name, graph.function, is_static=is_static)])
     append_text(module, sampling_functions(platform, Chunks.of(vocabulary)))
     functions(module)[ENTRY_POINT].attributes[RECORDS_COMMANDS] = ir.UnitAttr.get()

@@ -17,14 +17,22 @@ from qcompile.compiler.frontends.language.attention import PAGED, Paging
 from qcompile.compiler.frontends.language.experts import SORTED
 from qcompile.compiler.frontends.language.rope import Rope, ropes_of
 from qcompile.compiler.frontends.language.tensors import meta_model, set_tensor
-from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, origin, sizes, tensor_of
+from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, origin, sizes
 from qcompile.compiler.graph.skeleton import Skeleton, export
 from qcompile.compiler.ops import definitions as ops
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import QcompileError, first_line, unsupported
 from qcompile.runtime.artifact.paging import CacheFormat, CacheShape
-from qcompile.runtime.artifact.step import KNOWN_INPUTS, LOGITS, PAGES, OutputSpec, StateSpec, StepDescription, TensorSpec
+from qcompile.runtime.artifact.step import (
+    KNOWN_INPUTS,
+    LOGITS,
+    PAGES,
+    OutputSpec,
+    StateSpec,
+    StepDescription,
+    TensorSpec,
+)
 
 _ASSERTIONS = (
     aten._assert_scalar.default,

@@ -28,7 +28,9 @@ def flip_a_bit(path, *, keeps_time=False):
 
 def reason_to_compile(folder):
     manifest = read_manifest(folder)
-    return difference(folder, manifest.recipe, manifest.build_options, recipe_options.compiler_versions(), lambda _: None)
+    return difference(
+        folder, manifest.recipe, manifest.build_options, recipe_options.compiler_versions(), lambda _: None
+    )
 
 
 def test_every_file_has_its_sha256(tiny_artifact):
