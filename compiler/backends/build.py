@@ -215,7 +215,8 @@ def _completed(build: Build, vmfb: bytes, dispatches: Counter[str]) -> Build:
             "steps are not queued or replayed, and the host picks each token"
         )
         build = msgspec.structs.replace(build, calling_convention=RUNS, notes=[*build.notes, note])
-    features = vulkan_features(vmfb, options.architecture) if options.target == "vulkan" else []
     return msgspec.structs.replace(
-        build, dispatches=dispatches[build.entry_point_for(rows=1)], vulkan_features=features
+        build,
+        dispatches=dispatches[build.entry_point_for(rows=1)],
+        vulkan_features=vulkan_features(vmfb, options.architecture) if options.target == "vulkan" else [],
     )

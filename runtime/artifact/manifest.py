@@ -189,7 +189,7 @@ class Manifest(msgspec.Struct, frozen=True):
     step: StepDescription | None = None
     """A language model's inputs, outputs and state."""
     signature: Signature | None = None
-    """The arguments and results of a module from `compile_module`, whose `model` has no vocabulary, context or caches."""
+    """The arguments and results of a module from `compile_module`. Its `model` has no vocabulary or context."""
     checksums: dict[str, str] = {}
     """The SHA-256 of each of the `files`. Format 1 has none."""
     weights_modified_ns: int = 0
