@@ -20,7 +20,9 @@ from qcompile.compiler.frontends.language.float_model import FloatModel
 from qcompile.compiler.frontends.language.rope import longest_context
 from qcompile.compiler.frontends.language.tensors import find_parameters
 from qcompile.compiler.frontends.language.text_assets import save_text_assets
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.graph.nodes import find_ops
+from qcompile.compiler.ops.attention import PagedAttention
+from qcompile.compiler.ops.experts import SortSlots
 from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.options.recipe_options import RecipeOptions, make_recipe
 from qcompile.compiler.options.request import CompileRequest
@@ -114,8 +116,8 @@ def _read_model(request: CompileRequest, source_folder: Path) -> tuple[HfConfig,
 
 def _model_info(config: HfConfig, step: ExportedStep) -> ModelInfo:
     graph = step.skeleton.graph
-    attentions = graph.find_nodes(op="call_function", target=ops.paged_attention)
-    routers = graph.find_nodes(op="call_function", target=ops.sort_slots)
+    attentions = find_ops(graph, PagedAttention).values()
+    expert_choices = [sort.choices.meta["val"] for sort in find_ops(graph, SortSlots).values()]
     text_config = config.get_text_config(decoder=True)
     stated_context = getattr(text_config, "max_position_embeddings", None) or 0
     context = stated_context if stated_context > 0 else _UNSTATED_CONTEXT
@@ -127,8 +129,8 @@ def _model_info(config: HfConfig, step: ExportedStep) -> ModelInfo:
         longest_context=longest_context(text_config, context),
         caches=step.caches,
         layers=layers_of(step.skeleton),
-        windows=[node.args[-3] for node in attentions],
-        experts_per_token=max((node.args[0].meta["val"].shape[1] for node in routers), default=0),
+        windows=[attention.window for attention in attentions],
+        experts_per_token=max((choices.shape[1] for choices in expert_choices), default=0),
     )
 
 

@@ -15,7 +15,7 @@ PAGES = "pages"
 """The dimension that counts the pages of the KV cache. Its size is chosen at load."""
 LOGITS = "logits"
 
-_ITEM_BYTES = {"int8": 1, "int32": 4, "float16": 2, "bfloat16": 2, "float32": 4}
+_ITEM_BYTES = {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "float16": 2, "bfloat16": 2, "float32": 4}
 
 
 class TensorSpec(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ decode, batches and scoring are all that one call.
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,11 @@ from qcompile.compiler.frontends.language.attention import PAGED, Paging
 from qcompile.compiler.frontends.language.experts import SORTED
 from qcompile.compiler.frontends.language.rope import Rope, ropes_of
 from qcompile.compiler.frontends.language.tensors import meta_model, set_tensor
-from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, origin, sizes
+from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, find_ops, origin, set_argument, sizes
 from qcompile.compiler.graph.skeleton import Skeleton, export
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.ops.attention import CacheWrite
+from qcompile.compiler.ops.in_torch import trace
+from qcompile.compiler.ops.rows import SelectRows
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import QcompileError, first_line, unsupported
@@ -90,8 +92,7 @@ class _StepModule(nn.Module):
         for rope in self.ropes:
             buffers |= rope.overrides(context)
         logits = torch.func.functional_call(self.model, buffers, (), arguments, tie_weights=False).logits
-        selected: Tensor = ops.select_rows(logits, logit_rows)
-        return selected
+        return trace(SelectRows(rows=logits, chosen=logit_rows))
 
 
 def model_to_export(config: HfConfig) -> HfModel:
@@ -149,20 +150,20 @@ def _embedding_and_head(model: HfModel, sources: Mapping[str, Parameter]) -> set
 def _expose_caches(graph: Graph, page_count: Node) -> list[CacheShape]:
     """Make each layer's KV cache an argument, in place of `page_count`, and a result."""
     graph.eliminate_dead_code()
-    writes: list[Any] = graph.find_nodes(op="call_function", target=ops.cache_write)
+    writes = find_ops(graph, CacheWrite)
     if not writes:
         raise unsupported("it has no attention layer that goes through transformers' attention interface")
-    for result, write in enumerate(writes, 1):
+    for result, (node, write) in enumerate(writes.items(), 1):
         with graph.inserting_before(page_count):
             cache = graph.placeholder(f"cache{result}")
-        cache.meta = {"val": write.args[0].meta["val"], UPDATED_BY: result}
-        write.update_arg(0, cache)
+        cache.meta = {"val": write.cache.meta["val"], UPDATED_BY: result}
+        set_argument(node, "cache", cache)
     output = graph.output_node()
     (logits,) = output.all_input_nodes
     output.args = ((logits, *writes),)
     graph.eliminate_dead_code()
     graph.erase_node(page_count)
-    return [CacheShape(*write.args[-3:]) for write in writes]
+    return [write.cache_shape for write in writes.values()]
 
 
 def _check_rows(graph: Graph, tokens: Node) -> None:

@@ -23,7 +23,15 @@ from qcompile.runtime.instance import choose_threads
 
 _BETWEEN = "(between kernels)"
 _DEFAULT_DEPTH = 256
-_IREE_ELEMENTS = {"int8": "i8", "int32": "i32", "float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+_IREE_ELEMENTS = {
+    "int8": "i8",
+    "uint8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+}
 
 
 @dataclass(frozen=True)
