@@ -10,8 +10,8 @@ from qcompile.runtime.artifact.gpu_calls import RECORDS, RUNS_AND_CHOOSES
 from qcompile.runtime.artifact.integrity import load_one_version
 from qcompile.runtime.artifact.manifest import Manifest, read_language_model
 from qcompile.runtime.artifact.paging import pages_for
-from qcompile.runtime.devices import host
 from qcompile.runtime.devices.gpus import cause_of
+from qcompile.runtime.devices.host import choose_threads as choose_threads
 from qcompile.runtime.devices.placement import Placement, device_failure, place
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.fairness import Fairness
@@ -24,27 +24,18 @@ from qcompile.runtime.runners.gpu import MOST_ROWS, GpuStep
 from qcompile.runtime.text.prompts import PromptEncoder
 
 DEFAULT_CONTEXT = 4096
-MOST_THREADS = 256  # IREE's limit for one queue.
 
 _log = logging.getLogger("qcompile")
-
-
-def _checked_count(name: str, value: object, most: int, limit: str) -> int:
-    if not isinstance(value, int) or not 1 <= value <= most:
-        raise InputError(f"{name} must be a whole number from 1 to {most} ({limit}), not {value!r}")
-    return value
-
-
-def choose_threads(threads: int | None) -> int:
-    threads = min(host.default_threads(), MOST_THREADS) if threads is None else threads
-    return _checked_count("threads", threads, MOST_THREADS, "IREE's limit")
 
 
 def choose_context(manifest: Manifest, context: int | None) -> int:
     """Return the given context length, checked, or else the model's own up to `DEFAULT_CONTEXT`."""
     if context is None:
         context = min(manifest.model.context, DEFAULT_CONTEXT)
-    return _checked_count("context", context, manifest.model.longest_context, "this model's longest")
+    longest = manifest.model.longest_context
+    if not isinstance(context, int) or not 1 <= context <= longest:
+        raise InputError(f"context must be a whole number from 1 to {longest} (this model's longest), not {context!r}")
+    return context
 
 
 def shared_vocabulary(folder: Path, manifest: Manifest, draft: Path, draft_manifest: Manifest) -> int:

@@ -1,4 +1,4 @@
-"""From the linalg IR to a vmfb for each build. It needs no source model, so `rebuild` runs it too."""
+"""Compiles the linalg IR to a vmfb for each build. It needs no source model, so `rebuild` runs it too."""
 
 import re
 import tempfile

@@ -33,7 +33,7 @@ class StepShape(NamedTuple):
 
 
 class BlockPart(NamedTuple):
-    """Where an array of 32-bit words lies in the block, in bytes."""
+    """The place of an array of 32-bit words in the block, in bytes."""
 
     start: int
     bytes: int

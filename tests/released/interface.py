@@ -114,7 +114,7 @@ def _flag(option):
 
 
 def _server(model):
-    app = make_app(model._instance, "model", {}, None, 1)
+    app = make_app(model, "model", {}, None, 1)
     paths = app.openapi()["paths"]
     lists = {"routes": [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]}
     for route, request in (("/v1/chat/completions", ChatRequest), ("/v1/completions", CompletionRequest)):

@@ -192,7 +192,7 @@ def _dimension_names(arguments: Mapping[str, Node]) -> dict[str, str]:
 
 
 def _describe(skeleton: Skeleton, dimension_names: Mapping[str, str]) -> StepDescription:
-    """Read the step's description off the graph. Any argument that a result replaces is state."""
+    """Read the step's description off the graph. Each argument that a result replaces is state."""
 
     def dtype_of(node: Node) -> str:
         return str(node.meta["val"].dtype).removeprefix("torch.")

@@ -1,4 +1,4 @@
-"""Where one step's time goes, from the times that IREE's runtime records for each dispatch."""
+"""Shows where one step's time goes, from the times that IREE's runtime records for each dispatch."""
 
 import importlib.resources
 import json
@@ -18,8 +18,8 @@ from qcompile.report import table
 from qcompile.runtime.artifact.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, read_language_model
 from qcompile.runtime.artifact.paging import pages_for
 from qcompile.runtime.artifact.step import StepDescription
+from qcompile.runtime.devices.host import choose_threads
 from qcompile.runtime.devices.placement import place
-from qcompile.runtime.instance import choose_threads
 
 _BETWEEN = "(between kernels)"
 _DEFAULT_DEPTH = 256
