@@ -30,7 +30,7 @@ class PrecisionTraits:
     smoothquant: bool = False
     """Whether calibration text is used for SmoothQuant."""
     widens_to: Precision | None = None
-    """The precision that its most sensitive matrices get instead."""
+    """For an integer precision: the wider one that its most sensitive matrices get instead."""
 
     @property
     def is_quantized(self) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import iree.runtime as rt
 import numpy as np
@@ -20,6 +20,17 @@ from qcompile.runtime.artifact.integrity import find_damage
 from qcompile.runtime.artifact.manifest import RESCALING, Manifest
 
 
+class LayerError(TypedDict):
+    """One matrix in the ranking, as the JSON report gives it."""
+
+    name: str
+    precision: str
+    bytes: int
+    kl_divergence: float
+    share: float
+    """Its part of all the matrices' divergence."""
+
+
 class StoredMatrices:
     """Reads an artifact's matrices back as floats, in the source model's own scale."""
 
@@ -27,46 +38,50 @@ class StoredMatrices:
         if damage := find_damage(manifest, folder, [RESCALING]):
             raise ArtifactError(f"{folder} is damaged: {damage}. Run `{manifest.compile_command(folder)}`")
         self.layers = {layer.name: layer for layer in manifest.model.layers}
-        self._rescaling = Rescaling(
-            safetensors.torch.load_file(folder / RESCALING) if RESCALING in manifest.files else {}
-        )
-        self._path, index = folder / manifest.builds[0].weights, rt.ParameterIndex()
+        factors = safetensors.torch.load_file(folder / RESCALING) if RESCALING in manifest.files else {}
+        self._rescaling = Rescaling(factors)
+        self._path = folder / manifest.builds[0].weights
+        index = rt.ParameterIndex()
         index.load(str(self._path))
         self._places = {name: (entry.file_storage[1], entry.length) for name, entry in index.items()}
+        """Each entry's offset in the file, and its length."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        layer, (offset, length) = self.layers[name], self._places[name]
+        layer = self.layers[name]
+        offset, length = self._places[name]
         packed = np.fromfile(self._path, np.uint8, length, offset=offset)
-        matrix = PackedMatrix(layer.format, layer.outputs, layer.inputs)
-        values = torch.from_numpy(weight_codec(layer.format).to_numpy(packed, matrix))
-        return self._rescaling.apply(name, values, power=-1)
+        matrix = PackedMatrix(layer.format, outputs=layer.outputs, inputs=layer.inputs)
+        values = weight_codec(layer.format).to_numpy(packed, matrix)
+        return self._rescaling.apply(name, torch.from_numpy(values), power=-1)
 
 
-def rank_layers(
-    folder: Path, manifest: Manifest, reference: Reference, windows: NDArray[np.int64]
-) -> list[dict[str, Any]]:
-    stored, originals = StoredMatrices(folder, manifest), reference.parameters
-    if experts := [name for name, layer in stored.layers.items() if layer.experts]:
-        logging.getLogger("qcompile").warning("--layers leaves out the %d stacks of experts", len(experts))
-    sources = {name: originals.get(name) for name in stored.layers if name not in experts}
-    for name, source in sources.items():
-        layer = stored.layers[name]
-        if not source or source.shape[:: -1 if layer.is_transposed else 1] != (layer.outputs, layer.inputs):
+def rank_layers(folder: Path, manifest: Manifest, reference: Reference, windows: NDArray[np.int64]) -> list[LayerError]:
+    """Estimate the KL divergence that each matrix would cause alone on these tokens, and list the largest first."""
+    stored = StoredMatrices(folder, manifest)
+    originals = reference.parameters
+    layers = {name: layer for name, layer in stored.layers.items() if not layer.experts}
+    if stacks := len(stored.layers) - len(layers):
+        logging.getLogger("qcompile").warning("--layers leaves out the %d stacks of experts", stacks)
+    for name, layer in layers.items():
+        shape = (layer.inputs, layer.outputs) if layer.is_transposed else (layer.outputs, layer.inputs)
+        if name not in originals or originals[name].shape != shape:
             raise InputError(f"the reference model has no {name} of this shape. Drop --layers or --reference")
 
     def error_of(name: str) -> torch.Tensor:
         original = originals[name].values()
-        return stored[name] - (original.T if stored.layers[name].is_transposed else original)
+        if layers[name].is_transposed:
+            original = original.T
+        return stored[name] - original
 
-    errors = added_divergence(reference.model, torch.from_numpy(windows), sources, error_of)
+    errors = added_divergence(reference.model, torch.from_numpy(windows), layers, error_of)
     total = sum(errors.values()) or 1.0
     return [
-        {
-            "name": name,
-            "precision": stored.layers[name].format.precision,
-            "bytes": stored.layers[name].bytes,
-            "kl_divergence": errors[name],
-            "share": errors[name] / total,
-        }
+        LayerError(
+            name=name,
+            precision=layers[name].format.precision,
+            bytes=layers[name].bytes,
+            kl_divergence=errors[name],
+            share=errors[name] / total,
+        )
         for name in sorted(errors, key=lambda name: -errors[name])
     ]
