@@ -15,7 +15,8 @@ from qcompile.compiler.quantization.links import Link
 from qcompile.compiler.quantization.rescaling import Rescaling, awq_factors, equalizing_factors, smoothquant_factors
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.weights_file import packed_codes
-from qcompile.compiler.weights.layout import LARGEST_FP8, QuantizedWeight
+from qcompile.compiler.weights.layout import QuantizedWeight
+from qcompile.compiler.weights.numbers import LARGEST_FP8
 from qcompile.compiler.weights.rounding import quantize, row_chunks
 from qcompile.errors import ModelError
 from qcompile.progress import progress_bar
@@ -88,7 +89,7 @@ class _BlockQuantizer:
             return None
         weights = [weight for weight, _ in sinks]
         inputs = self._input_rows(link.sinks[0])
-        if self._recipe.precision == "w8a8" and self._recipe.method != "awq":
+        if self._recipe.uses_smoothquant:
             return smoothquant_factors(link, weights, inputs)
         if self._recipe.method != "rtn":
             return awq_factors(link, sinks, inputs)

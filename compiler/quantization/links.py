@@ -3,81 +3,115 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import STORED_NAME, stored_name
-from qcompile.compiler.ops import definitions as ops
-
-_NORMS = (ops.rms_norm, ops.layer_norm)
-_KEEPS_CHANNELS = (ops.select_rows, ops.round_to_fp8)
+from qcompile.compiler.graph.nodes import STORED_NAME, as_op, is_op, stored_name
+from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
+from qcompile.compiler.ops.matrices import Matmul
+from qcompile.compiler.ops.rows import BiasAdd, GatedActivation, LayerNorm, RmsNorm, RoundToFp8, SelectRows
 
 
 @dataclass(frozen=True)
 class Link:
-    """Dividing a channel of the sources by a number, and multiplying the sinks' columns by it, changes no result."""
+    """Tensors between which a scale for each channel can move.
+
+    Dividing a channel of the sources by a number, and multiplying the sinks' columns by it, changes no result.
+    """
 
     kind: Literal["norm", "gate", "value"]
+    """What the sources are: a norm's weights, a gated MLP's up projection, or attention's value projection."""
     sources: tuple[str, ...]
-    """A weight, and perhaps its bias. Their first axis is the channels."""
+    """The stored names of a weight, and perhaps its bias. Their first axis is the channels."""
     sinks: tuple[str, ...]
-    """Every matrix that reads those channels."""
+    """The stored name of every matrix that reads those channels."""
     channels: Tensor
     """The channel of each of the sinks' columns. Heads that share values share channels."""
 
     def per_channel(self, per_column: Tensor, how: Literal["mean", "amax"]) -> Tensor:
-        channels = torch.empty(int(self.channels.max()) + 1)
-        return channels.scatter_reduce(0, self.channels, per_column, how, include_self=False)
+        """Reduce a value for each of the sinks' columns to one for each channel."""
+        reduced = torch.empty(int(self.channels.max()) + 1)
+        return reduced.scatter_reduce(0, self.channels, per_column, how, include_self=False)
 
 
 def find_links(graph: Graph, shared: Collection[str]) -> list[Link]:
-    """In the order of the model. The tensors named in `shared` have another use, and are left alone."""
-    links, uses = (
-        [],
-        Counter(node.meta.get(STORED_NAME) for node in graph.find_nodes(op="placeholder") for _ in node.users),
-    )
+    """Return the links in the model's order. The tensors named in `shared` have another use, and are left alone."""
+    use_counts: Counter[str | None] = Counter()
+    for placeholder in graph.find_nodes(op="placeholder"):
+        use_counts[placeholder.meta.get(STORED_NAME)] += len(placeholder.users)
+
+    links = []
     for node in graph.nodes:
-        if node.target not in (*_NORMS, ops.gated_activation, ops.paged_attention):
+        link = _link_through(node)
+        if link is None or not link.sources:
             continue
-        readers = list(_readers(node))
-        if not readers or any(reader.target not in ops.MATMULS for reader in readers):
-            continue
-        link = _link(node, tuple(stored_name(reader.args[1]) for reader in readers))
-        if link.sources and all(uses[name] == 1 and name not in shared for name in link.sources + link.sinks):
+        if all(use_counts[name] == 1 and name not in shared for name in link.sources + link.sinks):
             links.append(link)
     return links
 
 
-def _readers(node: Node) -> Iterator[Node]:
-    for user in node.users:
-        yield from _readers(user) if user.target in _KEEPS_CHANNELS else [user]
-
-
-def _link(node: Any, sinks: tuple[str, ...]) -> Link:
+def _link_through(node: Node) -> Link | None:
+    """Return the link across this node's result, if it has one. Its sources are empty if they cannot be scaled."""
+    if not is_op(node, RmsNorm, LayerNorm, GatedActivation, PagedAttention):
+        return None
+    sinks = _sinks(node)
+    if not sinks:
+        return None
     columns = torch.arange(node.meta["val"].shape[-1])
-    if node.target in _NORMS:
-        weights = node.args[1:-1]
-        are_stored = all(each.op == "placeholder" for each in weights)
-        return Link("norm", tuple(map(stored_name, weights)) if are_stored else (), sinks, columns)
-    if node.target == ops.gated_activation:
-        return Link("gate", _projection(node.args[1]), sinks, columns)
-    kv_heads, size = node.args[5:7]
-    channels = columns // (len(columns) // kv_heads) * size + columns % size
-    return Link("value", _projection(node.args[1].args[2]), sinks, channels)
+    if gated := as_op(node, GatedActivation):
+        return Link(kind="gate", sources=_projection(gated.up), sinks=sinks, channels=columns)
+    if attention := as_op(node, PagedAttention):
+        cache_write = as_op(attention.cache, CacheWrite)
+        assert cache_write
+        kv_head = columns // (len(columns) // attention.heads)
+        channels = kv_head * attention.head_size + columns % attention.head_size
+        return Link(kind="value", sources=_projection(cache_write.value), sinks=sinks, channels=channels)
+    return Link(kind="norm", sources=_norm_weights(node), sinks=sinks, channels=columns)
 
 
-def _projection(node: Any) -> tuple[str, ...]:
-    """The weight and bias that make `node`, if nothing else uses their result."""
-    if len(node.users) == 1 and node.target in ops.MATMULS:
-        return (stored_name(node.args[1]),)
-    if (
-        len(node.users) == 1
-        and node.target == ops.bias_add
-        and node.args[1].op == "placeholder"
-        and (weight := _projection(node.args[0]))
-    ):
-        return (*weight, stored_name(node.args[1]))
-    return ()
+def _sinks(node: Node) -> tuple[str, ...]:
+    """Name the matrices that multiply the node's result, or none if anything else reads it too."""
+    names = []
+    for reader in _readers(node):
+        matmul = as_op(reader, Matmul)
+        if matmul is None:
+            return ()
+        names.append(stored_name(matmul.rhs))
+    return tuple(names)
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """Yield the node's users, looking through the ops that keep each channel where it is."""
+    for user in node.users:
+        if is_op(user, SelectRows, RoundToFp8):
+            yield from _readers(user)
+        else:
+            yield user
+
+
+def _norm_weights(node: Node) -> tuple[str, ...]:
+    """Name a norm's weight and any bias, or none if the graph computes them."""
+    weights = []
+    if rms_norm := as_op(node, RmsNorm):
+        weights = [rms_norm.weight]
+    elif layer_norm := as_op(node, LayerNorm):
+        weights = [layer_norm.weight, layer_norm.bias]
+    if any(weight.op != "placeholder" for weight in weights):
+        return ()
+    return tuple(stored_name(weight) for weight in weights)
+
+
+def _projection(node: Node) -> tuple[str, ...]:
+    """Name the weight and any bias of the linear layer that gives `node`, or none if its result has another use."""
+    if len(node.users) != 1:
+        return ()
+    if matmul := as_op(node, Matmul):
+        return (stored_name(matmul.rhs),)
+    bias_add = as_op(node, BiasAdd)
+    if bias_add is None or bias_add.bias.op != "placeholder":
+        return ()
+    weights = _projection(bias_add.rows)
+    return (*weights, stored_name(bias_add.bias)) if weights else ()

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from qcompile.compiler.quantization.rescaling import Rescaling
 from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.parameters import Parameter
-from qcompile.compiler.weights.layout import PackedMatrix, QuantizedWeight, pack_float, pack_quantized
+from qcompile.compiler.weights.codecs import FloatCodec, quantized_codec
+from qcompile.compiler.weights.layout import PackedMatrix, QuantizedWeight
 from qcompile.compiler.weights.rounding import quantize, rows_per_chunk
 from qcompile.errors import CompileError, ModelError
 from qcompile.progress import progress_bar
@@ -55,7 +56,7 @@ def write_weights(path: Path, parameters: Collection[Parameter], plan: Quantizat
 def packed_codes(name: str, weight: QuantizedWeight, format: WeightFormat) -> NDArray[np.int32]:
     """Pack quantized rows of the matrix `name`, and refuse them if a scale has overflowed."""
     _check_range(name, weight.scale, format)
-    return pack_quantized(weight, format)
+    return quantized_codec(format).pack(weight)
 
 
 def _check_range(name: str, stored: np.ndarray, format: WeightFormat) -> None:
@@ -71,7 +72,7 @@ def _chunks(parameter: Parameter, plan: QuantizationPlan) -> Iterator[np.ndarray
         values = plan.rescaling.apply(parameter.name, parameter.values())
         yield values.flatten().view(torch.uint8).numpy()
     elif parameter.imported:
-        yield pack_quantized(parameter.imported.read(), parameter.matrix.format)
+        yield quantized_codec(parameter.matrix.format).pack(parameter.imported.read())
     else:
         yield from _rounded_chunks(parameter, parameter.matrix, plan.rescaling)
 
@@ -91,6 +92,6 @@ def _rounded_chunks(parameter: Parameter, matrix: PackedMatrix, rescaling: Resca
 def _packed_rows(name: str, rows: torch.Tensor, format: WeightFormat) -> np.ndarray:
     if format.is_quantized:
         return packed_codes(name, quantize(rows, format), format)
-    packed = pack_float(rows.numpy(), format)
+    packed = FloatCodec(format).pack(rows.numpy())
     _check_range(name, packed, format)
     return packed

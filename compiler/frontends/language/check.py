@@ -13,9 +13,9 @@ from torch.fx import Graph, Node, map_arg
 
 from qcompile.compiler.frontends.language.float_model import FloatModel
 from qcompile.compiler.frontends.language.host import run_graph
-from qcompile.compiler.graph.nodes import MODULE_PATH, sizes
+from qcompile.compiler.graph.nodes import MODULE_PATH, is_op, sizes
 from qcompile.compiler.graph.skeleton import Skeleton
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.ops.attention import CacheWrite
 from qcompile.errors import ModelError, QcompileError, first_line, unsupported
 
 _SEQUENCE_LENGTH = 8
@@ -97,7 +97,7 @@ def _block_ends(nodes: Sequence[Node], previous_nodes: Sequence[Node]) -> _Block
     """Return a block's ends if it can be skipped: it alone reads one tensor of the last block, and gives one alike."""
     inside = set(nodes)
     previous = set(previous_nodes)
-    outputs = [node for node in nodes if node.target != ops.cache_write and not inside.issuperset(node.users)]
+    outputs = [node for node in nodes if not is_op(node, CacheWrite) and not inside.issuperset(node.users)]
     operands = {operand for node in nodes for operand in node.all_input_nodes}
     inputs = [node for node in operands - inside if node in previous and sizes(node)]
     if len(inputs) != 1 or len(outputs) != 1:

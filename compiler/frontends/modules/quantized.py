@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from qcompile.compiler.weights.layout import PackedMatrix, QuantizedWeight
 from qcompile.compiler.weights.rounding import in_groups
 from qcompile.errors import ModelError
-from qcompile.runtime.artifact.formats import Precision, WeightFormat, ZeroPoint
+from qcompile.runtime.artifact.formats import PRECISIONS, Precision, WeightFormat, ZeroPoint
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _codes(name: str, quantized: QuantTensor) -> BrevitasCodes:
             "for the matrix, for each row, or for groups of a multiple of 8 inputs"
         )
     precision: Precision = "int4" if quantized.bit_width <= 4 else "int8"
-    code_count = 2 ** WeightFormat(precision).bits
+    code_count = 2 ** PRECISIONS[precision].bits
     group_size = quantized.group_size if is_grouped else inputs
 
     scale = quantized.scale.float().expand(outputs, inputs)[:, ::group_size]

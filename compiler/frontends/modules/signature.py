@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import argument, aten, tensor_of
+from qcompile.compiler.graph.nodes import aten, operand, tensor_of
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.errors import CompileError, InputError
 from qcompile.runtime.artifact.signature import Array, Constant, Fields, Items, Signature, Size, Tree
@@ -180,8 +180,8 @@ def _embedding_rows(node: Node) -> int:
     for user in node.users:
         if user.target in _KEEPS_VALUES:
             row_counts.append(_embedding_rows(user))
-        elif user.target == aten.embedding.default and argument(user, "indices") is node:
-            rows = argument(user, "weight").meta["val"].shape[0]
+        elif user.target == aten.embedding.default and operand(user, "indices") is node:
+            rows = operand(user, "weight").meta["val"].shape[0]
             if isinstance(rows, int):
                 row_counts.append(rows)
     return min((rows for rows in row_counts if rows), default=0)

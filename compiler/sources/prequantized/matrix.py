@@ -41,8 +41,7 @@ class ImportedMatrix:
         scale = finite(self.name, parts.scale.float())
         zero_point = parts.zero_point
         if zero_point is None:
-            symmetric_zero_point = 2 ** (format.bits - 1) if format.is_integer else 0
-            zero_point = torch.full(scale.shape, symmetric_zero_point)
+            zero_point = torch.full(scale.shape, format.implied_zero_point)
         return QuantizedWeight(codes=codes.numpy(), scale=scale.numpy(), zero_point=zero_point.float().numpy())
 
     def dequantize(self) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.prequantized.schemes import Layout, Scheme
-from qcompile.compiler.weights.layout import NF4_VALUES, ceil_div
+from qcompile.compiler.weights.codecs import Nf4Codec
+from qcompile.compiler.weights.layout import ceil_div
 from qcompile.errors import ModelError
-from qcompile.runtime.artifact.formats import WeightFormat
+from qcompile.runtime.artifact.formats import PRECISIONS
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where each of eight neighbouring outputs lies in its word."""
@@ -33,7 +34,7 @@ class SavedLayer:
 
     @property
     def bits(self) -> int:
-        return WeightFormat(self.scheme.precision).bits
+        return PRECISIONS[self.scheme.precision].bits
 
     @property
     def group_size(self) -> int:
@@ -185,7 +186,7 @@ def _fp8_codes(layer: SavedLayer) -> Tensor:
 
 def _bytes(layer: SavedLayer) -> Parts:
     """Read a layer with a byte for each weight, from compressed-tensors or Quark."""
-    is_integer = WeightFormat(layer.scheme.precision).is_integer
+    is_integer = PRECISIONS[layer.scheme.precision].kind == "integer"
     read_codes = _int8_codes if is_integer else _fp8_codes
     scale = _per_group(layer, "weight_scale")
     zero_point = None
@@ -216,7 +217,7 @@ def _bnb_nf4(layer: SavedLayer) -> Parts:
     """
     state_bytes = layer.read("weight.quant_state.bitsandbytes__nf4", dtype=torch.uint8)
     state = json.loads(state_bytes.numpy().tobytes())
-    if not torch.allclose(layer.read("weight.quant_map", 16).float(), torch.tensor(NF4_VALUES)):
+    if not torch.allclose(layer.read("weight.quant_map", 16).float(), torch.tensor(Nf4Codec.values)):
         raise ModelError(f"{layer.prefix}weight has a table that is not NF4's. Use the original model")
     block_size = state["blocksize"]
     weight_count = layer.outputs * layer.inputs
