@@ -1,4 +1,4 @@
-"""Where each format keeps a layer's codes, scales and zero points, and in what order."""
+"""Reads a layer's codes, scales and zero points from where, and in the order that, each format keeps them."""
 
 import json
 import math
