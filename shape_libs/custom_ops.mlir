@@ -64,26 +64,4 @@ module {
     %none = torch.constant.none
     return %none : !torch.none
   }
-
-  // The other custom ops keep the result types that torch.export gave them.
-  func.func private @"__torch_mlir_has_value_semantics_fn.quant.embedding_group_quant"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.quant.matmul_rhs_group_coded"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.quant.embedding_group_coded"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.matmul"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.embedding"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.bias_add"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.residual_add"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.rms_norm"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.gated_activation"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.rotary"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.permute_columns"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.round_to_fp8"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.select_rows"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.cache_write"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.paged_attention"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.layer_norm"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.activation"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.sort_slots"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.expert_matmul"() -> !torch.none
-  func.func private @"__torch_mlir_has_value_semantics_fn.qcompile.mix_slots"() -> !torch.none
 }

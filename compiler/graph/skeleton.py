@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr
 from dataclasses import dataclass, field, replace
+
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from qcompile.compiler.weights.layout import PackedMatrix
 
 
 def export(module: torch.nn.Module, *example: Any, **options: Any) -> ExportedProgram:
-    """Where torch fails it prints graphs and tracebacks, besides raising. Only `--verbose` shows those."""
+    """Call `torch.export.export` quietly. Where torch fails it prints graphs and tracebacks, which `--verbose` shows."""
     with ExitStack() as stack, torch.no_grad():
         if not logging.getLogger("qcompile").isEnabledFor(logging.DEBUG):
             stack.enter_context(redirect_stderr(io.StringIO()))
@@ -29,7 +30,7 @@ def export(module: torch.nn.Module, *example: Any, **options: Any) -> ExportedPr
 
 
 def _functional(program: ExportedProgram) -> ExportedProgram:
-    """Without ops that work in place. Most models have none, and are spared a second trace."""
+    """Return the program without ops that work in place. Most models have none, and are spared a second trace."""
     for node in program.graph.find_nodes(op="call_function", target=aten.detach_.default):
         node.target = aten.detach.default
     schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
@@ -42,6 +43,8 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
 
 @dataclass
 class Skeleton:
+    """A graph, and the tensors that its stored arguments stand for."""
+
     graph: Graph
     stored: dict[str, Parameter] = field(default_factory=dict)
     """The entries of the weights file."""
@@ -52,18 +55,21 @@ class Skeleton:
 
     @classmethod
     def of(cls, program: ExportedProgram, known: Callable[[str], Parameter | None], prefix: str = "") -> "Skeleton":
-        """`known` gives a tensor by its name in the model. If it gives None, the program's own is taken.
+        """Take over an exported program's graph, and mark its nodes with their stored names and module paths.
 
+        `known` gives a tensor by its name in the model. If it gives None, the program's own is taken.
         `prefix` is the model's place in the module that was exported.
         """
-        skeleton, first = cls(program.graph), dict[str, Node]()
+        skeleton = cls(program.graph)
+        first_with_name: dict[str, Node] = {}
         tensors: dict[str, Any] = {**program.state_dict, **program.constants}
         for node, spec in zip(skeleton.placeholders, program.graph_signature.input_specs, strict=True):
             if spec.target:
                 name = spec.target.removeprefix(prefix)
                 parameter = known(name) or Parameter.of(name, tensors[spec.target], is_constant=True)
-                skeleton.stored[parameter.name], node.meta[STORED_NAME] = parameter, parameter.name
-                node.replace_all_uses_with(first.setdefault(parameter.name, node))
+                skeleton.stored[parameter.name] = parameter
+                node.meta[STORED_NAME] = parameter.name
+                node.replace_all_uses_with(first_with_name.setdefault(parameter.name, node))
         for node in skeleton.graph.nodes:
             node.meta.pop("tensor_meta", None)  # A second record of the shape, which the rewrites do not keep up.
             paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
@@ -71,7 +77,7 @@ class Skeleton:
         return skeleton
 
     def copy(self) -> "Skeleton":
-        """With a graph of its own, which later rewrites of this one leave alone."""
+        """Return a skeleton with a graph of its own, which later rewrites of this one leave alone."""
         graph = Graph()
         graph.output(graph.graph_copy(self.graph, {}))
         return replace(self, graph=graph)
@@ -94,38 +100,42 @@ class Skeleton:
         return sum(math.prod(each.shape) for each in self.stored.values() if not each.is_constant)
 
     def parameter(self, node: object) -> Parameter | None:
-        is_stored = isinstance(node, Node) and node.op == "placeholder"
-        return self.stored.get(node.meta.get(STORED_NAME, "")) if isinstance(node, Node) and is_stored else None
+        """Return the entry of the weights file that a node stands for, if it is such an argument."""
+        if not isinstance(node, Node) or node.op != "placeholder":
+            return None
+        return self.stored.get(node.meta.get(STORED_NAME, ""))
 
     def declare(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, beside: Node) -> Node:
+        """Add a stored argument ahead of `beside`, but no entry of the weights file."""
         with self.graph.inserting_before(beside):
             node = self.graph.placeholder(f"stored_{len(self.graph.nodes)}")
         node.meta = {STORED_NAME: name, "val": beside.meta["val"].new_empty(shape, dtype=dtype)}
         return node
 
     def store(self, parameter: Parameter, beside: Node) -> Node:
+        """Add an entry to the weights file, and an argument for it ahead of `beside`."""
         self.stored[parameter.name] = parameter
         return self.declare(parameter.name, parameter.shape, parameter.dtype, beside)
 
     def text(self) -> str:
-        """A line for each op: its result's shape, and the module or the weight that it comes from."""
-
-        def line(node: Node) -> str:
-            notes = sizes(node) and list(sizes(node) or ()), node.meta.get(STORED_NAME) or node.meta.get(MODULE_PATH)
-            arguments = [*map(str, node.args), *(f"{name}={each}" for name, each in node.kwargs.items())]
-            call = (
-                "argument"
-                if node.op == "placeholder"
-                else f"{getattr(node.target, '__name__', node.target)}({', '.join(arguments)})"
-            )
-            return f"{node.name} = {call}  # {' '.join(str(note) for note in notes if note)}\n"
-
-        return "".join(map(line, self.graph.nodes))
+        """Return a line for each op, with its result's shape and the module or the weight that it comes from."""
+        return "".join(map(_line, self.graph.nodes))
 
     def prune(self) -> None:
+        """Remove the ops, the stored arguments and the entries that no result depends on."""
         self.graph.eliminate_dead_code()
         for node in self.placeholders:
             if STORED_NAME in node.meta and not node.users:
                 self.graph.erase_node(node)
         used = {node.meta.get(STORED_NAME) for node in self.placeholders}
         self.stored = {name: each for name, each in self.stored.items() if name in used}
+
+
+def _line(node: Node) -> str:
+    if node.op == "placeholder":
+        call = "argument"
+    else:
+        arguments = [*map(str, node.args), *(f"{name}={value}" for name, value in node.kwargs.items())]
+        call = f"{getattr(node.target, '__name__', node.target)}({', '.join(arguments)})"
+    notes = [list(sizes(node) or ()), node.meta.get(STORED_NAME) or node.meta.get(MODULE_PATH)]
+    return f"{node.name} = {call}  # {' '.join(str(note) for note in notes if note)}\n"

@@ -1,20 +1,19 @@
 """Checks linalg IR that the user has edited, and sees to it that no tuned kernel undoes an edit."""
 
 from pathlib import Path
-from typing import Any
 
 from iree.compiler import ir
 
 from qcompile.compiler.lowering.linking import verified
-from qcompile.compiler.ops.calls import EDITED, OP_ATTRIBUTE, Operation, dictionary_text, functions
-from qcompile.compiler.ops.reference import reference_function
+from qcompile.compiler.ops.calls import EDITED, OP_ATTRIBUTE, OpFunction, dictionary_text, functions
+from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation
 from qcompile.errors import InputError
 from qcompile.files import read_text
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, FORWARD
 
 
 def checked_ir(path: Path, original: bytes, for_gpu: bool) -> tuple[str, bytes]:
-    """Its text and its bytecode."""
+    """Check the IR at `path` against the artifact's `original` bytecode, and return its text and its bytecode."""
     start = "Start from the artifact's ir/linalg.mlir"
     with ir.Context(), ir.Location.unknown():
         try:
@@ -24,38 +23,39 @@ def checked_ir(path: Path, original: bytes, for_gpu: bool) -> tuple[str, bytes]:
             place = str(first.location).removeprefix('loc("-":').removesuffix(")")
             raise InputError(f"{path}:{place}: {first.message.splitlines()[0][:300]}. Correct it") from error
         old_module = ir.Module.parse(original)
-        old, new = functions(old_module), functions(module)
+        old = functions(old_module)
+        new = functions(module)
         for name in (ENTRY_POINT, FORWARD):
             if name not in new or new[name].type != old[name].type:
                 raise InputError(f"{path} lacks the artifact's function @{name}, or changes its type. {start}")
-        if strangers := _weights(module) - _weights(old_module):
-            raise InputError(f"{path} asks for weights that the artifact does not have: {min(strangers)}. {start}")
+        if unknown := _weights(module) - _weights(old_module):
+            raise InputError(f"{path} asks for weights that the artifact does not have: {min(unknown)}. {start}")
         if for_gpu and _text(new[ENTRY_POINT]) != _text(old[ENTRY_POINT]):
             raise InputError(f"a GPU build writes its own @{ENTRY_POINT}. Make the edit in @{FORWARD}")
         for name, function in new.items():
             if OP_ATTRIBUTE in function.attributes and _is_edited(name, function):
-                settings = Operation.of(function).settings
-                marked = dictionary_text({**settings, "kind": f"{EDITED}{settings['kind']}"})
+                declared = OpFunction.of(function)
+                marked = dictionary_text({**declared.attribute, "kind": f"{EDITED}{declared.kind}"})
                 function.attributes[OP_ATTRIBUTE] = ir.Attribute.parse(marked)
         return verified(module)
 
 
-def _text(op: Any) -> str:
+def _text(op: IrOperation) -> str:
     return str(op.operation.get_asm(use_local_scope=True))
 
 
-def _weights(module: Any) -> set[str]:
+def _weights(module: IrModule) -> set[str]:
     values = (op.attributes["initial_value"] for op in module.body.operations if "initial_value" in op.attributes)
     return {str(value) for value in values if str(value).startswith("#flow.parameter")}
 
 
-def _is_edited(name: str, function: Any) -> bool:
-    """Whether its body is no longer what its attribute says."""
-    op = Operation.of(function)
-    if op.kind.startswith(EDITED):
+def _is_edited(name: str, function: IrFunction) -> bool:
+    """Return whether a function's body is no longer what its attribute says."""
+    declared = OpFunction.of(function)
+    if declared.kind.startswith(EDITED):
         return False
     try:
-        generated = ir.Module.parse(reference_function(name, op))
+        generated = ir.Module.parse(declared.with_reference_body(name))
     except (ir.MLIRError, LookupError, TypeError, ValueError):  # The attribute itself was changed.
         return True
     return _text(generated.body.operations[0]) != _text(function)

@@ -2,35 +2,47 @@
 
 import io
 import re
-from typing import Any
+from types import ModuleType
 
+from qcompile.compiler.mlir.bindings import IrContext, IrOperation
 from qcompile.errors import InputError
 from qcompile.runtime.artifact.manifest import FORWARD
 
 
 def block_ir(text: str, stage: str, number: int) -> str:
-    """Its ops, and then the functions and kernels that they call. A block's number is the first in a module's path."""
+    """Return a block's ops, and then the functions and kernels that they call."""
     ir, context = _bindings(stage)
     with context:
-        module, lines, callees, blocks = ir.Module.parse(text), [], [], set()
+        module = ir.Module.parse(text)
         symbols = {op.attributes["sym_name"].value: op for op in module.body.operations if "sym_name" in op.attributes}
-        for name, function in ((name, op) for name, op in symbols.items() if name.startswith(FORWARD)):
+        lines = []
+        callees = []
+        blocks = set()
+        for name, function in symbols.items():
+            if not name.startswith(FORWARD):
+                continue
             lines.append(f"// in @{name}")
             state = ir.AsmState(function.operation, use_local_scope=True)
             for op in function.regions[0].blocks[0].operations:
-                block = re.search(r"(?:^|\.)(\d+)(?:\.|$)", _module_path(op.location))
-                blocks |= {int(block[1])} if block else set()
-                if block and int(block[1]) == number:
-                    lines.append(f"{_printed(op, state)} {op.location}")
+                block = _block_number(op)
+                if block is not None:
+                    blocks.add(block)
+                if block == number:
+                    printed = io.StringIO()
+                    op.operation.print(state, file=printed)
+                    lines.append(f"{printed.getvalue()} {op.location}")
                     callees += [op.attributes["callee"].value] if "callee" in op.attributes else []
         if number not in blocks:
             known = f"Its blocks are {min(blocks)} to {max(blocks)}" if blocks else "It has none: drop --layer"
             raise InputError(f"this IR has no block {number}. {known}")
-        called = (name for callee in dict.fromkeys(callees) for name in (callee, f"{callee}_kernel") if name in symbols)
-        return "\n".join([*lines, *(f"\n{symbols[name].operation.get_asm(use_local_scope=True)}" for name in called)])
+        for callee in dict.fromkeys(callees):
+            called = [symbols[name] for name in (callee, f"{callee}_kernel") if name in symbols]
+            lines += [f"\n{symbol.operation.get_asm(use_local_scope=True)}" for symbol in called]
+        return "\n".join(lines)
 
 
-def _bindings(stage: str) -> tuple[Any, Any]:
+def _bindings(stage: str) -> tuple[ModuleType, IrContext]:
+    """Return the MLIR bindings that can parse a stage's IR, IREE's or torch-mlir's, and a context of theirs."""
     if stage != "torch":
         from iree.compiler import ir
 
@@ -38,14 +50,13 @@ def _bindings(stage: str) -> tuple[Any, Any]:
     from torch_mlir import ir as torch_ir
     from torch_mlir.dialects import torch
 
-    torch.register_dialect(context := torch_ir.Context())
+    context = torch_ir.Context()
+    torch.register_dialect(context)
     return torch_ir, context
 
 
-def _module_path(location: Any) -> str:
-    return str(getattr(location, "name_str", ""))
-
-
-def _printed(op: Any, state: Any) -> str:
-    op.operation.print(state, file=(text := io.StringIO()))
-    return text.getvalue()
+def _block_number(op: IrOperation) -> int | None:
+    """Return the first number in the path of the module that an op comes from."""
+    module_path = str(getattr(op.location, "name_str", ""))
+    number = re.search(r"(?:^|\.)(\d+)(?:\.|$)", module_path)
+    return int(number[1]) if number else None

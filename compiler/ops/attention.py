@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from qcompile.compiler.mlir.tensors import Tensor
+from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Value
+from qcompile.compiler.mlir.functions import soft_capped
+from qcompile.compiler.mlir.tensors import Tensor, define_tensor, empty, filled, generic, loop_index, tabulate
+from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.compiler.ops.op import Op, T
-from qcompile.runtime.artifact.paging import PAGE_SIZE, CacheFormat, CacheShape
+from qcompile.runtime.artifact.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES, CacheFormat, CacheShape
 
 if TYPE_CHECKING:
     import torch
@@ -75,7 +78,54 @@ class CacheWrite(CacheOp[T], name="cache_write"):
         return cache
 
     def reference_body(self: CacheWrite[Tensor]) -> Tensor:
-        raise NotImplementedError
+        """List every element to write, and its place in the cache. A *vector* is one head's key or value in one row."""
+        code = self.cache.code
+        shape = self.cache_shape
+        codec = cache_codec(shape)
+        size = self.head_size
+        items = shape.width // PAGE_SIZE  # Of one vector: its channels, then the bytes of any scale.
+        vectors = code.index(self.positions.sizes[0]) * (2 * self.heads)
+        count = vectors * items
+
+        def locate(vector: Value) -> tuple[Value, Value, Value]:
+            """Return a vector's row, its head, and whether it is a value."""
+            return vector // (2 * self.heads), vector // 2 % self.heads, vector % 2
+
+        def given(vector: Value, channel: Value) -> Value:
+            row, head, is_value = locate(vector)
+            wants_value = is_value.equals(1)
+            value = _in_row(self.value, row, head * size + channel)
+            key = _in_row(self.key, row, head * size + channel)
+            return wants_value.select(value, key)
+
+        if shape.is_quantized:
+            magnitudes = tabulate(code, [vectors, size], lambda *index: given(*index).apply("math.absf"))
+            largest = generic("vd->v", [magnitudes], filled(code, [vectors], 0.0), _maximum)
+
+        def element(index: Value) -> Value:
+            vector = index // items
+            item = index % items
+            number = given(vector, item.min(size - 1))
+            if not shape.is_quantized:
+                return codec.encode(number)
+            scale = codec.scale_for(largest.at(vector))
+            scale_byte = (scale.bitcast(I32) >> ((item.max(size) - size) * 8).to(I32)).to(I8)
+            return (item < size).select(codec.encode(number / scale), scale_byte)
+
+        def coordinate(index: Value, axis: Value) -> Value:
+            row, head, is_value = locate(index // items)
+            item = index % items
+            position = self.positions.at(row).to(INDEX)
+            scale_index = position % PAGE_SIZE * SCALE_BYTES + item + (shape.scale_offset - size)
+            inside = (item < size).select(_index_in_page(is_value, position, item, size), scale_index)
+            place = self.page_table.at(self.sequences.at(row), position // PAGE_SIZE).to(INDEX)
+            for later_axis, later_place in enumerate([head, is_value, inside], 1):
+                place = axis.equals(later_axis).select(later_place, place)
+            return place.to(I32)
+
+        updates = tabulate(code, [count], element, self.cache.type.element)
+        places = tabulate(code, [count, 4], coordinate, I32)
+        return _scatter(updates, places, self.cache)
 
 
 @dataclass(frozen=True)
@@ -135,4 +185,93 @@ class PagedAttention(CacheOp[T], name="paged_attention"):
         return (weights @ values).transpose(0, 1).flatten(1)
 
     def reference_body(self: PagedAttention[Tensor]) -> Tensor:
-        raise NotImplementedError
+        query = self.query
+        code = query.code
+        size = self.head_size
+        rows = self.positions.sizes[0]
+        heads = query.type.size(-1) // size
+        span = code.index(self.page_table.sizes[1]) * PAGE_SIZE
+
+        def add_product(_: Value, total: Value) -> Value:
+            row, head, position, channel = (loop_index(code, axis) for axis in range(4))
+            element = _in_row(query, row, head * size + channel)
+            return total + element * self._cached(row, head, position, channel, is_value=False)
+
+        def mask(score: Value, own_position: Value) -> Value:
+            position = loop_index(code, 2)
+            is_seen = position <= own_position.to(INDEX)
+            score = soft_capped(score * self.scale, self.softcap)
+            if self.bias:
+                score = score + _in_row(self.bias, loop_index(code, 0), position)
+            if self.window:
+                is_seen = is_seen & (position + self.window > own_position.to(INDEX))
+            return is_seen.select(score, MASKED)
+
+        def weigh(score: Value, largest: Value) -> Value:
+            return (score < MASKED / 2).select(score.like(0.0), (score - largest).apply("math.exp"))
+
+        def add_value(weight: Value, total: Value) -> Value:
+            row, head, channel, position = (loop_index(code, axis) for axis in range(4))
+            return total + weight * self._cached(row, head, position, channel, is_value=True)
+
+        def average(batch: Value, row: Value, column: Value) -> Value:
+            row = batch * query.sizes[1] + row
+            return mixed.at(row, column // size, column % size) / sums.at(row, column // size).max(1e-30)
+
+        channels = filled(code, [size], 0.0)  # Only its shape matters: it gives the sum its range.
+        scores = generic("d->rhp", [channels], filled(code, [rows, heads, span], 0.0), add_product)
+        scores = generic("rhp,r->rhp", [scores, self.positions], empty(code, [rows, heads, span]), mask)
+        largest = generic("rhp->rh", [scores], filled(code, [rows, heads], MASKED), _maximum)
+        weights = generic("rhp,rh->rhp", [scores, largest], empty(code, [rows, heads, span]), weigh)
+        sums = generic("rhp->rh", [weights], filled(code, [rows, heads], 0.0), Value.__add__)
+        mixed = generic("rhp->rhd", [weights], filled(code, [rows, heads, size], 0.0), add_value)
+        return tabulate(code, query.sizes, average)
+
+    def _cached(
+        self: PagedAttention[Tensor], row: Value, head: Value, position: Value, channel: Value, *, is_value: bool
+    ) -> Value:
+        """Emit the load of one channel of the key or value that a row's query head sees at a position."""
+        code = self.cache.code
+        shape = self.cache_shape
+        queries_per_key = self.query.type.size(-1) // self.head_size // self.heads
+        # Later positions may hold anything, so they read the row's own instead; their weight is zero.
+        position = position.min(self.positions.at(row).to(INDEX))
+        page = self.page_table.at(self.sequences.at(row), position // PAGE_SIZE)
+        kv_head = head // queries_per_key
+        half = code.index(int(is_value))
+        stored = self.cache.at(page, kv_head, half, _index_in_page(half, position, channel, self.head_size))
+        number = cache_codec(shape).decode(stored)
+        if not shape.is_quantized:
+            return number
+        first_byte = position % PAGE_SIZE * SCALE_BYTES + shape.scale_offset
+        scale_bits = code.constant(0, I32)
+        for byte in range(SCALE_BYTES):
+            scale_bits |= (self.cache.at(page, kv_head, half, first_byte + byte).to(I32) & 0xFF) << 8 * byte
+        return number * scale_bits.bitcast(F32)
+
+
+def _maximum(first: Value, second: Value) -> Value:
+    return first.apply("arith.maximumf", second)
+
+
+def _in_row(rows: Tensor, row: Value, column: Value) -> Value:
+    """Emit the load of an element, with rows numbered through all the batch."""
+    batch, length = rows.sizes[:2]
+    return rows.at(0, row, column) if batch == 1 else rows.at(row // length, row % length, column)
+
+
+def _index_in_page(is_value: Value, position: Value, channel: Value, head_size: int) -> Value:
+    slot = position % PAGE_SIZE
+    key_index = (slot // KEY_RUN * head_size + channel) * KEY_RUN + slot % KEY_RUN
+    return is_value.equals(1).select(slot * head_size + channel, key_index)
+
+
+def _scatter(updates: Tensor, places: Tensor, cache: Tensor) -> Tensor:
+    """Write each update at its four coordinates. Upstream linalg cannot do that in place, so this is IREE's op."""
+    scalar = cache.type.element
+    text = (
+        "iree_linalg_ext.scatter dimension_map = [0, 1, 2, 3] unique_indices(true) "
+        f"ins({updates}, {places} : {updates.type}, {places.type}) outs({cache} : {cache.type}) {{\n"
+        f"^bb0(%new: {scalar}, %old: {scalar}):\niree_linalg_ext.yield %new : {scalar}\n}} -> {cache.type}"
+    )
+    return define_tensor(cache.code, text, cache.type)

@@ -7,100 +7,98 @@ can be built again for another CPU.
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import msgspec
 from iree.compiler import ir
 
-from qcompile.compiler.mlir.builder import Type
-from qcompile.compiler.mlir.tensors import TensorType
-from qcompile.compiler.weights.layout import PackedMatrix
-from qcompile.runtime.artifact.formats import WeightFormat
-from qcompile.runtime.artifact.paging import CacheShape
+from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrType
+from qcompile.compiler.mlir.builder import Code, Type
+from qcompile.compiler.mlir.tensors import Tensor, TensorType, function_text
+from qcompile.compiler.ops.op import LINALG_OPS, AnyOp, Op, Setting
 
 OP_ATTRIBUTE = "qcompile.op"
 PARAMETER_ATTRIBUTE = "qcompile.parameter"
+"""Marks an argument with its name in the weights file."""
 RESULT_ATTRIBUTE = "qcompile.result"
-"""On an argument: the result that takes its place in memory."""
+"""Marks an argument with the number of the result that takes its place in memory."""
 EDITED = "edited_"
 """Starts the kind of an op whose body the user has changed. No tuned kernel takes its place."""
 
-Setting = str | int | float
+
+def op_attribute(op: AnyOp) -> dict[str, Setting]:
+    """Return the entries of the `qcompile.op` attribute for an op."""
+    return {"kind": op.name, **op.settings}
 
 
 @dataclass(frozen=True)
-class Operation:
-    settings: Mapping[str, Setting]
-    operands: tuple[TensorType, ...]
+class OpFunction:
+    """What the function of a custom op declares. Unlike an `Op`, it can describe one that the user has edited."""
+
+    attribute: Mapping[str, Setting]
+    operand_types: tuple[TensorType, ...]
 
     @classmethod
-    def of(cls, function: Any) -> "Operation":
-        settings = {entry.name: entry.attr.value for entry in ir.DictAttr(function.attributes[OP_ATTRIBUTE])}
-        return cls(settings, tuple(map(tensor_type, function.type.inputs)))
-
-    def text(self, name: str) -> str:
-        return str(self.settings[name])
-
-    def number(self, name: str) -> float:
-        return float(self.settings[name])
+    def of(cls, function: IrFunction) -> "OpFunction":
+        attribute = {entry.name: entry.attr.value for entry in ir.DictAttr(function.attributes[OP_ATTRIBUTE])}
+        return cls(attribute, tuple(map(tensor_type, function.type.inputs)))
 
     @property
     def kind(self) -> str:
-        return self.text("kind")
+        return str(self.attribute["kind"])
 
     @property
-    def matrix(self) -> PackedMatrix:
-        """The weights of a matmul or an embedding."""
-        format = msgspec.convert(self.settings, WeightFormat)
-        return PackedMatrix(
-            format, int(self.settings["outputs"]), int(self.settings["inputs"]), int(self.settings.get("experts", 0))
-        )
+    def is_defined(self) -> bool:
+        """Whether its kind names a definition, which an edited op's does not."""
+        return self.kind in LINALG_OPS
 
-    @property
-    def cache(self) -> CacheShape:
-        """The KV cache of an op that writes or reads one."""
-        return msgspec.convert(self.settings, CacheShape)
+    def op(self) -> Op[TensorType]:
+        """Return the op, with the types of its operands."""
+        return LINALG_OPS[self.kind].from_call(self.operand_types, self.attribute)
 
-    @property
-    def attribute_text(self) -> str:
-        return f"{OP_ATTRIBUTE} = {dictionary_text(self.settings)}"
+    def with_reference_body(self, name: str) -> str:
+        """Return the text of a function called `name` that computes the op in plain linalg."""
+        code = Code()
+        operands = [Tensor(code, f"%in{number}", type) for number, type in enumerate(self.operand_types)]
+        result = LINALG_OPS[self.kind].from_call(operands, self.attribute).reference_body()
+        return function_text(name, operands, [result], f"{OP_ATTRIBUTE} = {dictionary_text(self.attribute)}")
 
 
-def dictionary_text(settings: Mapping[str, Setting]) -> str:
+def dictionary_text(entries: Mapping[str, Setting]) -> str:
+    """Return the text of a dictionary attribute, with floats to the last bit."""
     items = (
         f"{name} = {value:.17e}" if isinstance(value, float) else f"{name} = {json.dumps(value)}"
-        for name, value in settings.items()
+        for name, value in entries.items()
     )
     return f"{{{', '.join(items)}}}"
 
 
-def tensor_type(type: Any) -> TensorType:
+def tensor_type(type: IrType) -> TensorType:
     tensor = ir.RankedTensorType(type)
     shape = tuple(None if tensor.is_dynamic_dim(axis) else size for axis, size in enumerate(tensor.shape))
     return TensorType(shape, Type(str(tensor.element_type)))
 
 
-def functions(module: Any) -> dict[str, Any]:
+def functions(module: IrModule) -> dict[str, IrFunction]:
+    """Return a module's functions by name."""
     return {op.sym_name.value: op for op in module.body.operations if op.operation.name == "func.func"}
 
 
-def _marked(forward: Any, attribute: str) -> list[Any]:
+def _argument_marks(forward: IrFunction, attribute: str) -> list[Setting | None]:
     if "arg_attrs" not in forward.attributes:  # MLIR drops the list if it has no marks.
         return [None] * len(forward.type.inputs)
     return [marks[attribute].value if attribute in marks else None for marks in forward.attributes["arg_attrs"]]
 
 
-def parameter_names(forward: Any) -> list[str | None]:
-    """For each argument, its name in the weights file, or None if the caller gives it."""
-    return _marked(forward, PARAMETER_ATTRIBUTE)
+def parameter_names(forward: IrFunction) -> list[str | None]:
+    """Return each argument's name in the weights file, or None for one that the caller gives."""
+    return [None if mark is None else str(mark) for mark in _argument_marks(forward, PARAMETER_ATTRIBUTE)]
 
 
-def updated_results(forward: Any) -> list[int | None]:
-    """For each argument, the result that is written over it, if one is."""
-    return _marked(forward, RESULT_ATTRIBUTE)
+def updated_results(forward: IrFunction) -> list[int | None]:
+    """Return for each argument the number of the result that is written over it, or None if there is none."""
+    return [None if mark is None else int(mark) for mark in _argument_marks(forward, RESULT_ATTRIBUTE)]
 
 
-def append_text(module: Any, pieces: Iterable[str]) -> None:
+def append_text(module: IrModule, pieces: Iterable[str]) -> None:
     """Parse top-level ops and move them into `module`. A symbol that it already has is not added again."""
     parsed = ir.Module.parse("\n".join(pieces), module.context)
     existing = ir.SymbolTable(module.operation)

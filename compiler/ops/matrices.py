@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from qcompile.compiler.mlir.tensors import Tensor
+from qcompile.compiler.mlir.builder import INDEX, Value
+from qcompile.compiler.mlir.tensors import Tensor, empty, filled, generic, loop_index, tabulate
 from qcompile.compiler.ops.op import Op, Setting, T
-from qcompile.compiler.weights.layout import PackedMatrix
+from qcompile.compiler.weights.codecs import weight_codec
+from qcompile.compiler.weights.layout import PANEL, PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
 
 if TYPE_CHECKING:
@@ -160,6 +162,10 @@ class PackedOp(Op[T]):
         )
         return {"matrix": matrix}
 
+    def _weight(self: PackedOp[Tensor], row: Value, column: Value) -> Value:
+        """Emit the load of one weight, as a float."""
+        return weight_codec(self.matrix.format).load(self.matrix, self.weights, row, column)
+
 
 @dataclass(frozen=True)
 class PackedMatmul(PackedOp[T], name="matmul", namespace=None):
@@ -171,7 +177,20 @@ class PackedMatmul(PackedOp[T], name="matmul", namespace=None):
     experts: T | None = None
 
     def reference_body(self: PackedMatmul[Tensor]) -> Tensor:
-        raise NotImplementedError
+        code = self.rows.code
+        matrix = self.matrix
+        experts = self.experts
+        zeros = filled(code, [*self.rows.sizes[:-1], matrix.outputs], 0.0)
+        if experts is None:
+            dense = tabulate(code, [matrix.inputs, matrix.outputs], lambda column, row: self._weight(row, column))
+            return generic("...k,kn->...n", [self.rows, dense], zeros, lambda x, weight, total: total + x * weight)
+
+        def add_product(x: Value, total: Value) -> Value:
+            row, output, column = (loop_index(code, axis) for axis in (1, 2, 3))
+            first_output = experts.at(row).to(INDEX) * (matrix.panels * PANEL)
+            return total + x * self._weight(first_output + output, column)
+
+        return generic("brk->brn", [self.rows], zeros, add_product)
 
 
 @dataclass(frozen=True)
@@ -183,4 +202,10 @@ class PackedEmbedding(PackedOp[T], name="embedding", namespace=None):
     matrix: PackedMatrix
 
     def reference_body(self: PackedEmbedding[Tensor]) -> Tensor:
-        raise NotImplementedError
+        tokens = self.tokens
+
+        def look_up(token: Value) -> Value:
+            row = token.to(INDEX).max(0).min(self.matrix.outputs - 1)
+            return self._weight(row, loop_index(tokens.code, len(tokens.type.shape)))
+
+        return generic("...->...k", [tokens], empty(tokens.code, [*tokens.sizes, self.matrix.inputs]), look_up)

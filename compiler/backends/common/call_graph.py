@@ -4,143 +4,182 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cmp_to_key
-from typing import Any, TypeAlias
+from typing import Generic
 
 from iree.compiler import ir
 
-from qcompile.compiler.ops.calls import OP_ATTRIBUTE, Operation, append_text, functions, parameter_names
+from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation, IrType, IrValue
+from qcompile.compiler.ops.calls import OP_ATTRIBUTE, OpFunction, append_text, functions, parameter_names
+from qcompile.compiler.ops.matrices import PackedEmbedding, PackedMatmul
+from qcompile.compiler.ops.op import AnyOp, Op, OpType
 from qcompile.runtime.artifact.manifest import FORWARD
-
-IrValue: TypeAlias = Any
-"""A value of MLIR's Python bindings, which have no types."""
 
 LOOKUP = "lookup"
 """How an embedding reads its matrix. A tuned kernel for that has a name that starts so."""
 
 
 @dataclass(frozen=True)
-class OpCall:
+class OpCall(Generic[OpType]):
     """A call to a custom op's reference function."""
 
-    operation: Any
-    op: Operation = field(compare=False)
+    operation: IrOperation
+    types: OpType = field(compare=False)
+    """The op with the `TensorType` of each operand, as in `call.types.rows.shape`."""
 
     @property
-    def operands(self) -> list[Any]:
-        return list(self.operation.operands)
+    def op(self) -> OpType:
+        """The op with the value that each operand has now, as in `call.op.rows`."""
+        return self.types.with_operands(list(self.operation.operands))
 
     @property
-    def result(self) -> Any:
+    def result(self) -> IrValue:
         return self.operation.result
 
-    def comes_after(self, value: Any) -> bool:
-        """Whether the value exists by the time of this call."""
+    def comes_after(self, value: IrValue) -> bool:
+        """Return whether the value exists by the time of this call."""
         return isinstance(value.owner, ir.Block) or bool(value.owner.operation.is_before_in_block(self.operation))
 
 
+AnyCall = OpCall[AnyOp]
+
+
+def as_call(call: AnyCall | None, definition: type[OpType]) -> OpCall[OpType] | None:
+    """Return `call` if it is one of that op, and otherwise None."""
+    return OpCall(call.operation, call.types) if call and isinstance(call.types, definition) else None
+
+
 @cmp_to_key
-def _program_order(first: Any, second: Any) -> int:
+def _program_order(first: IrOperation, second: IrOperation) -> int:
     return -1 if first.is_before_in_block(second) else 1
 
 
 class CallGraph:
-    def __init__(self, module: Any, name: str = FORWARD) -> None:
+    """One function's calls. A call of an op that the user has edited is no `OpCall`, so no scheduler sees it."""
+
+    def __init__(self, module: IrModule, name: str = FORWARD) -> None:
         self.module = module
         defined = functions(module)
         self.function = defined[name]
-        self._block = self.function.regions[0].blocks[0]
-        self._ops = {name: Operation.of(each) for name, each in defined.items() if OP_ATTRIBUTE in each.attributes}
-        self._kernels: dict[tuple[object, ...], Any] = {}
         self.location = ir.Location.unknown()
-        """For the launches that are added next."""
-        self._matrices = {call.operands[1] for call in self.calls() if "outputs" in call.op.settings}
+        """The location of the launches that are added next."""
+        self._block = self.function.regions[0].blocks[0]
+        self._declared = {
+            name: OpFunction.of(function) for name, function in defined.items() if OP_ATTRIBUTE in function.attributes
+        }
+        self._ops = {name: declared.op() for name, declared in self._declared.items() if declared.is_defined}
+        self._kernels: dict[tuple[str, str], IrFunction] = {}
+        self._matrices = self._packed_matrices()
 
     def copy(self, name: str) -> "CallGraph":
-        """The same calls in a new function, which shares its kernels with this one."""
+        """Return the same calls in a new function, which shares its kernels with this one."""
         function = self.function.operation.clone(ir.InsertionPoint(self.module.body))
         function.attributes["sym_name"] = ir.StringAttr.get(name)
         graph = CallGraph(self.module, name)
         graph._kernels = self._kernels
         return graph
 
-    def _call(self, operation: Any) -> OpCall | None:
-        callee = _callee(operation)
-        return OpCall(operation.operation, self._ops[callee]) if callee in self._ops else None
+    def _reference_calls(self) -> list[IrOperation]:
+        """Return the calls of custom ops, edited ones included."""
+        return [operation.operation for operation in self._block.operations if _callee(operation) in self._declared]
 
-    def calls(self) -> list[OpCall]:
+    def _packed_matrices(self) -> set[IrValue]:
+        """Return the arguments that hold matrices. Matmuls and embeddings, edited or not, take them in one place."""
+        place = PackedMatmul.operand_names().index("weights")
+        readers = (call for call in self._reference_calls() if "outputs" in self._declared[_callee(call)].attribute)
+        return {call.operands[place] for call in readers}
+
+    def _call(self, operation: IrOperation) -> AnyCall | None:
+        op = self._ops.get(_callee(operation))
+        return OpCall(operation.operation, op) if op else None
+
+    def calls(self) -> list[AnyCall]:
+        """Return the calls of custom ops, in program order."""
         return [call for operation in self._block.operations if (call := self._call(operation))]
 
-    def users(self, value: Any) -> list[OpCall | None]:
-        """The calls that use `value`, in program order, then None for each other use."""
-        users = [self._call(use.owner) for use in value.uses]
-        calls = sorted(filter(None, users), key=lambda call: _program_order(call.operation))
-        return [*calls, *[None] * (len(users) - len(calls))]
+    def calls_of(self, definition: type[OpType]) -> list[OpCall[OpType]]:
+        """Return the calls of one op, in program order."""
+        return [match for call in self.calls() if (match := as_call(call, definition))]
 
-    def only_user(self, value: Any, kind: str) -> OpCall | None:
-        users = self.users(value)
-        return users[0] if len(users) == 1 and users[0] and users[0].op.kind == kind else None
+    def users(self, value: IrValue, definition: type[OpType]) -> list[OpCall[OpType]]:
+        """Return the calls of one op that use `value`, in program order, and once for each use."""
+        calls = (as_call(self._call(use.owner), definition) for use in value.uses)
+        return sorted(filter(None, calls), key=lambda call: _program_order(call.operation))
 
-    def producer(self, value: Any, kind: str) -> OpCall | None:
-        call = None if isinstance(value.owner, ir.Block) else self._call(value.owner)
-        return call if call and call.op.kind == kind else None
+    def has_only_users(self, value: IrValue, definition: type[AnyOp]) -> bool:
+        """Return whether nothing but calls of that op uses `value`."""
+        return len(self.users(value, definition)) == len(list(value.uses))
+
+    def only_user(self, value: IrValue, definition: type[OpType]) -> OpCall[OpType] | None:
+        """Return the user of `value`, if it has just one and that is a call of this op."""
+        uses = list(value.uses)
+        return as_call(self._call(uses[0].owner), definition) if len(uses) == 1 else None
+
+    def producer(self, value: IrValue, definition: type[OpType]) -> OpCall[OpType] | None:
+        """Return the call whose result is `value`, if that is a call of this op."""
+        return None if isinstance(value.owner, ir.Block) else as_call(self._call(value.owner), definition)
 
     def launch(
-        self, label: str, generate: Callable[..., str], arguments: tuple[object, ...], operands: Sequence[Any]
-    ) -> list[Any]:
+        self, label: str, generate: Callable[..., str], arguments: tuple[object, ...], operands: Sequence[IrValue]
+    ) -> list[IrValue]:
         """Call the function that `generate(name, *arguments)` writes, as soon as its operands exist."""
-        key = (label, repr(arguments))
-        if key not in self._kernels:
-            twins = sum(other == label for other, _ in self._kernels)
-            name = f"{label}_{twins + 1}" if twins else label
-            append_text(self.module, [generate(name, *arguments)])
-            self._kernels[key] = functions(self.module)[name]
-        kernel = self._kernels[key]
-        owners = [value.owner.operation for value in operands if not isinstance(value.owner, ir.Block)]
-        if owners:
-            place = ir.InsertionPoint.after(max(owners, key=_program_order))
+        kernel = self._kernel(label, generate, arguments)
+        producers = [value.owner.operation for value in operands if not isinstance(value.owner, ir.Block)]
+        if producers:
+            place = ir.InsertionPoint.after(max(producers, key=_program_order))
         else:
             place = ir.InsertionPoint.at_block_begin(self._block)
         callee = {"callee": ir.FlatSymbolRefAttr.get(kernel.sym_name.value)}
         with place:
             operands = [_cast(value, type) for value, type in zip(operands, kernel.type.inputs, strict=True)]
-            return list(
-                ir.Operation.create("func.call", kernel.type.results, operands, callee, loc=self.location).results
-            )
+            call = ir.Operation.create("func.call", kernel.type.results, operands, callee, loc=self.location)
+        return list(call.results)
+
+    def _kernel(self, label: str, generate: Callable[..., str], arguments: tuple[object, ...]) -> IrFunction:
+        """Generate a kernel, once for these arguments. Later ones with the same label get a number after it."""
+        key = (label, repr(arguments))
+        if key not in self._kernels:
+            namesakes = sum(other == label for other, _ in self._kernels)
+            name = f"{label}_{namesakes + 1}" if namesakes else label
+            append_text(self.module, [generate(name, *arguments)])
+            self._kernels[key] = functions(self.module)[name]
+        return self._kernels[key]
 
     def remove_dead_calls(self) -> None:
-        for call in reversed(self.calls()):
+        for call in reversed(self._reference_calls()):
             if not list(call.result.uses):
-                call.operation.erase()
+                call.erase()
 
     def launches(self) -> Counter[str]:
-        """How often each tuned kernel is called."""
+        """Count the calls of each tuned kernel."""
         callees = (_callee(operation) for operation in self._block.operations)
-        return Counter(callee for callee in callees if callee and callee not in self._ops)
+        return Counter(callee for callee in callees if callee and callee not in self._declared)
 
     def generated_ops(self) -> Counter[str]:
-        """What is left to IREE's code generation: custom ops by kind, and all other linalg ops."""
-        others = (op.operation.name for op in self._block.operations if op.operation.name.startswith("linalg."))
-        return Counter([*(call.op.kind for call in self.calls()), *others])
+        """Count what is left to IREE's code generation: custom ops by kind, and all other linalg ops."""
+        kinds = [self._declared[_callee(call)].kind for call in self._reference_calls()]
+        others = [op.operation.name for op in self._block.operations if op.operation.name.startswith("linalg.")]
+        return Counter(kinds + others)
 
     def matrix_readers(self) -> dict[str, str]:
-        """The kernel that reads each weight matrix: a tuned one, or "reference", or "lookup" for an embedding."""
+        """Return the kernel that reads each weight matrix: a tuned one, "reference", or "lookup" for an embedding."""
         readers: dict[str, str] = {}
         for name, argument in zip(parameter_names(self.function), self._block.arguments, strict=True):
+            if name is None or argument not in self._matrices:
+                continue
             for use in argument.uses:
-                if name is None or argument not in self._matrices:
-                    continue
-                call = self._call(use.owner)
-                if (call and call.op.kind == "embedding") or _callee(use.owner).startswith(LOOKUP):
+                callee = _callee(use.owner)
+                if isinstance(self._ops.get(callee), PackedEmbedding) or callee.startswith(LOOKUP):
                     readers.setdefault(name, LOOKUP)
                 else:
-                    readers[name] = "reference" if call else _callee(use.owner)
+                    readers[name] = "reference" if callee in self._declared else callee
         return readers
 
 
-def _cast(value: Any, type: Any) -> Any:
-    """A kernel may leave open a size that the graph knows."""
+def _cast(value: IrValue, type: IrType) -> IrValue:
+    """Cast a value to a kernel's type for it, which may leave open a size that the graph knows."""
     return value if value.type == type else ir.Operation.create("tensor.cast", [type], [value]).result
 
 
-def _callee(operation: Any) -> str:
+def _callee(operation: IrOperation) -> str:
+    """Return the name of the function that an operation calls, or "" if it is no call."""
     return str(operation.attributes["callee"].value) if operation.operation.name == "func.call" else ""

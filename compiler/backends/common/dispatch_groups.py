@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from qcompile.compiler.backends.common.call_graph import CallGraph, OpCall
-from qcompile.compiler.mlir.tensors import TensorType
+from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall
+from qcompile.compiler.mlir.bindings import IrValue
+from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
+from qcompile.compiler.ops.matrices import PackedMatmul
+from qcompile.compiler.ops.rows import Activation, BiasAdd, GatedActivation, ResidualAdd, Rotary
+from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.weights.layout import PackedMatrix
-from qcompile.compiler.weights.numbers import cache_element
+from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import CacheShape
 
 _MOST_BINDINGS = 16
@@ -15,9 +18,14 @@ _MOST_BINDINGS = 16
 _SHARED_BINDINGS = 3
 """The most that a matmul kernel's chains share: the rows, their scales or a norm's weight, and the experts."""
 
+MatmulCall = OpCall[PackedMatmul[IrValue]]
+AttentionCall = OpCall[PagedAttention[IrValue]]
+
 
 @dataclass(frozen=True)
 class Projection:
+    """One matrix of a matmul kernel."""
+
     matrix: PackedMatrix
     has_bias: bool = False
 
@@ -30,7 +38,7 @@ class Output:
     activation: str | None = None
     has_residual: bool = False
     group_size: int = 0
-    """On a CPU: quantize the result for the next matmul. The width must be a multiple of this."""
+    """The groups in which a CPU quantizes the result for the next matmul, or 0. It must divide the width."""
 
     @property
     def width(self) -> int:
@@ -42,22 +50,28 @@ class Chain:
     """The calls that make one result of a matmul kernel."""
 
     output: Output
-    matmuls: list[OpCall]
-    last: OpCall
-    biases: list[Any] = field(default_factory=list)
-    residuals: list[Any] = field(default_factory=list)
+    matmuls: list[MatmulCall]
+    last: AnyCall
+    biases: list[IrValue] = field(default_factory=list)
+    residuals: list[IrValue] = field(default_factory=list)
 
     @property
-    def operands(self) -> list[Any]:
-        return [*(matmul.operands[1] for matmul in self.matmuls), *self.biases, *self.residuals]
+    def operands(self) -> list[IrValue]:
+        """What the kernel takes for this result, in its order."""
+        return [*(matmul.op.weights for matmul in self.matmuls), *self.biases, *self.residuals]
 
 
-def find_chains(graph: CallGraph, matmuls: Sequence[OpCall]) -> list[Chain]:
-    """For matmuls that read the same activations."""
-    chains = list(_gated(graph, [_biased(graph, matmul) for matmul in matmuls]))
+def expert_operands(matmul: MatmulCall) -> list[IrValue]:
+    """Return the list of each row's expert as a kernel's operand, or no operand for a dense matmul."""
+    experts = matmul.op.experts
+    return [] if experts is None else [experts]
+
+
+def find_chains(graph: CallGraph, matmuls: Sequence[MatmulCall]) -> list[Chain]:
+    """Extend matmuls that read the same activations with the biases, activations and residual that follow them."""
+    chains = list(_join_gates(graph, [_with_bias(graph, matmul) for matmul in matmuls]))
     for chain in chains:
-        if not chain.output.activation and (activation := graph.only_user(chain.last.result, "activation")):
-            chain.output, chain.last = replace(chain.output, activation=activation.op.text("function")), activation
+        _add_activation(graph, chain)
     if len(chains) == 1:  # With several results, the residual could depend on one of the others.
         _add_residual(graph, chains[0])
     return chains
@@ -75,58 +89,74 @@ def split_into_dispatches(chains: Sequence[Chain]) -> Iterator[list[Chain]]:
 
 
 def _can_share_dispatch(chains: Sequence[Chain]) -> bool:
-    """IREE must be able to bind all their tensors, and no bias may be computed later than a result is due."""
+    """Return whether IREE can bind all their tensors, and no bias is computed later than a result is due."""
     bindings = _SHARED_BINDINGS + sum(len(chain.operands) + 1 for chain in chains)
     operands = [operand for chain in chains for operand in chain.operands]
     return bindings <= _MOST_BINDINGS and all(chain.last.comes_after(each) for chain in chains for each in operands)
 
 
-def _biased(graph: CallGraph, matmul: OpCall) -> Chain:
-    add = graph.only_user(matmul.result, "bias_add")
+def _with_bias(graph: CallGraph, matmul: MatmulCall) -> Chain:
+    add = graph.only_user(matmul.result, BiasAdd)
     output = Output((Projection(matmul.op.matrix, has_bias=add is not None),))
-    return Chain(output, [matmul], add or matmul, add.operands[1:] if add else [])
+    if add is None:
+        return Chain(output=output, matmuls=[matmul], last=matmul)
+    return Chain(output=output, matmuls=[matmul], last=add, biases=[add.op.bias])
 
 
-def _gated(graph: CallGraph, chains: list[Chain]) -> Iterator[Chain]:
+def _join_gates(graph: CallGraph, chains: list[Chain]) -> Iterator[Chain]:
+    """Make one chain of each two that only feed a gated activation."""
     by_result = {chain.last.result: chain for chain in chains}
+
+    def only_feeds_gate(side: IrValue) -> bool:
+        return side in by_result and graph.only_user(side, GatedActivation) is not None
+
     for chain in chains:
-        gate = graph.only_user(chain.last.result, "gated_activation")
-        if not gate or not all(
-            side in by_result and graph.only_user(side, "gated_activation") for side in gate.operands
-        ):
+        gated = graph.only_user(chain.last.result, GatedActivation)
+        if gated is None or not (only_feeds_gate(gated.op.gate) and only_feeds_gate(gated.op.up)):
             yield chain
-        elif chain.last.result == gate.operands[0]:
-            up = by_result[gate.operands[1]]
-            output = Output(chain.output.projections + up.output.projections, gate.op.text("function"))
-            yield Chain(output, chain.matmuls + up.matmuls, gate, chain.biases + up.biases)
+        elif chain.last.result == gated.op.gate:
+            up = by_result[gated.op.up]
+            output = Output(chain.output.projections + up.output.projections, activation=gated.op.function)
+            yield Chain(output=output, matmuls=chain.matmuls + up.matmuls, last=gated, biases=chain.biases + up.biases)
+
+
+def _add_activation(graph: CallGraph, chain: Chain) -> None:
+    activation = graph.only_user(chain.last.result, Activation)
+    if activation and not chain.output.activation:
+        chain.output = replace(chain.output, activation=activation.op.function)
+        chain.last = activation
 
 
 def _add_residual(graph: CallGraph, chain: Chain) -> None:
-    add = graph.only_user(chain.last.result, "residual_add")
-    if add and add.operands[0] == chain.last.result:
+    add = graph.only_user(chain.last.result, ResidualAdd)
+    if add and add.op.rows == chain.last.result:
         chain.output = replace(chain.output, has_residual=True)
-        chain.last, chain.residuals = add, add.operands[1:]
+        chain.last = add
+        chain.residuals = [add.op.residual]
 
 
 def matmul_label(kind: str, outputs: Sequence[Output]) -> str:
-    """Such as matmul_int4_576x1536x1536_silu_quantize: the inputs, each matrix's outputs, and what follows."""
+    """Name a kernel, as in matmul_int4_576x1536x1536_silu_quantize: its inputs, each matrix's outputs, what follows."""
     matrices = [projection.matrix for output in outputs for projection in output.projections]
-    words = [
-        kind,
-        *(["experts"] if matrices[0].experts else []),
-        *dict.fromkeys(matrix.format.precision for matrix in matrices),
-    ]
-    words.append("x".join(map(str, [matrices[0].inputs, *(matrix.outputs for matrix in matrices)])))
-    extras = (
-        word
-        for output in outputs
-        for word in (output.activation, output.has_residual and "residual", output.group_size and "quantize")
-    )
-    return "_".join([*words, *dict.fromkeys(word for word in extras if isinstance(word, str))])
+    words = [kind, "experts"] if matrices[0].experts else [kind]
+    words += dict.fromkeys(matrix.format.precision for matrix in matrices)
+    sizes = [matrices[0].inputs, *(matrix.outputs for matrix in matrices)]
+    words.append("x".join(map(str, sizes)))
+    endings = []
+    for output in outputs:
+        if output.activation:
+            endings.append(output.activation)
+        if output.has_residual:
+            endings.append("residual")
+        if output.group_size:
+            endings.append("quantize")
+    return "_".join([*words, *dict.fromkeys(endings)])
 
 
 @dataclass(frozen=True)
 class Heads:
+    """The sizes and settings that an attention kernel is generated for."""
+
     queries: int
     stored: CacheShape
     window: int = 0
@@ -142,11 +172,11 @@ class Heads:
 
     @property
     def cache(self) -> TensorType:
-        return TensorType((None, self.kv, 2, self.stored.width), cache_element(self.stored))
+        return TensorType((None, self.kv, 2, self.stored.width), cache_codec(self.stored).element)
 
     @property
     def shared(self) -> int:
-        """Query heads per key head."""
+        """The query heads for each key head."""
         return self.queries // self.kv
 
 
@@ -155,41 +185,67 @@ class Attention:
     """A call of paged attention, with the cache write and the rotary embedding that feed it."""
 
     heads: Heads
-    write: OpCall
+    leading: Shape
+    """The shape of the queries, without their last axis."""
+    scale: float
     rotary: int
     """How many of each head's channels are rotated."""
-    operands: list[Any]
-    """query, key, value, [cos, sin,] cache, and where the keys go: positions, sequences, page table"""
-    places: list[Any]
-    """What the queries see: positions, sequences, page table, [bias]"""
     bias_type: TensorType | None
+    op: PagedAttention[IrValue]
+    write: OpCall[CacheWrite[IrValue]]
+    store_operands: list[IrValue]
+    """What a kernel that writes the cache takes: query, key, value, [cos, sin,] cache, and where the keys go."""
 
-    def hand_on(self, cache: Any) -> None:
-        """A cache of a fixed size is attention's own, and nothing else reads it."""
-        if cache.type == self.write.result.type:
-            self.write.result.replace_all_uses_with(cache)
+    @property
+    def bias_operands(self) -> list[IrValue]:
+        return [] if self.op.bias is None else [self.op.bias]
+
+    @property
+    def attend_operands(self) -> list[IrValue]:
+        """What a kernel that attends takes after the queries and the cache: what they see, and any bias."""
+        return [*_places(self.op), *self.bias_operands]
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether each row sees up to the very place where its own key goes."""
+        return _places(self.op) == _places(self.write.op)
 
     @property
     def store_label(self) -> str:
         return "rotary_cache_write" if self.rotary else "cache_write"
 
+    def hand_on(self, cache: IrValue) -> None:
+        """Give the cache that a kernel wrote to its other users. One of a fixed size is attention's own, with none."""
+        if cache.type == self.write.result.type:
+            self.write.result.replace_all_uses_with(cache)
 
-def find_attention(graph: CallGraph, call: OpCall) -> Attention | None:
-    (query, written, *places), op = call.operands, call.op
-    write = graph.producer(written, "cache_write")
+
+def _places(op: CacheWrite[IrValue] | PagedAttention[IrValue]) -> list[IrValue]:
+    return [op.positions, op.sequences, op.page_table]
+
+
+def find_attention(graph: CallGraph, call: AttentionCall) -> Attention | None:
+    """Gather what feeds a call of paged attention. Return None if its cache does not come from a cache write."""
+    op = call.op
+    write = graph.producer(op.cache, CacheWrite)
     if write is None:
         return None
-    cache, key, value, *destination = write.operands
-    heads = Heads(
-        op.operands[0].size(-1) // op.cache.head_size, op.cache, int(op.number("window")), op.number("softcap")
+    query = graph.producer(op.query, Rotary)
+    key = graph.producer(write.op.key, Rotary)
+    if query and key and query.op.cos == key.op.cos and query.op.sin == key.op.sin:
+        vectors = [query.op.rows, key.op.rows, write.op.value, query.op.cos, query.op.sin]
+        rotary = key.types.cos.size(-1)
+    else:
+        vectors = [op.query, write.op.key, write.op.value]
+        rotary = 0
+    query_heads = call.types.query.size(-1) // op.head_size
+    return Attention(
+        heads=Heads(queries=query_heads, stored=op.cache_shape, window=op.window, softcap=op.softcap),
+        leading=call.types.query.shape[:-1],
+        scale=op.scale,
+        rotary=rotary,
+        bias_type=call.types.bias,
+        op=op,
+        write=write,
+        store_operands=[*vectors, write.op.cache, *_places(write.op)],
     )
-    angles, rotary = [], 0
-    turned_query, turned_key = (graph.producer(each, "rotary") for each in (query, key))
-    if turned_query and turned_key and turned_query.operands[1:] == turned_key.operands[1:]:
-        (query, *angles), key, rotary = (
-            turned_query.operands,
-            turned_key.operands[0],
-            turned_key.op.operands[1].size(-1),
-        )
-    operands = [query, key, value, *angles, cache, *destination]
-    return Attention(heads, write, rotary, operands, places, op.operands[5] if places[3:] else None)

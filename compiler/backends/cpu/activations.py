@@ -4,6 +4,10 @@ A quantized row is `[groups, group_size / 4 + 2]` 32-bit words. A group holds it
 and the sum of its codes, both as f32.
 """
 
+from collections.abc import Callable
+
+from qcompile.compiler.ops.op import AnyOp
+from qcompile.compiler.ops.rows import RoundToFp8
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.vector_math import fold, largest_magnitude
 from qcompile.compiler.mlir.builder import F32, I8, I32, Value
@@ -115,3 +119,11 @@ def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, gro
             values = (source.load_chunk([row, column], writer.chunk) - mean) * factor
             writer.write(row, column, values.fma(*(each.load_chunk([column], writer.chunk) for each in (weight, bias))))
     return kernel.finish()
+
+
+ROW_KERNELS: dict[type[AnyOp], Callable[..., str]] = {RoundToFp8: round_to_fp8_kernel}
+"""The kernels that each replace one op, and share their dispatch with no other.
+
+The scheduler calls one with a name, the leading sizes and the width of the op's first operand, and the op's settings.
+What it generates takes the op's operands.
+"""

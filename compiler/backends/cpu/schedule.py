@@ -7,10 +7,12 @@ For a Llama block that gives nine dispatches::
 """
 
 from dataclasses import replace
-from typing import Any
 
-from qcompile.compiler.backends.common.call_graph import CallGraph, OpCall
+from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, as_call
 from qcompile.compiler.backends.common.dispatch_groups import (
+    AttentionCall,
+    MatmulCall,
+    expert_operands,
     find_attention,
     find_chains,
     matmul_label,
@@ -20,100 +22,106 @@ from qcompile.compiler.backends.cpu.activations import (
     layer_norm_kernel,
     quantize_kernel,
     rms_norm_kernel,
-    round_to_fp8_kernel,
+    ROW_KERNELS,
 )
 from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.backends.cpu.matmul import is_tuned, matmul_kernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size, takes_integers
+from qcompile.compiler.mlir.bindings import IrValue
+from qcompile.compiler.mlir.tensors import TensorType
+from qcompile.compiler.ops.attention import PagedAttention
+from qcompile.compiler.ops.matrices import PackedMatmul
+from qcompile.compiler.ops.rows import LayerNorm, RmsNorm
 from qcompile.compiler.ops.calls import append_text
 
 
 def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     append_text(graph.module, [WORKERS_INITIALIZER])
-    _Scheduler(graph, isa).run()
+    _CpuScheduler(graph, isa).run()
     graph.remove_dead_calls()
 
 
-def _is_tuned_matmul(call: OpCall) -> bool:
-    return call.op.kind == "matmul" and is_tuned(call.op.matrix.format)
-
-
-def _input_group_size(matmuls: list[OpCall]) -> int:
+def _input_group_size(matmuls: list[MatmulCall]) -> int:
     return activation_group_size(*(matmul.op.matrix.format for matmul in matmuls))
 
 
-class _Scheduler:
+class _CpuScheduler:
     def __init__(self, graph: CallGraph, isa: InstructionSet) -> None:
-        self.graph, self.isa = graph, isa
-        self.scheduled: set[OpCall] = set()
-        self.quantized: dict[tuple[Any, int], Any] = {}
+        self.graph = graph
+        self.isa = isa
+        self.scheduled: set[AnyCall] = set()
+        self.quantized: dict[tuple[IrValue, int], IrValue] = {}
+        """The quantized form of a call's result, by that result and the group size."""
 
     def run(self) -> None:
         for call in self.graph.calls():
             self.graph.location = call.operation.location
-            if call.op.kind in ("rms_norm", "layer_norm"):
-                self._norm(call)
-            elif call.op.kind == "round_to_fp8":
-                self._round_to_fp8(call)
-            elif call.op.kind == "paged_attention":
-                self._attention(call)
-            elif _is_tuned_matmul(call) and call not in self.scheduled:
-                self._matmuls(call)
+            if isinstance(call.types, RmsNorm | LayerNorm):
+                self._norm(call, call.types)
+            elif type(call.types) in ROW_KERNELS:
+                self._row_kernel(call)
+            elif attention := as_call(call, PagedAttention):
+                self._attention(attention)
+            elif (matmul := as_call(call, PackedMatmul)) and matmul not in self.scheduled:
+                self._matmuls(matmul)
 
-    def _wanted_group_size(self, call: OpCall) -> int:
-        """The group size in which all users want this call's result quantized, or 0 if any wants floats."""
-        users = self.graph.users(call.result)
-        matmuls = [user for user in users if user and _is_tuned_matmul(user)]
-        return _input_group_size(matmuls) if matmuls and matmuls == users else 0
+    def _tuned_matmuls(self, rows: IrValue) -> list[MatmulCall]:
+        """Return the matmuls that read `rows` and have a tuned kernel."""
+        return [matmul for matmul in self.graph.users(rows, PackedMatmul) if is_tuned(matmul.op.matrix.format)]
 
-    def _provide(self, call: OpCall, result: Any, group_size: int) -> None:
+    def _wanted_group_size(self, call: AnyCall) -> int:
+        """Return the group size in which all users want this call's result quantized, or 0 if any wants floats."""
+        matmuls = self._tuned_matmuls(call.result)
+        return _input_group_size(matmuls) if matmuls and len(matmuls) == len(list(call.result.uses)) else 0
+
+    def _provide(self, call: AnyCall, result: IrValue, group_size: int) -> None:
+        """Make a kernel's result stand for a call's. If it is quantized, the matmuls pick it up later."""
         if group_size:
             self.quantized[call.result, group_size] = result
         else:
             call.result.replace_all_uses_with(result)
 
-    def _norm(self, call: OpCall) -> None:
-        rows, group_size = call.op.operands[0], self._wanted_group_size(call)
-        arguments = (rows.shape[:-1], rows.size(-1), call.op.number("epsilon"), group_size)
-        label = f"{call.op.kind}_quantize" if group_size else call.op.kind
-        kernel = rms_norm_kernel if call.op.kind == "rms_norm" else layer_norm_kernel
-        (result,) = self.graph.launch(label, kernel, arguments, call.operands)
+    def _norm(self, call: AnyCall, norm: RmsNorm[TensorType] | LayerNorm[TensorType]) -> None:
+        group_size = self._wanted_group_size(call)
+        arguments = (norm.rows.shape[:-1], norm.rows.size(-1), norm.epsilon, group_size)
+        label = f"{norm.name}_quantize" if group_size else norm.name
+        kernel = rms_norm_kernel if isinstance(norm, RmsNorm) else layer_norm_kernel
+        (result,) = self.graph.launch(label, kernel, arguments, call.op.operands)
         self._provide(call, result, group_size)
 
-    def _round_to_fp8(self, call: OpCall) -> None:
-        rows = call.op.operands[0]
-        arguments = (rows.shape[:-1], rows.size(-1))
-        (result,) = self.graph.launch("round_to_fp8", round_to_fp8_kernel, arguments, call.operands)
-        self._provide(call, result, 0)
+    def _row_kernel(self, call: AnyCall) -> None:
+        op = call.op
+        rows = call.types.first_operand
+        arguments = (rows.shape[:-1], rows.size(-1), *op.settings.values())
+        (result,) = self.graph.launch(op.name, ROW_KERNELS[type(op)], arguments, op.operands)
+        call.result.replace_all_uses_with(result)
 
-    def _attention(self, call: OpCall) -> None:
+    def _attention(self, call: AttentionCall) -> None:
         attention = find_attention(self.graph, call)
         if attention is None:
             return
-        leading, heads, places = call.op.operands[0].shape[:-1], attention.heads, attention.places
-        arguments = (leading, heads, call.op.number("scale"), attention.rotary)
-        cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands)
+        sizes = (attention.leading, attention.heads)
+        store_arguments = (*sizes, attention.scale, attention.rotary)
+        cache, queries = self.graph.launch(attention.store_label, store_kernel, store_arguments, attention.store_operands)
         attention.hand_on(cache)
-        (partials,) = self.graph.launch(
-            "attend", attend_kernel, (self.isa, leading, heads, attention.bias_type), [queries, cache, *places]
-        )
+
+        operands = [queries, cache, *attention.attend_operands]
+        (partials,) = self.graph.launch("attend", attend_kernel, (self.isa, *sizes, attention.bias_type), operands)
+
         group_size = self._wanted_group_size(call)
         label = "combine_quantize" if group_size else "combine"
-        results = self.graph.launch(label, combine_kernel, (leading, heads, group_size), [partials, places[0]])
+        results = self.graph.launch(label, combine_kernel, (*sizes, group_size), [partials, attention.op.positions])
         self._provide(call, results[-1], group_size)
 
-    def _matmuls(self, first: OpCall) -> None:
-        """One dispatch for all the matmuls that read the same activations in the same form."""
-        source, rows = first.operands[0], first.op.operands[0]
+    def _matmuls(self, first: MatmulCall) -> None:
+        """Launch one kernel for all the matmuls that read the same activations in the same form."""
+        if not is_tuned(first.op.matrix.format):
+            return
         as_integers = takes_integers(first.op.matrix.format)
-        siblings = [
-            user
-            for user in self.graph.users(source)
-            if user and _is_tuned_matmul(user) and takes_integers(user.op.matrix.format) == as_integers
-        ]
-        group_size = _input_group_size(siblings)
+        readers = self._tuned_matmuls(first.op.rows)
+        siblings = [matmul for matmul in readers if takes_integers(matmul.op.matrix.format) == as_integers]
         self.scheduled.update(siblings)
         chains = find_chains(self.graph, siblings)
         for chain in chains:
@@ -121,15 +129,22 @@ class _Scheduler:
             if wanted and chain.output.width % wanted == 0:
                 chain.output = replace(chain.output, group_size=wanted)
 
-        if group_size and (source, group_size) in self.quantized:
-            source = self.quantized[source, group_size]
-        elif group_size:
-            arguments = (rows.shape[:-1], rows.size(-1), group_size)
-            (source,) = self.graph.launch("quantize", quantize_kernel, arguments, [source])
+        rows = self._activations(first, _input_group_size(siblings))
         for group in split_into_dispatches(chains):
             outputs = tuple(chain.output for chain in group)
-            operands = [source, *first.operands[2:], *(operand for chain in group for operand in chain.operands)]
-            label = matmul_label("matmul", outputs)
-            results = self.graph.launch(label, matmul_kernel, (self.isa, rows.shape[:-1], outputs), operands)
+            operands = [rows, *expert_operands(first), *(operand for chain in group for operand in chain.operands)]
+            arguments = (self.isa, first.types.rows.shape[:-1], outputs)
+            results = self.graph.launch(matmul_label("matmul", outputs), matmul_kernel, arguments, operands)
             for chain, result in zip(group, results, strict=True):
                 self._provide(chain.last, result, chain.output.group_size)
+
+    def _activations(self, matmul: MatmulCall, group_size: int) -> IrValue:
+        """Return a matmul's rows, quantized in groups of that size unless it is 0."""
+        rows = matmul.op.rows
+        if not group_size:
+            return rows
+        if (rows, group_size) in self.quantized:
+            return self.quantized[rows, group_size]
+        arguments = (matmul.types.rows.shape[:-1], matmul.types.rows.size(-1), group_size)
+        (quantized,) = self.graph.launch("quantize", quantize_kernel, arguments, [rows])
+        return quantized

@@ -12,10 +12,12 @@ The launches of a Llama block, with subgroups for one row; otherwise for few row
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.backends.common.call_graph import LOOKUP, CallGraph, IrValue, OpCall
+from qcompile.compiler.backends.common.call_graph import LOOKUP, AnyCall, CallGraph, OpCall, as_call
 from qcompile.compiler.backends.common.dispatch_groups import (
     Attention,
+    AttentionCall,
     Heads,
+    MatmulCall,
     Output,
     find_attention,
     find_chains,
@@ -40,20 +42,27 @@ from qcompile.compiler.backends.gpu.subgroups.tiles import (
     suits_matrices,
     to_halves_kernel,
 )
+from qcompile.compiler.mlir.bindings import IrValue
+from qcompile.compiler.ops.attention import PagedAttention
+from qcompile.compiler.ops.experts import SortSlots
+from qcompile.compiler.ops.matrices import PackedEmbedding, PackedMatmul
+from qcompile.compiler.ops.rows import RmsNorm
 
 _ROWS_OF_AN_EXPERT = 4
-"""Without matrices, a matvec takes that many at a time. A tile would be mostly empty unless the prompt is long."""
+"""The rows that a matvec takes at a time without matrices. A tile would be mostly empty unless the prompt is long."""
 
 
 @dataclass(frozen=True)
 class Variant:
+    """How the step is scheduled for one range of row counts."""
+
     height: int
     """The rows that a matvec takes at a time, or 0 for the tiled matmul."""
     splits: int
     """The most workgroups that share one head's positions."""
     is_one_row: bool = False
     matrix_tiles: TileShape | None = None
-    """If given, it replaces `height` for the weights that suit cooperative matrices."""
+    """The tiles that replace `height` for the weights that suit cooperative matrices."""
 
 
 @dataclass(frozen=True)
@@ -67,68 +76,78 @@ class _Splits:
 
 class GpuScheduler:
     def __init__(self, graph: CallGraph, platform: Platform, variant: Variant) -> None:
-        self.graph, self.platform, self.variant = graph, platform, variant
-        self.scheduled: set[OpCall] = set()
-        self._experts = max((call.op.matrix.experts for call in graph.calls() if call.op.kind == "matmul"), default=0)
+        self.graph = graph
+        self.platform = platform
+        self.variant = variant
+        self.scheduled: set[AnyCall] = set()
+        self._experts = max((call.op.matrix.experts for call in graph.calls_of(PackedMatmul)), default=0)
         self._tile_tables: dict[tuple[IrValue, int], IrValue] = {}
         self._splits: dict[IrValue, _Splits] = {}
-        """By the combine kernel's result."""
+        """What each result of a combine kernel was made from."""
 
     def run(self) -> None:
-        handlers = {
-            "embedding": self._embedding,
-            "rms_norm": self._norm,
-            "matmul": self._matmuls,
-            "paged_attention": self._attention,
-            "sort_slots": self._sort_slots,
-        }
         for call in self.graph.calls():
             self.graph.location = call.operation.location
-            if call.op.kind in handlers and call not in self.scheduled:
-                handlers[call.op.kind](call)
+            if call not in self.scheduled:
+                self._schedule(call)
         self.graph.remove_dead_calls()
         for combined in self._splits:
             if not list(combined.uses):
                 combined.owner.erase()
 
-    def _embedding(self, call: OpCall) -> None:
-        arguments = (self.platform, call.op.operands[0].shape, call.op.matrix)
-        call.result.replace_all_uses_with(*self.graph.launch(LOOKUP, embedding_kernel, arguments, call.operands))
+    def _schedule(self, call: AnyCall) -> None:
+        """Launch a kernel for a call. An op that has none keeps its reference body."""
+        if embedding := as_call(call, PackedEmbedding):
+            self._embedding(embedding)
+        elif norm := as_call(call, RmsNorm):
+            self._norm(norm)
+        elif matmul := as_call(call, PackedMatmul):
+            self._matmuls(matmul)
+        elif attention := as_call(call, PagedAttention):
+            self._attention(attention)
+        elif sort := as_call(call, SortSlots):
+            self._sort_slots(sort)
 
-    def _sort_slots(self, call: OpCall) -> None:
-        choices = call.op.operands[0]
+    def _embedding(self, call: OpCall[PackedEmbedding[IrValue]]) -> None:
+        arguments = (self.platform, call.types.tokens.shape, call.op.matrix)
+        (rows,) = self.graph.launch(LOOKUP, embedding_kernel, arguments, call.op.operands)
+        call.result.replace_all_uses_with(rows)
+
+    def _sort_slots(self, call: OpCall[SortSlots[IrValue]]) -> None:
+        choices = call.types.choices
         if self._experts and choices.shape[0] is None:
             arguments = (self.platform, choices.size(1), self._experts)
-            (lists,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.operands)
+            (lists,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.op.operands)
             call.result.replace_all_uses_with(lists)
 
-    def _expert_tiles(self, matmul: OpCall, height: int) -> IrValue:
-        """The table of tiles for a matmul with experts. A layer's matmuls share one."""
-        row_experts = matmul.operands[2]
+    def _expert_tiles(self, matmul: MatmulCall, height: int) -> IrValue:
+        """Return the table of tiles for a matmul with experts. A layer's matmuls share one."""
+        row_experts = matmul.op.experts
+        assert matmul.types.experts is not None
         if (row_experts, height) not in self._tile_tables:
-            arguments = (self.platform, matmul.op.operands[2].shape, matmul.op.matrix.experts, height)
+            arguments = (self.platform, matmul.types.experts.shape, matmul.op.matrix.experts, height)
             (table,) = self.graph.launch("expert_tiles", expert_tiles_kernel, arguments, [row_experts])
             self._tile_tables[row_experts, height] = table
         return self._tile_tables[row_experts, height]
 
-    def _norm(self, call: OpCall) -> None:
-        if not all(user and user.op.kind == "matmul" for user in self.graph.users(call.result)):
+    def _norm(self, call: OpCall[RmsNorm[IrValue]]) -> None:
+        if not self.graph.has_only_users(call.result, PackedMatmul):
             self._launch_norm(call)  # Otherwise `_matmuls` sees to it.
 
-    def _launch_norm(self, call: OpCall) -> IrValue:
-        rows = call.op.operands[0]
-        arguments = (self.platform, rows.shape[:-1], rows.size(-1), call.op.number("epsilon"))
-        (result,) = self.graph.launch("rms_norm", rms_norm_kernel, arguments, call.operands)
+    def _launch_norm(self, call: OpCall[RmsNorm[IrValue]]) -> IrValue:
+        rows = call.types.rows
+        arguments = (self.platform, rows.shape[:-1], rows.size(-1), call.op.epsilon)
+        (result,) = self.graph.launch("rms_norm", rms_norm_kernel, arguments, call.op.operands)
         call.result.replace_all_uses_with(result)
         return result
 
-    def _matmuls(self, first: OpCall) -> None:
-        """One launch for all the matmuls that read the same activations."""
-        siblings = [user for user in self.graph.users(first.operands[0]) if user and user.op.kind == "matmul"]
+    def _matmuls(self, first: MatmulCall) -> None:
+        """Launch one kernel for all the matmuls that read the same activations."""
+        siblings = self.graph.users(first.op.rows, PackedMatmul)
         self.scheduled.update(siblings)
         for chains in split_into_dispatches(find_chains(self.graph, siblings)):
             outputs = tuple(chain.output for chain in chains)
-            operands = [each for chain in chains for each in chain.operands]
+            operands = [operand for chain in chains for operand in chain.operands]
             if self.variant.matrix_tiles and suits_matrices(self.platform, outputs):
                 results = self._launch_on_matrices(first, outputs, operands, self.variant.matrix_tiles)
             elif self.variant.height or first.op.matrix.experts:
@@ -138,20 +157,24 @@ class GpuScheduler:
             for chain, result in zip(chains, results, strict=True):
                 chain.last.result.replace_all_uses_with(result)
 
-    def _rows_before_norm(self, matmul: OpCall) -> tuple[list[IrValue], float | None]:
-        """The operands and the epsilon of a norm that is still to be done. Without one, the matmul's rows alone."""
-        norm = self.graph.producer(matmul.operands[0], "rms_norm")
-        return (norm.operands, norm.op.number("epsilon")) if norm else (matmul.operands[:1], None)
+    def _rows_before_norm(self, matmul: MatmulCall) -> tuple[list[IrValue], float | None]:
+        """Return the operands and the epsilon of a norm that is still to be done, or else the matmul's rows alone."""
+        norm = self.graph.producer(matmul.op.rows, RmsNorm)
+        if norm is None:
+            return [matmul.op.rows], None
+        return norm.op.operands, norm.op.epsilon
 
-    def _launch_matvec(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+    def _launch_matvec(self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
         height = self.variant.height
         if first.op.matrix.experts:
             height = 1 if height else _ROWS_OF_AN_EXPERT
-            operands = [first.operands[2] if height == 1 else self._expert_tiles(first, height), *operands]
+            experts = first.op.experts if height == 1 else self._expert_tiles(first, height)
+            operands = [experts, *operands]
         on_subgroups = suits_subgroups(self.platform, outputs)
         kind = f"subgroup_matvec{height}" if on_subgroups else f"matvec{height}"
-        common = (self.platform, first.op.operands[0].shape[:-1], outputs)
-        if on_subgroups and height == 1 and (splits := self._splits.get(first.operands[0])):
+        common = (self.platform, first.types.rows.shape[:-1], outputs)
+        splits = self._splits.get(first.op.rows)
+        if on_subgroups and height == 1 and splits:
             label = matmul_label(f"combine_{kind}", outputs)
             arguments = (*common, splits.heads, splits.count)
             return self.graph.launch(label, merging_matvec_kernel, arguments, [splits.results, *operands])
@@ -159,17 +182,17 @@ class GpuScheduler:
         label = matmul_label(kind if epsilon is None else f"norm_{kind}", outputs)
         return self.graph.launch(label, matvec_kernel, (*common, height, epsilon), [*rows, *operands])
 
-    def _launch_tiles(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
-        norm = self.graph.producer(first.operands[0], "rms_norm")
-        rows = self._launch_norm(norm) if norm else first.operands[0]
+    def _launch_tiles(self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+        norm = self.graph.producer(first.op.rows, RmsNorm)
+        rows = self._launch_norm(norm) if norm else first.op.rows
         label = matmul_label("matmul", outputs)
-        arguments = (self.platform, first.op.operands[0].shape[:-1], outputs)
+        arguments = (self.platform, first.types.rows.shape[:-1], outputs)
         return self.graph.launch(label, matmul_kernel, arguments, [rows, *operands])
 
     def _launch_on_matrices(
-        self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue], shape: TileShape
+        self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue], shape: TileShape
     ) -> list[IrValue]:
-        common = (self.platform, first.op.operands[0].shape[:-1])
+        common = (self.platform, first.types.rows.shape[:-1])
         rows, epsilon = self._rows_before_norm(first)
         label = "to_halves" if epsilon is None else "norm_to_halves"
         inputs = self.graph.launch(label, to_halves_kernel, (*common, first.op.matrix.inputs, epsilon), rows)
@@ -178,36 +201,38 @@ class GpuScheduler:
         label = matmul_label(f"coopmat{shape.height}", outputs)
         return self.graph.launch(label, matrix_tiles_kernel, (*common, outputs, shape), [*inputs, *operands])
 
-    def _attention(self, call: OpCall) -> None:
+    def _attention(self, call: AttentionCall) -> None:
         attention = find_attention(self.graph, call)
         if attention is None or not fills_words(attention.heads.stored):
             return
         heads = attention.heads
         on_subgroups = attends_on_subgroups(self.platform, heads)
         splits = min(self.variant.splits, useful_splits(heads)) if on_subgroups else self.variant.splits
-        result = self._launch_attention(call, attention, splits)
+        result = self._launch_attention(attention, splits)
         if splits > 1:
-            arguments = (self.platform, call.op.operands[0].shape[:-1], heads, splits)
+            arguments = (self.platform, attention.leading, heads, splits)
             (combined,) = self.graph.launch("combine", combine_kernel, arguments, [result])
             if on_subgroups:
-                self._splits[combined] = _Splits(result, heads, splits)
+                self._splits[combined] = _Splits(results=result, heads=heads, count=splits)
             result = combined
         call.result.replace_all_uses_with(result)
 
-    def _launch_attention(self, call: OpCall, attention: Attention, splits: int) -> IrValue:
+    def _launch_attention(self, attention: Attention, splits: int) -> IrValue:
         """Write the cache and attend, in one launch if no row needs another's key."""
-        common = (self.platform, call.op.operands[0].shape[:-1], attention.heads)
-        store_arguments = (*common, call.op.number("scale"), attention.rotary)
+        common = (self.platform, attention.leading, attention.heads)
+        store_arguments = (*common, attention.scale, attention.rotary)
         on_subgroups = attends_on_subgroups(self.platform, attention.heads)
-        label = "attend" + "_subgroup" * on_subgroups + "_split" * (splits > 1)
-        if on_subgroups and self.variant.is_one_row and attention.places == attention.operands[-3:]:
+        label = "attend_subgroup" if on_subgroups else "attend"
+        if splits > 1:
+            label += "_split"
+        if on_subgroups and self.variant.is_one_row and attention.is_causal and attention.bias_type is None:
             label = f"{label}_{attention.store_label}"
             arguments = (*store_arguments, splits)
-            cache, result = self.graph.launch(label, store_and_attend_kernel, arguments, attention.operands)
+            cache, result = self.graph.launch(label, store_and_attend_kernel, arguments, attention.store_operands)
             attention.hand_on(cache)
             return result
-        cache, queries = self.graph.launch(attention.store_label, store_kernel, store_arguments, attention.operands)
+        cache, queries = self.graph.launch(attention.store_label, store_kernel, store_arguments, attention.store_operands)
         attention.hand_on(cache)
         attend = subgroup_attend_kernel if on_subgroups else attend_kernel
-        operands = [queries, cache, *attention.places]
+        operands = [queries, cache, *attention.attend_operands]
         return self.graph.launch(label, attend, (*common, splits, attention.bias_type), operands)[0]

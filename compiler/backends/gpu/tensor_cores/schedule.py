@@ -10,10 +10,13 @@ A Llama block is five launches for one row, and nine for more::
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompile.compiler.backends.common.call_graph import CallGraph, IrValue, OpCall
+from qcompile.compiler.backends.common.call_graph import CallGraph
 from qcompile.compiler.backends.common.dispatch_groups import (
     Attention,
+    AttentionCall,
+    MatmulCall,
     Output,
+    expert_operands,
     find_attention,
     find_chains,
     matmul_label,
@@ -35,23 +38,29 @@ from qcompile.compiler.backends.gpu.tensor_cores.matmul import matmul_kernel
 from qcompile.compiler.backends.gpu.tensor_cores.matvec import MOST_INPUTS, matvec_kernel, matvec_shape
 from qcompile.compiler.backends.gpu.tensor_cores.tiling import MMA_ROWS, PREFILL_HEIGHT, choose_tiling
 from qcompile.compiler.backends.gpu.tensor_cores.weights import operand_element, suits_tensor_cores
-from qcompile.compiler.mlir.builder import F16, Type
+from qcompile.compiler.mlir.bindings import IrValue
+from qcompile.compiler.mlir.builder import F16, F32, Type
+from qcompile.compiler.ops.attention import PagedAttention
+from qcompile.compiler.ops.matrices import PackedMatmul
+from qcompile.compiler.weights.codecs import cache_codec
 
 
 @dataclass(frozen=True)
-class _Packed:
+class _PackedRows:
+    """Activations in the order and the type in which the tensor cores take them."""
+
     rows: IrValue
     scales: IrValue | None
 
 
 def missed_tensor_cores(graph: CallGraph) -> list[str]:
-    """Notes on the layers whose sizes keep them off the tensor cores. fp32 stays off them by the user's choice."""
-    matrices = [call.op.matrix for call in graph.calls() if call.op.kind == "matmul"]
-    caches = [call.op.cache for call in graph.calls() if call.op.kind == "paged_attention"]
+    """Return notes on the layers whose sizes keep them off the tensor cores. fp32 stays off by the user's choice."""
+    matrices = [call.op.matrix for call in graph.calls_of(PackedMatmul)]
+    caches = [call.op.cache_shape for call in graph.calls_of(PagedAttention)]
     notes = []
     if missed := sum(each.format.is_quantized and not suits_tensor_cores(each) for each in matrices):
         notes.append(f"{missed} layers miss the tensor cores, which need a group size that is a multiple of {CHUNK}")
-    if missed := sum(each.format != "fp32" and not cache_suits_tensor_cores(each) for each in caches):
+    if missed := sum(cache_codec(each).element != F32 and not cache_suits_tensor_cores(each) for each in caches):
         notes.append(
             f"{missed} attention layers miss the tensor cores, which need a head of up to {LARGEST_HEAD} channels "
             "that is a multiple of 16, or of 32 in a quantized cache"
@@ -64,28 +73,30 @@ class TensorCoreScheduler(GpuScheduler):
         """A matmul takes `height` rows at a time. If that is 1, the step has only one."""
         super().__init__(graph, platform, portable)
         self._height = height
-        self._packed: dict[tuple[IrValue, Type], _Packed] = {}
+        self._packed: dict[tuple[IrValue, Type], _PackedRows] = {}
         self._counters: dict[int, IrValue] = {}
+        """The counters that attention kernels hand on to each other, by their number in each row."""
 
-    def _readers(self, rows: IrValue) -> list[OpCall]:
-        return [user for user in self.graph.users(rows) if user and user.op.kind == "matmul"]
+    def _readers(self, rows: IrValue) -> list[MatmulCall]:
+        return self.graph.users(rows, PackedMatmul)
 
     def _suit_tensor_cores(self, rows: IrValue) -> bool:
         return all(suits_tensor_cores(matmul.op.matrix) for matmul in self._readers(rows))
 
     def _go_only_to_tensor_cores(self, rows: IrValue) -> bool:
-        return len(self._readers(rows)) == len(self.graph.users(rows)) and self._suit_tensor_cores(rows)
+        return self.graph.has_only_users(rows, PackedMatmul) and self._suit_tensor_cores(rows)
 
-    def _matmuls(self, first: OpCall) -> None:
-        """One launch for all the matmuls that read the same activations in the same type."""
-        source, element = first.operands[0], operand_element(first.op.matrix)
+    def _matmuls(self, first: MatmulCall) -> None:
+        """Launch one kernel for all the matmuls that read the same activations in the same type."""
+        source = first.op.rows
+        element = operand_element(first.op.matrix)
         if not self._suit_tensor_cores(source):
             super()._matmuls(first)
             return
         siblings = [
             matmul
             for matmul in self._readers(source)
-            if operand_element(matmul.op.matrix) == element and matmul.operands[2:] == first.operands[2:]
+            if operand_element(matmul.op.matrix) == element and expert_operands(matmul) == expert_operands(first)
         ]
         self.scheduled.update(siblings)
         launch = self._matvec if self._height == 1 and first.op.matrix.inputs <= MOST_INPUTS else self._matmul
@@ -95,33 +106,35 @@ class TensorCoreScheduler(GpuScheduler):
             for chain, result in zip(chains, results, strict=True):
                 chain.last.result.replace_all_uses_with(result)
 
-    def _matvec(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+    def _matvec(self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
         inputs, epsilon = self._rows_before_norm(first)
         label = matmul_label("mma1" if epsilon is None else "norm_mma1", outputs)
-        arguments = (self.platform, first.op.operands[0].shape[:-1], outputs, epsilon, matvec_shape(outputs))
-        return self.graph.launch(label, matvec_kernel, arguments, [*inputs, *first.operands[2:], *operands])
+        arguments = (self.platform, first.types.rows.shape[:-1], outputs, epsilon, matvec_shape(outputs))
+        return self.graph.launch(label, matvec_kernel, arguments, [*inputs, *expert_operands(first), *operands])
 
-    def _matmul(self, first: OpCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+    def _matmul(self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
         tiling = choose_tiling(outputs, max(self._height, MMA_ROWS))
         packed = self._pack(first)
         inputs = [packed.rows] if packed.scales is None else [packed.rows, packed.scales]
         if first.op.matrix.experts:
             inputs.append(self._expert_tiles(first, tiling.height))
         label = matmul_label(f"mma{tiling.height}", outputs)
-        arguments = (self.platform, first.op.operands[0].shape[:-1], outputs, packed.scales is not None, tiling)
+        arguments = (self.platform, first.types.rows.shape[:-1], outputs, packed.scales is not None, tiling)
         return self.graph.launch(label, matmul_kernel, arguments, inputs + operands)
 
-    def _pack(self, matmul: OpCall) -> _Packed:
-        source, type = matmul.operands[0], matmul.op.operands[0]
+    def _pack(self, matmul: MatmulCall) -> _PackedRows:
+        source = matmul.op.rows
+        type = matmul.types.rows
         element = operand_element(matmul.op.matrix)
         if (source, element) not in self._packed:
             inputs, epsilon = self._rows_before_norm(matmul)
             arguments = (self.platform, type.shape[:-1], type.size(-1), element, epsilon)
             label = "pack" if epsilon is None else "norm_pack"
-            self._packed[source, element] = _Packed(*self.graph.launch(label, pack_kernel, arguments, inputs))
+            rows, scales = self.graph.launch(label, pack_kernel, arguments, inputs)
+            self._packed[source, element] = _PackedRows(rows, scales)
         return self._packed[source, element]
 
-    def _attention(self, call: OpCall) -> None:
+    def _attention(self, call: AttentionCall) -> None:
         attention = find_attention(self.graph, call)
         if attention is None or not cache_suits_tensor_cores(attention.heads.stored):
             super()._attention(call)
@@ -132,36 +145,36 @@ class TensorCoreScheduler(GpuScheduler):
             and self._go_only_to_tensor_cores(call.result)
             and all(operand_element(matmul.op.matrix) == F16 for matmul in self._readers(call.result))
         )
-        result = self._attend(call, attention, is_packed)
+        result = self._attend(attention, is_packed)
         if is_packed:
-            self._packed[call.result, F16] = _Packed(result, scales=None)
+            self._packed[call.result, F16] = _PackedRows(result, scales=None)
         else:
             call.result.replace_all_uses_with(result)
 
-    def _attend(self, call: OpCall, attention: Attention, is_packed: bool) -> IrValue:
-        common = (self.platform, call.op.operands[0].shape[:-1], attention.heads)
-        rotation = Rotation(call.op.number("scale"), attention.rotary)
-        is_fused = self._height == 1 and attention.places[:3] == attention.operands[-3:]
+    def _attend(self, attention: Attention, is_packed: bool) -> IrValue:
+        """Write the cache and attend, in one launch if the step has one row."""
+        common = (self.platform, attention.leading, attention.heads)
+        takes_tiles = self._height >= PREFILL_HEIGHT
+        is_fused = self._height == 1 and attention.is_causal
         if is_fused:
-            operands = [*attention.operands, *attention.places[3:]]
+            operands = [*attention.store_operands, *attention.bias_operands]
             label = f"attend_mma_{attention.store_label}"
         else:
-            arguments = (*common, rotation.scale, rotation.channels)
-            cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.operands)
+            arguments = (*common, attention.scale, attention.rotary)
+            cache, queries = self.graph.launch(attention.store_label, store_kernel, arguments, attention.store_operands)
             attention.hand_on(cache)
-            operands = [queries, cache, *attention.places]
-            label = "attend_mma_tiles" if self._height >= PREFILL_HEIGHT else "attend_mma"
+            operands = [queries, cache, *attention.attend_operands]
+            label = "attend_mma_tiles" if takes_tiles else "attend_mma"
             label += "_pack" if is_packed else ""
-        if self._height >= PREFILL_HEIGHT:
+        if takes_tiles:
             return self.graph.launch(label, attend_tiles_kernel, (*common, attention.bias_type, is_packed), operands)[0]
 
         count = blocks_per_row(attention.heads)
         if count not in self._counters:
-            zeros = self.graph.launch(
-                "counters", counters_kernel, (self.platform, (None,), count), attention.places[:1]
-            )
-            self._counters[count] = zeros[0]
-        settings = (*common, rotation if is_fused else None, attention.bias_type, is_packed)
+            sizes = (self.platform, (None,), count)
+            self._counters[count] = self.graph.launch("counters", counters_kernel, sizes, [attention.op.positions])[0]
+        rotation = Rotation(scale=attention.scale, channels=attention.rotary) if is_fused else None
+        settings = (*common, rotation, attention.bias_type, is_packed)
         results = self.graph.launch(label, attend_rows_kernel, settings, [*operands, self._counters[count]])
         if is_fused:
             attention.hand_on(results.pop(0))
