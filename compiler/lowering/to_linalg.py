@@ -3,6 +3,8 @@
 Custom ops leave as calls to declared functions, and each weight matrix as one packed argument.
 """
 
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,17 +15,31 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter
 from torch_mlir.passmanager import PassManager
 
 from qcompile.compiler.graph.nodes import MODULE_PATH, STORED_NAME, UPDATED_BY, origin, source_line
+from qcompile.compiler.mlir.bindings import (
+    IrAttribute,
+    IrContext,
+    IrFunction,
+    IrLocation,
+    IrModule,
+    IrOperation,
+    IrValue,
+)
 from qcompile.compiler.mlir.text import located_text, place_of
-from qcompile.compiler.mlir.bindings import IrAttribute, IrContext, IrFunction, IrLocation, IrModule, IrOperation, IrValue
+from qcompile.compiler.ops.calls import (
+    OP_ATTRIBUTE,
+    PARAMETER_ATTRIBUTE,
+    RESULT_ATTRIBUTE,
+    dictionary_text,
+    op_attribute,
+)
 from qcompile.compiler.ops.matrices import QuantizedMatmul
 from qcompile.compiler.ops.op import TORCH_OPS, Op
-from qcompile.compiler.ops.calls import OP_ATTRIBUTE, PARAMETER_ATTRIBUTE, RESULT_ATTRIBUTE, dictionary_text, op_attribute
 from qcompile.compiler.passes.decomposition import decompose
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.errors import CompileError, first_line
 from qcompile.runtime.artifact.manifest import FORWARD
-from qcompile.shape_libs import LIBRARY
+from qcompile.shape_libs import library_text
 
 _WITH_LOCATIONS = ["--mlir-print-debuginfo", "--mlir-print-local-scope"]
 
@@ -103,12 +119,17 @@ def _forget_type(op: IrOperation) -> None:
     result.set_type(ir.Type.parse("!torch.vtensor"))
 
 
-def lower_to_torch_backend(module: IrModule, library: Path | None = LIBRARY) -> str:
+def lower_to_torch_backend(module: IrModule) -> str:
     """Infer shapes and dtypes with the shape library, and decompose to the ops that backends lower."""
-    legal = sorted({_name(op) for op in _custom_ops(module.body.operations[0])})
-    options = f"backend-legal-ops={','.join(legal)}" + (f' extra-library="{library}"' if library else "")
+    custom_ops = sorted({_name(op) for op in _custom_ops(module.body.operations[0])})
+    folder = Path(tempfile.mkdtemp(prefix="qcompile-shapes-"))
+    library = folder / "library.mlir"
+    library.write_text(library_text(custom_ops))
+    options = f'backend-legal-ops={",".join(custom_ops)} extra-library="{library}"'
     pipeline = f"builtin.module(torch-function-to-torch-backend-pipeline{{{options}}})"
-    return run_tool("torch-mlir-opt", located_text(module), [f"--pass-pipeline={pipeline}", *_WITH_LOCATIONS])
+    torch_ir = run_tool("torch-mlir-opt", located_text(module), [f"--pass-pipeline={pipeline}", *_WITH_LOCATIONS])
+    shutil.rmtree(folder)  # After a failure it stays, since the command that reproduces the failure reads it.
+    return torch_ir
 
 
 def lower_to_linalg(torch_ir: str, matrices: Mapping[str, PackedMatrix]) -> str:
@@ -193,7 +214,7 @@ def _replace_with_call(module: IrModule, operation: IrOperation, op: Op[IrValue]
 
 
 def _drop_unused_parameters(function: IrFunction) -> None:
-    """Remove the weights that no op uses. Those are above all scales and zero points: the packed arguments hold them."""
+    """Remove the weights that no op uses: above all scales and zero points, which the packed arguments hold."""
     if "arg_attrs" not in function.attributes:
         return
     block = function.regions[0].blocks[0]

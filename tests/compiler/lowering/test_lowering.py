@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from qcompile import CompileError
+from qcompile import CompileError, shape_libs
 from qcompile.compiler.backends.cpu.targets import cpu_level
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.lowering.linking import link_reference
@@ -48,9 +48,11 @@ def test_the_shape_library_infers_the_result(shape, dtype, result):
     assert the_op(lower_to_torch_backend(module)).endswith(f"-> !torch.vtensor<{result}>")
 
 
-def test_lowering_fails_without_the_shape_library():
+def test_lowering_fails_without_the_shape_functions(monkeypatch, tmp_path):
+    (tmp_path / "empty.mlir").touch()
+    monkeypatch.setattr(shape_libs, "LIBRARY", tmp_path / "empty.mlir")
     with pytest.raises(CompileError, match="torch-mlir-opt failed"):
-        lower_to_torch_backend(imported((5, 64)), library=None)
+        lower_to_torch_backend(imported((5, 64)))
 
 
 def test_the_operands_in_an_artifact_are_the_logical_tensors(tiny_artifact):
