@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr
 from dataclasses import dataclass, field, replace
-
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from qcompile.compiler.weights.layout import PackedMatrix
 
 
 def export(module: torch.nn.Module, *example: Any, **options: Any) -> ExportedProgram:
-    """Call `torch.export.export` quietly. Where torch fails it prints graphs and tracebacks, which `--verbose` shows."""
+    """Call `torch.export.export` quietly. Only `--verbose` shows the graphs and tracebacks of a failure."""
     with ExitStack() as stack, torch.no_grad():
         if not logging.getLogger("qcompile").isEnabledFor(logging.DEBUG):
             stack.enter_context(redirect_stderr(io.StringIO()))

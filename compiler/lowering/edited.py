@@ -5,8 +5,8 @@ from pathlib import Path
 from iree.compiler import ir
 
 from qcompile.compiler.lowering.linking import verified
-from qcompile.compiler.ops.calls import EDITED, OP_ATTRIBUTE, OpFunction, dictionary_text, functions
 from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation
+from qcompile.compiler.ops.calls import EDITED, OP_ATTRIBUTE, OpFunction, dictionary_text, functions
 from qcompile.errors import InputError
 from qcompile.files import read_text
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, FORWARD

@@ -14,8 +14,8 @@ import msgspec
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Value
 from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.tensors import Tensor, define_tensor, empty, filled, generic, loop_index, tabulate
-from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.compiler.ops.op import Op, T
+from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES, CacheFormat, CacheShape
 
 if TYPE_CHECKING:

@@ -88,10 +88,6 @@ class Op(Generic[T]):
 
     # What follows from the fields.
 
-    @property
-    def kind(self) -> str:
-        return self.name
-
     @classmethod
     def arguments(cls) -> tuple[Argument, ...]:
         if cls not in _ARGUMENTS:

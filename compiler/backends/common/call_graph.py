@@ -4,30 +4,32 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cmp_to_key
-from typing import Generic
+from typing import Generic, TypeVar
 
 from iree.compiler import ir
 
 from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation, IrType, IrValue
 from qcompile.compiler.ops.calls import OP_ATTRIBUTE, OpFunction, append_text, functions, parameter_names
 from qcompile.compiler.ops.matrices import PackedEmbedding, PackedMatmul
-from qcompile.compiler.ops.op import AnyOp, Op, OpType
+from qcompile.compiler.ops.op import AnyOp, OpType
 from qcompile.runtime.artifact.manifest import FORWARD
 
 LOOKUP = "lookup"
 """How an embedding reads its matrix. A tuned kernel for that has a name that starts so."""
 
+_CalledOp = TypeVar("_CalledOp", bound=AnyOp, covariant=True)
+
 
 @dataclass(frozen=True)
-class OpCall(Generic[OpType]):
+class OpCall(Generic[_CalledOp]):
     """A call to a custom op's reference function."""
 
     operation: IrOperation
-    types: OpType = field(compare=False)
+    types: _CalledOp = field(compare=False)
     """The op with the `TensorType` of each operand, as in `call.types.rows.shape`."""
 
     @property
-    def op(self) -> OpType:
+    def op(self) -> _CalledOp:
         """The op with the value that each operand has now, as in `call.op.rows`."""
         return self.types.with_operands(list(self.operation.operands))
 

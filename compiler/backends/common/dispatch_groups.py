@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall
 from qcompile.compiler.mlir.bindings import IrValue
+from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.rows import Activation, BiasAdd, GatedActivation, ResidualAdd, Rotary
-from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.compiler.weights.codecs import cache_codec
+from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.paging import CacheShape
 
 _MOST_BINDINGS = 16

@@ -6,12 +6,12 @@ and the sum of its codes, both as f32.
 
 from collections.abc import Callable
 
-from qcompile.compiler.ops.op import AnyOp
-from qcompile.compiler.ops.rows import RoundToFp8
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.vector_math import fold, largest_magnitude
 from qcompile.compiler.mlir.builder import F32, I8, I32, Value
 from qcompile.compiler.mlir.tensors import Shape
+from qcompile.compiler.ops.op import AnyOp
+from qcompile.compiler.ops.rows import RoundToFp8
 from qcompile.compiler.weights.layout import ceil_div
 from qcompile.compiler.weights.numbers import ROUNDING_OFFSET, round_to_fp8
 

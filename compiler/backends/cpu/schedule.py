@@ -19,10 +19,10 @@ from qcompile.compiler.backends.common.dispatch_groups import (
     split_into_dispatches,
 )
 from qcompile.compiler.backends.cpu.activations import (
+    ROW_KERNELS,
     layer_norm_kernel,
     quantize_kernel,
     rms_norm_kernel,
-    ROW_KERNELS,
 )
 from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel, store_kernel
 from qcompile.compiler.backends.cpu.isa import InstructionSet
@@ -32,9 +32,9 @@ from qcompile.compiler.backends.cpu.panels import activation_group_size, takes_i
 from qcompile.compiler.mlir.bindings import IrValue
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.ops.attention import PagedAttention
+from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.rows import LayerNorm, RmsNorm
-from qcompile.compiler.ops.calls import append_text
 
 
 def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
@@ -104,7 +104,9 @@ class _CpuScheduler:
             return
         sizes = (attention.leading, attention.heads)
         store_arguments = (*sizes, attention.scale, attention.rotary)
-        cache, queries = self.graph.launch(attention.store_label, store_kernel, store_arguments, attention.store_operands)
+        cache, queries = self.graph.launch(
+            attention.store_label, store_kernel, store_arguments, attention.store_operands
+        )
         attention.hand_on(cache)
 
         operands = [queries, cache, *attention.attend_operands]

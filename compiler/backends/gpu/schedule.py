@@ -231,7 +231,9 @@ class GpuScheduler:
             cache, result = self.graph.launch(label, store_and_attend_kernel, arguments, attention.store_operands)
             attention.hand_on(cache)
             return result
-        cache, queries = self.graph.launch(attention.store_label, store_kernel, store_arguments, attention.store_operands)
+        cache, queries = self.graph.launch(
+            attention.store_label, store_kernel, store_arguments, attention.store_operands
+        )
         attention.hand_on(cache)
         attend = subgroup_attend_kernel if on_subgroups else attend_kernel
         operands = [queries, cache, *attention.attend_operands]

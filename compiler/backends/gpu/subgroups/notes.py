@@ -7,14 +7,16 @@ from qcompile.compiler.backends.gpu.portable.attention import fills_words
 from qcompile.compiler.backends.gpu.subgroups.attention import attends_on_subgroups
 from qcompile.compiler.backends.gpu.subgroups.matvec import suits_subgroups
 from qcompile.compiler.backends.gpu.subgroups.tiles import suits_matrices
+from qcompile.compiler.ops.attention import PagedAttention
+from qcompile.compiler.ops.matrices import PackedMatmul
 
 
 def missed_subgroups(graph: CallGraph, platform: Platform) -> list[str]:
-    """From the graph as it is before scheduling."""
+    """Return notes on the layers that miss the faster kernels. It needs the graph as it is before scheduling."""
     if not platform.has_subgroups:
         return []
-    matmuls = [[Output((Projection(call.op.matrix),))] for call in graph.calls() if call.op.kind == "matmul"]
-    attention = [find_attention(graph, call) for call in graph.calls() if call.op.kind == "paged_attention"]
+    matmuls = [[Output((Projection(call.op.matrix),))] for call in graph.calls_of(PackedMatmul)]
+    attention = [find_attention(graph, call) for call in graph.calls_of(PagedAttention)]
     heads = [each.heads for each in attention if each and fills_words(each.heads.stored)]
     notes = []
     if missed := sum(not suits_subgroups(platform, each) for each in matmuls):
