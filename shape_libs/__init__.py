@@ -13,4 +13,4 @@ def library_text(ops: Iterable[str]) -> str:
     That an op has a value-semantics function tells torch-mlir that it neither changes nor aliases its operands.
     """
     declarations = (f'func.func private @"__torch_mlir_has_value_semantics_fn.{op}"() -> !torch.none' for op in ops)
-    return "\n".join([LIBRARY.read_text(), *declarations])
+    return "\n".join([LIBRARY.read_text(encoding="utf-8"), *declarations])

@@ -5,8 +5,9 @@
 //   scale, zero_point  [N, ceil(K / group_size), 1]
 //   result             [M, N] or [B, M, N], of lhs's type
 //
-// torch-mlir loads these functions through its `extra-library` option, and finds them by name. The other custom ops keep
-// the result types that torch.export gave them. `__init__.py` adds the declaration that every custom op needs.
+// torch-mlir loads these functions through its `extra-library` option, and finds them by name. An op has them here if
+// its definition in compiler/ops sets `has_shape_functions`. The others keep the result types that torch.export gave
+// them. `__init__.py` generates the value-semantics declaration that every custom op needs.
 
 func.func @"__torch_mlir_shape_fn.quant.matmul_rhs_group_quant"(
     %lhs: !torch.list<int>, %rhs: !torch.list<int>, %scale: !torch.list<int>,

@@ -32,7 +32,6 @@ from qcompile.compiler.ops.calls import (
     dictionary_text,
     op_attribute,
 )
-from qcompile.compiler.ops.matrices import QuantizedMatmul
 from qcompile.compiler.ops.op import TORCH_OPS, Op
 from qcompile.compiler.passes.decomposition import decompose
 from qcompile.compiler.weights.layout import PackedMatrix
@@ -77,7 +76,7 @@ def _marks(argument: Node) -> IrAttribute:
 def import_graph(graph: Graph) -> IrModule:
     """Return the raw torch IR. Every tensor of the model is an argument, marked with its name in the weights file.
 
-    The quantized matmul's result has no shape or dtype yet: those come from the shape library.
+    An op with shape functions has no result type yet: that comes from the shape library.
     """
     context = _new_context()
 
@@ -105,7 +104,7 @@ def import_graph(graph: Graph) -> IrModule:
             if name not in TORCH_OPS:
                 raise CompileError(f"torch-mlir cannot lower {name}{place_of(op.location)}. Write it with other ops")
             op.attributes["name"] = ir.StringAttr.get(name)
-            if TORCH_OPS[name] is QuantizedMatmul:
+            if TORCH_OPS[name].has_shape_functions:
                 _forget_type(op)
     return module
 
@@ -124,7 +123,7 @@ def lower_to_torch_backend(module: IrModule) -> str:
     custom_ops = sorted({_name(op) for op in _custom_ops(module.body.operations[0])})
     folder = Path(tempfile.mkdtemp(prefix="qcompile-shapes-"))
     library = folder / "library.mlir"
-    library.write_text(library_text(custom_ops))
+    library.write_text(library_text(custom_ops), encoding="utf-8")
     options = f'backend-legal-ops={",".join(custom_ops)} extra-library="{library}"'
     pipeline = f"builtin.module(torch-function-to-torch-backend-pipeline{{{options}}})"
     torch_ir = run_tool("torch-mlir-opt", located_text(module), [f"--pass-pipeline={pipeline}", *_WITH_LOCATIONS])

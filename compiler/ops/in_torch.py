@@ -1,6 +1,6 @@
 """Registers the custom ops with torch, so that an exported graph can hold them. There they only have shapes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch._ops import OpOverload
@@ -24,6 +24,8 @@ def torch_op(definition: type[AnyOp]) -> OpOverload:
 
 
 def _define(definition: type[AnyOp]) -> OpOverload:
+    """Add an op to `torch.ops`, with a schema from its fields and a fake kernel from its shape rule."""
+
     def fake_result(*arguments: object) -> torch.Tensor:
         op = definition(*arguments)
         dtype = getattr(torch, op.result_dtype) if op.result_dtype else None
@@ -65,8 +67,6 @@ def run_target(target: object, arguments: Sequence[object], keywords: Mapping[st
     return target(*arguments, **keywords)
 
 
-def _computer(definition: type[AnyOp]) -> Callable[..., object]:
-    return lambda *arguments: definition(*arguments).compute()
-
-
-ROW_OPS = {torch_op(definition): _computer(definition) for definition in TORCH_OPS.values()}
+# Defined on import, since torch refuses a second definition and two compiling threads could race for the first.
+for _definition in TORCH_OPS.values():
+    torch_op(_definition)

@@ -59,6 +59,8 @@ class QuantizedMatmul(Matmul[T], name="matmul_rhs_group_quant", namespace="quant
     bit_width: int
     group_size: int
 
+    has_shape_functions = True
+
 
 @dataclass(frozen=True)
 class CodedMatmul(Matmul[T], name="matmul_rhs_group_coded", namespace="quant"):

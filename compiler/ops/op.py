@@ -28,7 +28,7 @@ class Argument:
 
     name: str
     setting_type: type | None
-    """None for an operand."""
+    """The type of a setting, or None for an operand."""
     is_optional: bool = False
 
     @property
@@ -46,15 +46,20 @@ class Op(Generic[T]):
     """
 
     name: ClassVar[str]
-    """Also the `kind` in the op's attribute in the linalg IR."""
+    """The op's name in its namespace, and the `kind` in its attribute in the linalg IR."""
     namespace: ClassVar[str | None]
-    """In `torch.ops`. None for an op that only the linalg IR has."""
+    """The op's namespace in `torch.ops`, or None for an op that only the linalg IR has."""
     row_operands: ClassVar[tuple[str, ...]] = ()
-    """If each row of the result follows from the same row of some operands: those. Passes then move the op freely."""
+    """The operands that are rows, if each row of the result follows from the same row of theirs alone.
+
+    Passes may then move the op past a reshape, or have it compute only some rows.
+    """
     updated_operand: ClassVar[str | None] = None
     """The operand whose memory the result takes over."""
     result_dtype: ClassVar[str | None] = None
-    """By its name in torch. None for that of the first operand."""
+    """The name in torch of the result's dtype, or None for that of the first operand."""
+    has_shape_functions: ClassVar[bool] = False
+    """Whether torch-mlir infers the result's type from `shape_libs/`. Otherwise it keeps the type from the export."""
 
     def __init_subclass__(cls, name: str | None = None, namespace: str | None = "qcompile") -> None:
         """Register an op. A subclass without a name only holds what several ops share."""
@@ -90,6 +95,7 @@ class Op(Generic[T]):
 
     @classmethod
     def arguments(cls) -> tuple[Argument, ...]:
+        """Return the op's operands and settings, in the order of its fields."""
         if cls not in _ARGUMENTS:
             hints = get_type_hints(cls)
             _ARGUMENTS[cls] = tuple(_argument(field.name, hints[field.name]) for field in fields(cls))
@@ -112,11 +118,12 @@ class Op(Generic[T]):
     @property
     def settings(self) -> dict[str, Setting]:
         """The settings, as the op's attribute in the linalg IR holds them."""
-        return {each.name: getattr(self, each.name) for each in self.arguments() if not each.is_operand}
+        names = (argument.name for argument in self.arguments() if not argument.is_operand)
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def from_call(cls, operands: Sequence[T], settings: Mapping[str, Setting]) -> Self:
-        """Build the op from what `operands` and `settings` gave."""
+        """Build the op from a call's operands, in order, and its settings, by name."""
         return cls(**cls._named_operands(operands), **cls._read_settings(settings))
 
     def with_operands(self, operands: Sequence[object]) -> Self:
@@ -131,7 +138,12 @@ class Op(Generic[T]):
 
     @classmethod
     def _read_settings(cls, settings: Mapping[str, Setting]) -> dict[str, object]:
-        return {each.name: each.setting_type(settings[each.name]) for each in cls.arguments() if each.setting_type}
+        """Return the fields that a call's settings give, each in its declared type."""
+        return {
+            argument.name: argument.setting_type(settings[argument.name])
+            for argument in cls.arguments()
+            if argument.setting_type
+        }
 
 
 AnyOp = Op[Any]
@@ -151,6 +163,7 @@ def _register(registry: dict[str, type[AnyOp]], name: str, definition: type[AnyO
 
 
 def _argument(name: str, hint: type) -> Argument:
+    """Describe a field by its type hint: `T` or `T | None` is an operand, and a `Literal` is a string."""
     if isinstance(hint, TypeVar):
         return Argument(name, setting_type=None)
     if any(isinstance(member, TypeVar) for member in get_args(hint)):

@@ -10,7 +10,8 @@ from transformers.activations import ACT2FN
 
 from qcompile.compiler.frontends.modules.export import export_module
 from qcompile.compiler.frontends.modules.interpreter import GraphRunner
-from qcompile.compiler.ops import definitions as ops
+from qcompile.compiler.graph.nodes import find_ops
+from qcompile.compiler.ops.rows import Activation
 from qcompile.compiler.options.recipe_options import RecipeOptions, make_recipe
 from qcompile.compiler.passes.assign_formats import pack_weights
 from qcompile.compiler.passes.fusion import fuse
@@ -59,7 +60,7 @@ def test_an_activation_is_fused_only_where_it_is_exactly_that_function():
     fuse_activation(skeleton.graph)
     skeleton.prune()
 
-    fused = {node.args[0]: node.args[1] for node in skeleton.graph.nodes if node.target == ops.activation}
+    fused = {op.rows: op.function for op in find_ops(skeleton.graph, Activation).values()}
     assert [fused.get(node) for node in skeleton.inputs[: len(SPELLINGS)]] == [name for _, name in SPELLINGS]
     found = GraphRunner(skeleton, inputs, is_rounded=False).results()
     torch.testing.assert_close(found[len(SPELLINGS) :], tuple(module(inputs)[len(SPELLINGS) :]), rtol=1e-6, atol=1e-30)
