@@ -8,14 +8,32 @@ from collections.abc import Sequence
 from typing import Literal
 
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray
-from qcompile.compiler.mlir.builder import BF16, F16, F32, I1, I32, I64, INDEX, Code, Operand, Type, Value
+from qcompile.compiler.mlir.builder import (
+    BF16,
+    F16,
+    F32,
+    I1,
+    I32,
+    I64,
+    INDEX,
+    Code,
+    Operand,
+    Type,
+    Value,
+    comma_separated,
+)
 
 WARP = 32
+WORD_BYTES = 4
+MMA_SUMS = 4
+"""The f32 accumulators that a lane holds for one `mma`."""
 LOG2_E = math.log2(math.e)
 
 _ALL_LANES = -1
 _CONSTRAINTS = {I1: "b", I32: "r", I64: "l", F32: "f"}
 _PAIR = F16 * 2
+_AND_THEN_OR = "0xea"
+"""The truth table with which `lop3` computes `a & b | c`."""
 
 Loading = Literal["in place", "from other blocks"]
 """How a load is made. Neither uses the read-only path, whose loads ptxas moves down to their first use.
@@ -27,11 +45,15 @@ _CACHE_OPERATORS: dict[Loading, str] = {"in place": "", "from other blocks": ".c
 
 
 def _struct(types: Sequence[Type]) -> str:
-    return f"!llvm.struct<({', '.join(map(str, types))})>"
+    return f"!llvm.struct<({comma_separated(types)})>"
 
 
 def _fields(code: Code, struct: str, types: Sequence[Type]) -> list[Value]:
-    return [code.value(f"llvm.extractvalue {struct}[{at}] : {_struct(types)}", type) for at, type in enumerate(types)]
+    """Extract every field of an LLVM struct."""
+    fields = []
+    for position, type in enumerate(types):
+        fields.append(code.value(f"llvm.extractvalue {struct}[{position}] : {_struct(types)}", type))
+    return fields
 
 
 def _asm(
@@ -43,19 +65,20 @@ def _asm(
     is_ordered: bool = True,
     initial: Sequence[Value] = (),
 ) -> list[Value]:
-    """Inline assembly, in which `$n` counts the results and then the operands.
+    """Emit inline assembly, in which `$n` counts the results and then the operands.
 
     LLVM leaves an ordered one where it stands. The results' registers start out with any `initial` values.
     """
-    constraints = [f"={_CONSTRAINTS[type]}" for type in results] + [_CONSTRAINTS[each.type] for each in operands]
-    constraints += map(str, range(len(initial)))
-    operands = [*operands, *initial]
+    constraints = [f"={_CONSTRAINTS[type]}" for type in results]
+    constraints += [_CONSTRAINTS[operand.type] for operand in operands]
+    constraints += [str(result) for result in range(len(initial))]  # A number ties an operand to that result.
     if is_ordered:
         constraints.append("~{memory}")
-    op = (
-        f'llvm.inline_asm {"has_side_effects" if is_ordered else ""} "{text}", "{",".join(constraints)}" '
-        f"{', '.join(map(str, operands))} : ({', '.join(str(each.type) for each in operands)}) -> "
-    )
+    inputs = [*operands, *initial]
+    types = comma_separated(value.type for value in inputs)
+    effects = "has_side_effects" if is_ordered else ""
+    constraint_list = ",".join(constraints)
+    op = f'llvm.inline_asm {effects} "{text}", "{constraint_list}" {comma_separated(inputs)} : ({types}) -> '
     if not results:
         code.emit(op + "()")
         return []
@@ -64,14 +87,21 @@ def _asm(
     return _fields(code, code.define(op + _struct(results)), results)
 
 
+def _compute(text: str, result: Type, *operands: Value) -> Value:
+    """Emit an instruction that only computes its one result, so that LLVM may move it or drop it."""
+    return _asm(operands[0].code, text, [result], operands, is_ordered=False)[0]
+
+
 def _registers(first: int, count: int) -> tuple[str, str]:
-    """An instruction's vector suffix, and its list of registers."""
-    names = ", ".join(f"${first + at}" for at in range(count))
-    return (f".v{count}", f"{{{names}}}") if count > 1 else ("", names)
+    """Return an instruction's vector suffix and its list of registers, such as ".v2" and "{$1, $2}"."""
+    names = comma_separated(f"${number}" for number in range(first, first + count))
+    if count == 1:
+        return "", names
+    return f".v{count}", f"{{{names}}}"
 
 
 def address_of(array: FlatArray) -> Value:
-    """The array's first byte: an i64 in device memory, or an i32 in shared memory."""
+    """Return the address of an array's first byte: an i64 in device memory, or an i32 in shared memory."""
     code = array.code
     base = code.value(f"memref.extract_aligned_pointer_as_index {array.name} : {array.type} -> index", INDEX)
     if "workgroup" in array.type:
@@ -82,32 +112,40 @@ def address_of(array: FlatArray) -> Value:
         f"-> memref<{array.item}>, index, index, index"
     )
     item_bytes = array.item.bits // 8 * (array.item.lanes or 1)
-    return (base + Value(code, f"{parts}#1", INDEX) * item_bytes).to(I64)
+    offset = Value(code, f"{parts}#1", INDEX)
+    return (base + offset * item_bytes).to(I64)
 
 
 def advance(address: Value, count: Value, item_bytes: int = 1) -> Value:
-    """The address that many items further on."""
+    """Return the address in device memory that is `count` items further on."""
     return address + count.to(I64) * item_bytes
 
 
+def words_in(size: int) -> int:
+    """Return how many registers a load of `size` bytes fills."""
+    return max(1, size // WORD_BYTES)
+
+
 def _space(address: Value) -> str:
+    """Return the state space that an address is in, which its width tells."""
     return "shared" if address.type == I32 else "global"
 
 
 def _load_text(address: Value, size: int, offset: int, how: Loading) -> str:
-    count = max(1, size // 4)
+    count = words_in(size)
     vector, registers = _registers(0, count)
-    element = "b32" if size >= 4 else f"u{8 * size}"
+    element = "b32" if size >= WORD_BYTES else f"u{8 * size}"
     return f"ld.{_space(address)}{_CACHE_OPERATORS[how]}{vector}.{element} {registers}, [${count}+{offset}];"
 
 
 def load(address: Value, size: int, offset: int = 0, type: Type = I32, how: Loading = "in place") -> list[Value]:
     """Read 1 to 16 bytes of device or shared memory with one instruction. Less than a word is filled up with zeros."""
-    return _asm(address.code, _load_text(address, size, offset, how), [type] * max(1, size // 4), [address])
+    text = _load_text(address, size, offset, how)
+    return _asm(address.code, text, [type] * words_in(size), [address])
 
 
 def reload(address: Value, size: int, offset: int, old: Sequence[Value], condition: Value) -> list[Value]:
-    """`load` if the condition holds, and else keep the old words.
+    """Load as `load` does if the condition holds, and else keep the old words.
 
     The new words thus take the old ones' registers, where ptxas would load them early, into registers that it lacks.
     """
@@ -121,9 +159,13 @@ def store(address: Value, values: Sequence[Value], condition: Value | None = Non
     A condition costs no branch, into which LLVM would move the arithmetic that gives the values.
     """
     vector, registers = _registers(1, len(values))
-    guard = f"@${len(values) + 1} " if condition else ""
+    operands = [address, *values]
+    guard = ""
+    if condition:
+        guard = f"@${len(operands)} "
+        operands.append(condition)
     text = f"{guard}st.{_space(address)}{vector}.b32 [$0+{offset}], {registers};"
-    _asm(address.code, text, operands=[address, *values, *filter(None, [condition])])
+    _asm(address.code, text, operands=operands)
 
 
 def start_copy(shared_address: Value, address: Value, is_present: Value, offset: int = 0) -> None:
@@ -142,6 +184,7 @@ def commit_copies(code: Code) -> None:
 
 
 def wait_for_copies(code: Code, pending_groups: int) -> None:
+    """Wait until at most `pending_groups` of this thread's latest groups of copies are unfinished."""
     _asm(code, f"cp.async.wait_group {pending_groups};")
 
 
@@ -151,7 +194,7 @@ def fence(code: Code) -> None:
 
 
 def count_arrival(address: Value, last: Value) -> Value:
-    """Atomically add one to a counter, or set it back to zero if it has reached `last`. Returns its old value."""
+    """Atomically add one to a counter, or set it back to zero if it has reached `last`. Return its old value."""
     return _asm(address.code, "atom.global.inc.u32 $0, [$1], $2;", [I32], [address, last])[0]
 
 
@@ -161,23 +204,26 @@ def sync_warp(code: Code) -> None:
 
 
 def _shuffle(mode: str, value: Value, lane: Value) -> Value:
-    everyone, last_lane = lane.like(_ALL_LANES), lane.like(WARP - 1)
+    everyone = lane.like(_ALL_LANES)
+    last_lane = lane.like(WARP - 1)
     return value.code.intrinsic(f"nvvm.shfl.sync.{mode}.{value.type}", value.type, everyone, value, lane, last_lane)
 
 
 def from_lane(value: Value, lane: Value) -> Value:
+    """Return the `value` that another lane holds."""
     return _shuffle("idx", value, lane)
 
 
-def across_lanes(op: str, value: Value, distances: Sequence[int] = (16, 8, 4, 2, 1)) -> Value:
+def warp_reduce(op: str, value: Value, distances: Sequence[int] = (16, 8, 4, 2, 1)) -> Value:
     """Reduce a float with an arith op, among lanes whose numbers differ in the given bits. Each gets the result."""
     for distance in distances:
-        value = value.apply(f"arith.{op}", _shuffle("bfly", value, value.code.constant(distance, I32)))
+        partner = _shuffle("bfly", value, value.code.constant(distance, I32))
+        value = value.apply(f"arith.{op}", partner)
     return value
 
 
 def warp_extreme(op: Literal["min", "max"], value: Value) -> Value:
-    """The smallest or the largest of a signed integer in the whole warp."""
+    """Return the smallest or the largest of a signed integer in the whole warp."""
     return value.code.intrinsic(f"nvvm.redux.sync.{op}", I32, value, value.like(_ALL_LANES))
 
 
@@ -187,7 +233,7 @@ def transpose(pairs: Value) -> Value:
 
 
 def mma(left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value], element: Type = F16) -> list[Value]:
-    """`mma.m16n8k16`: a warp adds the product of a 16 x 16 and a 16 x 8 matrix of `element` to 16 x 8 f32.
+    """Emit `mma.m16n8k16`: a warp adds the product of a 16 x 16 and a 16 x 8 matrix of `element` to 16 x 8 f32.
 
     Lane 4g + t holds these (row, column). An operand's is a pair, with its neighbour along the inner dimension.
 
@@ -196,12 +242,19 @@ def mma(left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value], el
     sums: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
     """
     code = sums[0].code
-    pairs = [word if element == BF16 else _bitcast(word, _PAIR) for word in (*left, *right)]
+    # LLVM's intrinsic for bf16 takes plain words, and that for f16 takes vectors.
+    if element == BF16:
+        variant = "bf16"
+        pairs = [*left, *right]
+    else:
+        variant = "f32.f32"
+        pairs = [_bitcast(word, _PAIR) for word in (*left, *right)]
     operands = [*pairs, *sums]
-    name = f"llvm.nvvm.mma.m16n8k16.row.col.{'bf16' if element == BF16 else 'f32.f32'}"
-    types = ", ".join(str(each.type) for each in operands)
-    call = f'llvm.call_intrinsic "{name}"({", ".join(map(str, operands))}) : ({types}) -> {_struct([F32] * 4)}'
-    return _fields(code, code.define(call), [F32] * 4)
+    name = f"llvm.nvvm.mma.m16n8k16.row.col.{variant}"
+    types = comma_separated(operand.type for operand in operands)
+    results = [F32] * MMA_SUMS
+    call = f'llvm.call_intrinsic "{name}"({comma_separated(operands)}) : ({types}) -> {_struct(results)}'
+    return _fields(code, code.define(call), results)
 
 
 def _bitcast(value: Value, type: Type) -> Value:
@@ -209,40 +262,49 @@ def _bitcast(value: Value, type: Type) -> Value:
 
 
 def _word(like: Value, value: Operand) -> Value:
-    """An unsigned literal as an i32."""
-    return like.like(value - 2**32 if isinstance(value, int) and value >= 2**31 else value)
+    """Return an operand as an i32 in the same function as `like`. A literal may be unsigned."""
+    if isinstance(value, int) and value >= 2**31:
+        value -= 2**32
+    return like.like(value)
 
 
 def pick_bytes(first: Operand, second: Operand, selector: Operand) -> Value:
-    """`prmt`: each of the selector's four low nibbles names a byte: 0 to 3 of `first`, or 4 to 7 of `second`."""
-    like = next(each for each in (first, second, selector) if isinstance(each, Value))
-    return like.code.intrinsic("nvvm.prmt", I32, *(_word(like, each) for each in (first, second, selector)))
+    """Emit `prmt`. Each of the selector's four low nibbles names a byte: 0 to 3 of `first`, or 4 to 7 of `second`."""
+    operands = (first, second, selector)
+    any_value = next(operand for operand in operands if isinstance(operand, Value))
+    words = [_word(any_value, operand) for operand in operands]
+    return any_value.code.intrinsic("nvvm.prmt", I32, *words)
 
 
 def mask_and_set(word: Value, mask: int, bits: int) -> Value:
-    """`word & mask | bits`, which compilers make two instructions of."""
-    return _asm(word.code, f"lop3.b32 $0, $1, {mask}, {bits}, 0xea;", [I32], [word], is_ordered=False)[0]
+    """Return `word & mask | bits` by one instruction, where compilers would use two."""
+    return _compute(f"lop3.b32 $0, $1, {mask}, {bits}, {_AND_THEN_OR};", I32, word)
 
 
 def subtract_pairs(first: Value, second: Operand) -> Value:
-    return _bitcast(_bitcast(first, _PAIR) - _bitcast(_word(first, second), _PAIR), I32)
+    """Subtract two words as pairs of f16."""
+    difference = _bitcast(first, _PAIR) - _bitcast(_word(first, second), _PAIR)
+    return _bitcast(difference, I32)
 
 
 def multiply_pairs(first: Value, second: Value) -> Value:
-    return _bitcast(_bitcast(first, _PAIR) * _bitcast(second, _PAIR), I32)
+    """Multiply two words as pairs of f16."""
+    product = _bitcast(first, _PAIR) * _bitcast(second, _PAIR)
+    return _bitcast(product, I32)
 
 
 def pack_pair(first: Value, second: Value, element: Type = F16) -> Value:
-    return _asm(first.code, f"cvt.rn.{element}x2.f32 $0, $1, $2;", [I32], [second, first], is_ordered=False)[0]
+    """Round two f32 to a pair of `element`."""
+    return _compute(f"cvt.rn.{element}x2.f32 $0, $1, $2;", I32, second, first)  # PTX names the high half first.
 
 
 def unpack_pair(word: Value) -> list[Value]:
-    """Two f16 as f32."""
+    """Convert a pair of f16 to two f32."""
     return _bitcast(word, _PAIR).to(F32).scalars()
 
 
 def exp2(power: Value) -> Value:
-    return _asm(power.code, "ex2.approx.ftz.f32 $0, $1;", [F32], [power], is_ordered=False)[0]
+    return _compute("ex2.approx.ftz.f32 $0, $1;", F32, power)
 
 
 def exp(power: Value) -> Value:
@@ -250,9 +312,9 @@ def exp(power: Value) -> Value:
 
 
 def divide(dividend: Value, divisor: Value) -> Value:
-    """Within two units of the last place, and without exact division's branch. A huge divisor gives 0."""
-    return _asm(dividend.code, "div.approx.f32 $0, $1, $2;", [F32], [dividend, divisor], is_ordered=False)[0]
+    """Divide to within two units in the last place, without exact division's branch. A huge divisor gives 0."""
+    return _compute("div.approx.f32 $0, $1, $2;", F32, dividend, divisor)
 
 
 def log2(number: Value) -> Value:
-    return _asm(number.code, "lg2.approx.f32 $0, $1;", [F32], [number], is_ordered=False)[0]
+    return _compute("lg2.approx.f32 $0, $1;", F32, number)

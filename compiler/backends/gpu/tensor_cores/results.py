@@ -15,17 +15,21 @@ from qcompile.compiler.weights.layout import PANEL, ceil_div
 
 @dataclass(frozen=True)
 class MatmulResult:
-    """The result that a block works on. Results of one kind share their code, so these are values at run time."""
+    """The result that a block works on, with the addresses of its operands.
+
+    Results that differ only in their width, as q, k and v may, are of one *kind*. They share their code, so the
+    fields that tell them apart are values at run time.
+    """
 
     kind: Output
-    """Any one of that kind."""
+    """Any one output of that kind."""
     is_even: bool
-    """Whether every width of that kind is."""
+    """Whether every width of that kind is even, so that two columns can be moved at once."""
     block: Value
-    """Among this result's blocks."""
+    """This block's number among the blocks of this result."""
     width: Value
     panels: Value
-    """Of one expert, with their padding."""
+    """The panels of a matrix, or of one expert's, with their padding."""
     address: Value
     weights: list[Value]
     biases: list[Value | None]
@@ -33,19 +37,25 @@ class MatmulResult:
 
     @property
     def readers(self) -> list[PanelReader]:
+        """A reader for each projection's weights."""
         return [PanelReader(projection.matrix) for projection in self.kind.projections]
 
     def panel_addresses(self, panel: Value, expert: Value | None) -> list[Value]:
-        """Where a panel starts, in each projection."""
-        panel = expert * self.panels + panel if expert else panel
-        return [ptx.advance(at, panel, each.panel_bytes) for at, each in zip(self.weights, self.readers, strict=True)]
+        """Return where a panel starts, in each projection."""
+        if expert:
+            panel = expert * self.panels + panel
+        matrices = zip(self.weights, self.readers, strict=True)
+        return [ptx.advance(start, panel, reader.panel_bytes) for start, reader in matrices]
 
     def read_biases(self, column: Value, count: int) -> list[list[Value]]:
-        """For each projection, the biases of `count` neighbouring columns, or none."""
+        """Load each projection's biases for `count` neighbouring columns. One without a bias gets an empty list."""
         return [self._read(bias, column, count) if bias else [] for bias in self.biases]
 
     def read_residual(self, row: Value, column: Value, count: int) -> list[Value]:
-        return self._read(self._row_address(self.residual, row), column, count) if self.residual else []
+        """Load a row's residual for `count` neighbouring columns, or nothing if there is no residual."""
+        if not self.residual:
+            return []
+        return self._read(self._row_address(self.residual, row), column, count)
 
     def write(
         self,
@@ -57,39 +67,61 @@ class MatmulResult:
         residual: Sequence[Value],
     ) -> None:
         """Finish and store one column or two, given each projection's products. Those past the width are dropped."""
-        sides = [_added(side, bias) for side, bias in zip(products, biases, strict=True)]
-        values = sides[0]
+        biased = [_added(product, bias) for product, bias in zip(products, biases, strict=True)]
+        values = biased[0]
         if self.kind.activation:
             values = [activate(self.kind.activation, value, ptx.exp, ptx.divide) for value in values]
-        if len(sides) > 1:
-            values = list(map(Value.__mul__, values, sides[1]))
+        if len(biased) > 1:
+            values = [gate * up for gate, up in zip(values, biased[1], strict=True)]
         values = _added(values, residual)
-        address = ptx.advance(self._row_address(self.address, row), column, 4)
-        together = len(values) if self.is_even else 1
-        for at in range(0, len(values), together):
-            ptx.store(address, values[at : at + together], is_wanted & (column + at < self.width), 4 * at)
+
+        address = ptx.advance(self._row_address(self.address, row), column, ptx.WORD_BYTES)
+        per_store = len(values) if self.is_even else 1
+        for first in range(0, len(values), per_store):
+            is_stored = is_wanted & (column + first < self.width)
+            ptx.store(address, values[first : first + per_store], is_stored, offset=first * ptx.WORD_BYTES)
 
     def _row_address(self, start: Value, row: Value) -> Value:
-        return ptx.advance(start, row.to(I64) * self.width.to(I64), 4)
+        return ptx.advance(start, row.to(I64) * self.width.to(I64), ptx.WORD_BYTES)
 
     def _read(self, start: Value, column: Value, count: int) -> list[Value]:
-        together = count if self.is_even else 1
-        places = ((column + at).min(self.width - together) for at in range(0, count, together))
-        addresses = (ptx.advance(start, place, 4) for place in places)
-        return [value for address in addresses for value in ptx.load(address, 4 * together, type=F32)]
+        """Load `count` floats from a row. Past the width, the last ones are read again."""
+        per_load = count if self.is_even else 1
+        values = []
+        for first in range(0, count, per_load):
+            safe_column = (column + first).min(self.width - per_load)
+            address = ptx.advance(start, safe_column, ptx.WORD_BYTES)
+            values += ptx.load(address, per_load * ptx.WORD_BYTES, type=F32)
+        return values
+
+
+@dataclass(frozen=True)
+class _OperandAddresses:
+    """Where one output's operands are. Each projection has weights, and may have a bias."""
+
+    weights: list[Value]
+    biases: list[Value | None]
+    residual: Value | None
 
 
 def _added(values: Sequence[Value], addends: Sequence[Value]) -> list[Value]:
-    return list(map(Value.__add__, values, addends)) if addends else list(values)
+    """Add the addends to the values, if there are any."""
+    if not addends:
+        return list(values)
+    return [value + addend for value, addend in zip(values, addends, strict=True)]
 
 
 def _kind(output: Output) -> Output:
-    """The output without its width."""
-    projections = (replace(each, matrix=replace(each.matrix, outputs=0)) for each in output.projections)
+    """Return the output without its width."""
+    projections = []
+    for projection in output.projections:
+        matrix = replace(projection.matrix, outputs=0)
+        projections.append(replace(projection, matrix=matrix))
     return replace(output, projections=tuple(projections))
 
 
 def count_blocks(outputs: Sequence[Output], panels_per_block: int) -> int:
+    """Return how many blocks cover the widths of all the outputs."""
     return sum(ceil_div(output.width, panels_per_block * PANEL) for output in outputs)
 
 
@@ -98,31 +130,16 @@ def block_results(
 ) -> Iterator[MatmulResult]:
     """Declare each output's weights, biases and residual, and then the results.
 
-    Yields once for each kind of result, inside the branch that the blocks of that kind take.
+    Yield once for each kind of result, inside the branch that the blocks of that kind take.
     """
-    operands = [_declare(kernel, output) for output in outputs]
-    kinds: dict[Output, list[MatmulResult]] = {}
-    for output, (weights, biases, residual) in zip(outputs, operands, strict=True):
-        result = MatmulResult(
-            kind=output,
-            is_even=output.width % 2 == 0,
-            block=block,
-            width=kernel.integer(output.width),
-            panels=kernel.integer(output.projections[0].matrix.panels),
-            address=ptx.address_of(kernel.output_rows(output.width)),
-            weights=weights,
-            biases=biases,
-            residual=residual,
-        )
-        kinds.setdefault(_kind(output), []).append(result)
-
+    kinds = _declare_by_kind(kernel, outputs, block)
     end = 0
-    for results in kinds.values():
+    for results in kinds:
         start = end
         chosen = None
         for result in results:
-            result = replace(result, block=block - end)
-            chosen = _either(block < end, chosen, result) if chosen else result
+            candidate = replace(result, block=block - end)
+            chosen = _either(block < end, chosen, candidate) if chosen else candidate
             end += count_blocks([result.kind], panels_per_block)
         assert chosen
         if len(kinds) == 1:
@@ -132,16 +149,40 @@ def block_results(
             yield chosen
 
 
-def _declare(kernel: WarpKernel, output: Output) -> tuple[list[Value], list[Value | None], Value | None]:
+def _declare_by_kind(kernel: WarpKernel, outputs: Sequence[Output], block: Value) -> list[list[MatmulResult]]:
+    """Declare all operands and then all results, and return the results in a list for each kind."""
+    operands = [_declare_operands(kernel, output) for output in outputs]
+    kinds: dict[Output, list[MatmulResult]] = {}
+    for output, addresses in zip(outputs, operands, strict=True):
+        result = MatmulResult(
+            kind=output,
+            is_even=output.width % 2 == 0,
+            block=block,
+            width=kernel.integer(output.width),
+            panels=kernel.integer(output.projections[0].matrix.panels),
+            address=ptx.address_of(kernel.output_rows(output.width)),
+            weights=addresses.weights,
+            biases=addresses.biases,
+            residual=addresses.residual,
+        )
+        kinds.setdefault(_kind(output), []).append(result)
+    return list(kinds.values())
+
+
+def _declare_operands(kernel: WarpKernel, output: Output) -> _OperandAddresses:
+    weights = [ptx.address_of(kernel.input(projection.matrix.type, I32)) for projection in output.projections]
     bias_type = TensorType((output.width,))
-    weights = [ptx.address_of(kernel.input(each.matrix.type, I32)) for each in output.projections]
-    biases = [ptx.address_of(kernel.input(bias_type)) if each.has_bias else None for each in output.projections]
+    biases = []
+    for projection in output.projections:
+        biases.append(ptx.address_of(kernel.input(bias_type)) if projection.has_bias else None)
     residual = ptx.address_of(kernel.input_rows(output.width)) if output.has_residual else None
-    return weights, biases, residual
+    return _OperandAddresses(weights=weights, biases=biases, residual=residual)
 
 
 def _either(is_first: Value, first: MatmulResult, second: MatmulResult) -> MatmulResult:
-    def optional(one: Value | None, other: Value | None) -> Value | None:
+    """Select between two results of one kind, at run time."""
+
+    def select_optional(one: Value | None, other: Value | None) -> Value | None:
         return is_first.select(one, other) if one and other else None
 
     return MatmulResult(
@@ -152,6 +193,6 @@ def _either(is_first: Value, first: MatmulResult, second: MatmulResult) -> Matmu
         panels=is_first.select(first.panels, second.panels),
         address=is_first.select(first.address, second.address),
         weights=list(map(is_first.select, first.weights, second.weights)),
-        biases=list(map(optional, first.biases, second.biases)),
-        residual=optional(first.residual, second.residual),
+        biases=list(map(select_optional, first.biases, second.biases)),
+        residual=select_optional(first.residual, second.residual),
     )

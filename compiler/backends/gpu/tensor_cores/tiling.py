@@ -4,43 +4,49 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.gpu.common.operands import RUN
-from qcompile.compiler.backends.gpu.tensor_cores.activations import STEP
+from qcompile.compiler.backends.gpu.common.products import first_matrix
+from qcompile.compiler.backends.gpu.tensor_cores.activations import RUN_BYTES, RUNS_IN_STEP
 from qcompile.compiler.backends.gpu.tensor_cores.ptx import WARP
 from qcompile.compiler.backends.gpu.tensor_cores.results import count_blocks
 from qcompile.compiler.backends.gpu.tensor_cores.warps import MOST_SHARED_BYTES, MULTIPROCESSORS
-from qcompile.compiler.backends.gpu.tensor_cores.weights import PanelReader
+from qcompile.compiler.backends.gpu.tensor_cores.weights import PanelReader, step_registers
 from qcompile.compiler.weights.layout import ceil_div
 
 MMA_ROWS = 8
-RUN_BYTES = 16
+"""The rows of activations that one `mma` multiplies: a *row tile*."""
 PREFILL_HEIGHT = 128
 
 _LOW_PREFILL_HEIGHT = 64
+_LEAST_PREFILL_WARPS_ACROSS = 4
 _PANELS_PER_WARP = 2
+"""Counted over all of an output's projections."""
+_MOST_WARPS = 16
+_MOST_WARPS_WITH_MANY_SUMS = 8
+"""With more, a warp has too few registers for the accumulators of a tall block."""
 _LEAST_INPUT_STAGES = 3
 _USUAL_PREFILL_ROWS = 512
 _USUAL_ACTIVE_EXPERTS = 8
 _LOADING_REGISTERS = 48
+"""The registers that a lane can spare for weights in flight."""
 _MOST_WEIGHT_STAGES = 3
 """A warp can wait for only a few sets of loads separately."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block has `height` rows, and `across` x `along` warps. In a *stage*, each warp multiplies one step."""
+    """The shape of a block: `height` rows, and `across` x `along` warps. In a *stage*, a warp multiplies one step."""
 
     height: int
     panels: int
-    """Of each projection, in a warp: 1, 2 or 4."""
+    """The panels of each projection that a warp takes: 1, 2 or 4."""
     across: int
-    """Warps that have different outputs. A power of two."""
+    """How many warps have different outputs. A power of two."""
     along: int
-    """Warps that have the same outputs, and share out the inputs. A power of two."""
+    """How many warps have the same outputs, and share out the inputs (split-K). A power of two."""
     weight_stages: int
-    """How many are in registers, or on their way there."""
+    """How many stages of weights are in registers, or on their way there."""
     input_stages: int
-    """How many are in shared memory, or on their way there."""
+    """How many stages of activations are in shared memory, or on their way there."""
 
     @property
     def row_tiles(self) -> int:
@@ -48,62 +54,91 @@ class Tiling:
 
     @property
     def block_panels(self) -> int:
+        """The panels of each projection that a block takes."""
         return self.across * self.panels
 
     @property
     def stage_runs(self) -> int:
-        return self.along * self.height * STEP // RUN
+        """The runs of activations that a block multiplies in one stage."""
+        return self.along * self.height * RUNS_IN_STEP
 
     def stages(self, steps: int) -> int:
+        """Return how many stages a block needs for a row of that many steps."""
         return ceil_div(steps, self.along)
 
     def shared_bytes(self, projections: int) -> int:
-        """The inputs take it first, and then the sums of all but the first warp along."""
-        sums = (self.along - 1) * self.block_panels * projections * self.row_tiles * WARP
-        return max(self.input_stages * self.stage_runs, sums) * RUN_BYTES
+        """Return the size of a block's shared memory.
+
+        It holds the activations first, and then the sums of all but the first warp along the inputs.
+        """
+        input_items = self.input_stages * self.stage_runs
+        # A lane's four sums from one `mma` are as large as a run.
+        sum_items = (self.along - 1) * self.block_panels * projections * self.row_tiles * WARP
+        return max(input_items, sum_items) * RUN_BYTES
 
 
 def choose_tiling(outputs: Sequence[Output], height: int) -> Tiling:
-    """Prefill gets lower tiles where a narrow matrix would leave its blocks few warps, or an expert has few rows."""
+    """Choose the tiling for blocks of `height` rows.
+
+    Prefill gets lower blocks where a narrow matrix would leave them few warps, or an expert has few rows.
+    """
     tiling = _tiling(outputs, height)
-    if height == PREFILL_HEIGHT and (tiling.across < 4 or outputs[0].projections[0].matrix.experts):
+    is_narrow = tiling.across < _LEAST_PREFILL_WARPS_ACROSS
+    if height == PREFILL_HEIGHT and (is_narrow or first_matrix(outputs).experts):
         return _tiling(outputs, _LOW_PREFILL_HEIGHT)
     return tiling
 
 
 def _tiling(outputs: Sequence[Output], height: int) -> Tiling:
-    """Prefill waits on arithmetic, and spends its registers on sums. Fewer rows wait on memory, so they get twice
+    """Choose the tiling for exactly this height.
+
+    Prefill waits on arithmetic, and spends its registers on sums. Fewer rows wait on memory, so they get twice
     the warps, with more loads in flight.
     """
-    readers = [[PanelReader(each.matrix) for each in output.projections] for output in outputs]
-    steps = readers[0][0].steps
-    projections = max(map(len, readers))
-    step_registers = max(sum(reader.registers for reader in own) for own in readers)
     is_prefill = height >= _LOW_PREFILL_HEIGHT
-    panels = _PANELS_PER_WARP // projections
-    most_warps = 8 if is_prefill else 16
+    steps = PanelReader(first_matrix(outputs)).steps
+    registers = step_registers(outputs)
+    step_bytes = height * RUNS_IN_STEP * RUN_BYTES
 
-    row_tiles = _USUAL_PREFILL_ROWS // height if is_prefill else 1
-    row_tiles = max(row_tiles, min(readers[0][0].matrix.experts, _USUAL_ACTIVE_EXPERTS))
-
-    def time_with(across: int) -> int:
-        """Waves of blocks, times a block's work. Reading the inputs costs it about what one more warp would."""
-        return ceil_div(count_blocks(outputs, across * panels) * row_tiles, MULTIPROCESSORS) * (across + 1)
-
-    across = min((8, 4, 2, 1), key=time_with)
-    step_bytes = height * STEP // RUN * RUN_BYTES
-    along = min(most_warps // across, MOST_SHARED_BYTES // (_LEAST_INPUT_STAGES * step_bytes), steps)
-    along = 1 << along.bit_length() - 1
-    if across * along > 8 and height > MMA_ROWS:  # So many warps would each have too few registers.
-        if 2 * panels * step_registers <= _LOADING_REGISTERS:
+    panels = _PANELS_PER_WARP // max(len(output.projections) for output in outputs)
+    usual_row_blocks = _USUAL_PREFILL_ROWS // height if is_prefill else 1
+    across = _fastest_warps_across(outputs, panels, usual_row_blocks)
+    most_warps = _MOST_WARPS_WITH_MANY_SUMS if is_prefill else _MOST_WARPS
+    most_along = min(most_warps // across, MOST_SHARED_BYTES // (_LEAST_INPUT_STAGES * step_bytes), steps)
+    along = 1 << (most_along.bit_length() - 1)
+    if across * along > _MOST_WARPS_WITH_MANY_SUMS and height > MMA_ROWS:
+        if 2 * panels * registers <= _LOADING_REGISTERS:
             across //= 2
             panels *= 2
         else:
             along //= 2
-    weight_stages = min(_LOADING_REGISTERS // (panels * step_registers), 1 if is_prefill else _MOST_WEIGHT_STAGES)
-    stages = ceil_div(steps, along)
-    weight_stages = max(1, min(weight_stages, stages))
-    if 4 * (-stages % weight_stages) > stages and weight_stages > 2:  # The unrolled loop would run far past the end.
-        weight_stages -= 1
-    input_stages = min(max(weight_stages + 1, _LEAST_INPUT_STAGES), MOST_SHARED_BYTES // (along * step_bytes))
-    return Tiling(height, panels, across, along, weight_stages, input_stages)
+
+    most_weight_stages = 1 if is_prefill else _MOST_WEIGHT_STAGES
+    affordable_stages = min(_LOADING_REGISTERS // (panels * registers), most_weight_stages)
+    weight_stages = _weight_stages(affordable_stages, stages=ceil_div(steps, along))
+    wanted_input_stages = max(weight_stages + 1, _LEAST_INPUT_STAGES)
+    input_stages = min(wanted_input_stages, MOST_SHARED_BYTES // (along * step_bytes))
+    return Tiling(
+        height=height, panels=panels, across=across, along=along, weight_stages=weight_stages, input_stages=input_stages
+    )
+
+
+def _fastest_warps_across(outputs: Sequence[Output], panels: int, row_blocks: int) -> int:
+    """Return the number of warps with different outputs for which the whole grid should end soonest."""
+    active_experts = min(first_matrix(outputs).experts, _USUAL_ACTIVE_EXPERTS)
+    row_blocks = max(row_blocks, active_experts)
+
+    def estimated_time(across: int) -> int:
+        waves = ceil_div(count_blocks(outputs, across * panels) * row_blocks, MULTIPROCESSORS)
+        return waves * (across + 1)  # Reading the inputs costs a block about what one more warp would.
+
+    return min((8, 4, 2, 1), key=estimated_time)
+
+
+def _weight_stages(affordable: int, stages: int) -> int:
+    """Return how many of a row's stages of weights to keep in flight. The loop is unrolled that many times."""
+    in_flight = max(1, min(affordable, stages))
+    stages_past_the_end = -stages % in_flight
+    if in_flight > 2 and stages_past_the_end > stages / 4:
+        return in_flight - 1
+    return in_flight

@@ -10,9 +10,10 @@ from itertools import islice
 
 import numpy as np
 
+from qcompile.compiler.backends.common.dispatch_groups import Output
 from qcompile.compiler.backends.gpu.common.operands import BOTH_HALVES, PAIR_OF_64, PAIR_OF_1024, PAIRS, RUN
 from qcompile.compiler.backends.gpu.tensor_cores import ptx
-from qcompile.compiler.backends.gpu.tensor_cores.activations import CHUNK, STEP
+from qcompile.compiler.backends.gpu.tensor_cores.activations import CHUNK, CHUNKS_IN_STEP, STEP
 from qcompile.compiler.backends.gpu.tensor_cores.warps import WarpKernel
 from qcompile.compiler.mlir.builder import BF16, F16, Type, Value
 from qcompile.compiler.weights.codecs import TableCodec, quantized_codec, weight_codec
@@ -27,6 +28,10 @@ _TWICE = (0x1010, 0x3232)
 """Selectors that repeat a word's low or its high half."""
 _SIDE_BY_SIDE = (0x5410, 0x7632)
 """Selectors that pair the low or the high halves of two words."""
+_HIGH_BYTES_OF_ROW = (0x4400, 0x5511)
+"""Selectors that put the first or the second byte of two words into the high bytes of a pair."""
+_EVEN_AND_ODD_BYTES = (0x5250, 0x5351)
+"""Selectors that put a word's bytes 0 and 2, or 1 and 3, into the mantissas of `PAIR_OF_1024`."""
 _SMALL_SCALE = 2.0**-10
 
 
@@ -62,6 +67,7 @@ class _Place:
     """Where a chunk starts. What is known at compile time is kept apart, since a load adds a constant for free."""
 
     record: Value
+    """The address of the record that holds the chunk."""
     input: Value
     """The chunk's first input, counted inside the record."""
     later_inputs: int = 0
@@ -86,9 +92,10 @@ class Loader:
     condition: Value | None = None
 
     def __call__(self, address: Value, size: int, offset: int) -> Registers:
+        """Start a load of `size` bytes at `address + offset`."""
         if self.used is None or self.condition is None:
             return ptx.load(address, size, offset)
-        registers = list(islice(self.used, max(1, size // 4)))
+        registers = list(islice(self.used, ptx.words_in(size)))
         return ptx.reload(address, size, offset, registers, self.condition)
 
 
@@ -109,8 +116,9 @@ class PanelReader:
         self._code_registers = RUN if self._lies_in_columns else format.bits // 2
         self._scale_registers = ceil_div(format.scale_bits, 16) if format.is_quantized else 0
         self._group_registers = self._scale_registers + (format.zero_point != "none")
-        self.groups_in_step = 1 if self._group_size % STEP == 0 or self._group_size >= matrix.inputs else 2
-        self.registers = 2 * self._code_registers + self.groups_in_step * self._group_registers
+        step_is_in_one_group = self._group_size % STEP == 0 or self._group_size >= matrix.inputs
+        self.groups_in_step = 1 if step_is_in_one_group else CHUNKS_IN_STEP
+        self.registers = CHUNKS_IN_STEP * self._code_registers + self.groups_in_step * self._group_registers
         """How many registers `load` gives."""
 
     def load(self, loader: Loader, panel: Value, step: Value, later_panels: int = 0) -> Registers:
@@ -120,12 +128,13 @@ class PanelReader:
         """
         if self._group_size % STEP == 0:
             record, first = self._locate(panel, step.min(self.steps - 1) * STEP)
-            places = [_Place(record, first, later_inputs=chunk * CHUNK) for chunk in range(2)]
+            places = [_Place(record, first, later_inputs=chunk * CHUNK) for chunk in range(CHUNKS_IN_STEP)]
         else:
             last_chunk = ceil_div(self.matrix.inputs, CHUNK) - 1
             places = []
-            for chunk in range(2):
-                record, first = self._locate(panel, (step * 2 + chunk).min(last_chunk) * CHUNK)
+            for chunk in range(CHUNKS_IN_STEP):
+                chunk_in_row = (step * CHUNKS_IN_STEP + chunk).min(last_chunk)
+                record, first = self._locate(panel, chunk_in_row * CHUNK)
                 places.append(_Place(record, first))
         return self._load_step(loader, places, later_panels * self.panel_bytes)
 
@@ -137,13 +146,16 @@ class PanelReader:
         places = []
         for input in (later * STEP, later * STEP + CHUNK):
             records, inputs = divmod(input, self._group_size)
-            later_bytes = records * self.matrix.record_words * 4
+            later_bytes = records * self.matrix.record_words * ptx.WORD_BYTES
             places.append(_Place(record, first, later_inputs=inputs, later_bytes=later_bytes))
-        return self._load_step(loader, places, 0)
+        return self._load_step(loader, places, offset=0)
 
     def _load_step(self, loader: Loader, places: list[_Place], offset: int) -> Registers:
+        """Load the codes of both chunks, and then the scales and zero points of each of their groups."""
         load_codes = self._load_columns if self._lies_in_columns else self._load_vectors
-        registers = [word for place in places for word in load_codes(loader, place, offset + place.later_bytes)]
+        registers = []
+        for place in places:
+            registers += load_codes(loader, place, offset + place.later_bytes)
         for place in places[: self.groups_in_step]:
             registers += self._load_group(loader, place.record, offset + place.later_bytes)
         return registers
@@ -152,18 +164,19 @@ class PanelReader:
         """Return the address of the record that holds an input, and the input's place in it."""
         if self._group_size >= self.matrix.inputs:
             return panel, input
-        record = ptx.advance(panel, input // self._group_size, self.matrix.record_words * 4)
+        record = ptx.advance(panel, input // self._group_size, self.matrix.record_words * ptx.WORD_BYTES)
         return record, input % self._group_size
 
     def _load_vectors(self, loader: Loader, place: _Place, offset: int) -> Registers:
         """Load a word for each of the lane's rows, from each vector that its run has a part of."""
+        size = 2 * ptx.WORD_BYTES
         input_bytes = PANEL * self._format.bits // 8
         run = place.input + loader.kernel.in_quad * RUN
-        address = ptx.advance(place.record, run * input_bytes + loader.kernel.quad * 8)
+        address = ptx.advance(place.record, run * input_bytes + loader.kernel.quad * size)
         offset += place.later_inputs * input_bytes
         registers = []
         for vector in range(self._format.bits // 4):
-            registers += loader(address, 8, offset + vector * PANEL * 4)
+            registers += loader(address, size, offset + vector * PANEL * ptx.WORD_BYTES)
         return registers
 
     def _load_columns(self, loader: Loader, place: _Place, offset: int) -> Registers:
@@ -194,12 +207,14 @@ class PanelReader:
         registers = []
         for start, bits in fields:
             size = 2 * bits // 8
-            registers += loader(ptx.advance(record, loader.kernel.quad, size), size, offset + start * 4)
+            address = ptx.advance(record, loader.kernel.quad, size)
+            registers += loader(address, size, offset + start * ptx.WORD_BYTES)
         return registers
 
     def _chunk(self, registers: Sequence[Value], chunk: int) -> _Chunk:
+        """Pick one chunk's registers out of those that `load` gave."""
         codes = registers[chunk * self._code_registers :][: self._code_registers]
-        group_start = 2 * self._code_registers + chunk % self.groups_in_step * self._group_registers
+        group_start = CHUNKS_IN_STEP * self._code_registers + chunk % self.groups_in_step * self._group_registers
         group = list(registers[group_start:][: self._group_registers])
         return _Chunk(
             codes=list(codes), scales=group[: self._scale_registers], zero_points=group[self._scale_registers :]
@@ -252,10 +267,11 @@ class PanelReader:
             return self._integer_run(loaded, row)
         if not self._format.is_quantized:
             return [pair_halves(codes[first], codes[second], row) for first, second in PAIRS]
-        selector = (0x4400, 0x5511)[row]
+        selector = _HIGH_BYTES_OF_ROW[row]
         return [fp8_pair(ptx.pick_bytes(codes[first], codes[second], selector)) for first, second in PAIRS]
 
     def _integer_run(self, loaded: _Chunk, row: int) -> list[Value]:
+        """Return one row's codes minus their zero point. A code becomes an f16 by landing in a mantissa."""
         if self._format.bits == 4:
             words = [loaded.codes[row], loaded.codes[row] >> 8]
             low = [ptx.mask_and_set(word, 0x000F000F, PAIR_OF_1024) for word in words]
@@ -263,7 +279,7 @@ class PanelReader:
             return self._centred(low, loaded, row, PAIR_OF_1024) + self._centred(high, loaded, row, PAIR_OF_64)
         pairs = []
         for word in loaded.codes[row::2]:
-            pairs += [ptx.pick_bytes(word, PAIR_OF_1024, selector) for selector in (0x5250, 0x5351)]
+            pairs += [ptx.pick_bytes(word, PAIR_OF_1024, selector) for selector in _EVEN_AND_ODD_BYTES]
         return self._centred(pairs, loaded, row, PAIR_OF_1024)
 
     def _centred(self, pairs: list[Value], loaded: _Chunk, row: int, base: int) -> list[Value]:
@@ -283,6 +299,15 @@ class PanelReader:
         return pairs
 
 
+def step_registers(outputs: Sequence[Output]) -> int:
+    """Return the most registers that an output needs for one step of one panel of each of its projections."""
+    most = 0
+    for output in outputs:
+        readers = [PanelReader(projection.matrix) for projection in output.projections]
+        most = max(most, sum(reader.registers for reader in readers))
+    return most
+
+
 def _f16_scales(loaded: _Chunk, number: NumberCodec) -> Value:
     """Return the two rows' scales as a pair of f16. They are f16 already, or bytes with some of an f16's bits."""
     (word,) = loaded.scales
@@ -294,7 +319,8 @@ def _f16_scales(loaded: _Chunk, number: NumberCodec) -> Value:
 def _table_run(values: Sequence[float], word: Value) -> list[Value]:
     """Look up each nibble's f16 a byte at a time, in tables that are the operands of `prmt`."""
     entries = np.array(values, "<f2").view(np.uint8)
-    low_table, high_table = (entries[byte::2].copy().view("<u4").tolist() for byte in range(2))
+    low_table = entries[0::2].copy().view("<u4").tolist()
+    high_table = entries[1::2].copy().view("<u4").tolist()
     word = ptx.pick_bytes(word, 0, 0x3120)  # Its nibbles are now inputs 0, 4, 2, 6 and 1, 5, 3, 7.
     low_pairs = []
     high_pairs = []
