@@ -4,10 +4,11 @@ A quantized row is `[groups, group_size / 4 + 2]` 32-bit words. A group holds it
 and the sum of its codes, both as f32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
-from qcompile.compiler.backends.cpu.vector_math import fold, largest_magnitude
+from qcompile.compiler.backends.cpu.vector_math import largest_magnitude, sum_of_lanes
 from qcompile.compiler.mlir.builder import F32, I8, I32, Value
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.compiler.ops.op import AnyOp
@@ -15,20 +16,24 @@ from qcompile.compiler.ops.rows import RoundToFp8
 from qcompile.compiler.weights.layout import ceil_div
 from qcompile.compiler.weights.numbers import ROUNDING_OFFSET, round_to_fp8
 
-_FLOAT_CHUNK = 64
 ROWS_PER_TASK = 4
+_FLOAT_CHUNK = 64
+"""How many floats of a row are handled at a time, if they are not quantized."""
+_LARGEST_CODE = 127
 
 
 def quantized_shape(width: int, group_size: int) -> tuple[int, int]:
+    """Return the shape, in words, of one quantized row of `width` activations."""
     return ceil_div(width, group_size), group_size // 4 + 2
 
 
 class RowWriter:
-    """A kernel's result, written in chunks: quantized in groups of `group_size`, or as floats if that is 0."""
+    """Declares a kernel's result and writes it in chunks: quantized in groups of `group_size`, or as floats at 0."""
 
     def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
         self.group_size = group_size
         self.chunk = group_size or _FLOAT_CHUNK
+        """How many values `write` takes."""
         if group_size:
             self._buffer = kernel.output_rows(*quantized_shape(width, group_size), element=I32)
         else:
@@ -39,85 +44,115 @@ class RowWriter:
         if not self.group_size:
             self._buffer.store_chunk([row, column], values)
             return
-        scale = largest_magnitude(values).max(1e-30) * (1 / 127)
-        rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)
+        scale = largest_magnitude(values).max(1e-30) * (1 / _LARGEST_CODE)
+        rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)  # The codes are now in the low bits.
         # The sum is taken in floats so that a NaN or an infinity reaches the matmul's result through it.
-        total = fold(rounded - ROUNDING_OFFSET, Value.__add__)
-        group, words = column // self.group_size, self.group_size // 4
+        code_sum = sum_of_lanes(rounded - ROUNDING_OFFSET)
+        group = column // self.group_size
+        code_words = self.group_size // 4
         self._buffer.store([row, group, 0], rounded.bitcast(I32).to(I8).bitcast(I32))
-        self._buffer.store([row, group, words], scale.bitcast(I32))
-        self._buffer.store([row, group, words + 1], total.bitcast(I32))
+        self._buffer.store([row, group, code_words], scale.bitcast(I32))
+        self._buffer.store([row, group, code_words + 1], code_sum.bitcast(I32))
 
     def copy_row(self, row: Value, source: Buffer) -> None:
-        with source.code.loop(0, source.width, self.chunk) as column:
+        """Write a whole row from the same row of `source`, which holds floats."""
+        with source.code.loop(0, source.width, step=self.chunk) as column:
             self.write(row, column, source.load_chunk([row, column], self.chunk))
 
 
+@contextmanager
+def _each_row(kernel: CpuKernel) -> Iterator[Value]:
+    """Share the rows among the workers, and yield one."""
+    with kernel.tasks(most_rows=ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
+        yield row
+
+
 def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> str:
-    """(rows) -> quantized rows"""
+    """Return a kernel that takes `[rows, width]` floats, and gives the quantized rows."""
     kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
     writer = RowWriter(kernel, width, group_size)
-    with kernel.tasks(1, ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
+    with _each_row(kernel) as row:
         writer.copy_row(row, source)
     return kernel.finish()
 
 
 def round_to_fp8_kernel(name: str, leading: Shape, width: int) -> str:
-    """(rows, scale) -> rows, each value the scale times an e4m3"""
+    """Return a kernel that rounds each value to a scale times an e4m3.
+
+    Operands: `[rows, width]`, and the scale, `[1]`. Result: `[rows, width]`, still as f32.
+    """
     kernel = CpuKernel(name, leading)
-    code = kernel.code
-    source, scale = kernel.input_rows(width), kernel.input_vector(1).load([0])
-    writer = RowWriter(kernel, width, 0)
-    with (
-        kernel.tasks(1, ROWS_PER_TASK) as task,
-        code.loop(task.first, task.end) as row,
-        code.loop(0, width, writer.chunk) as column,
-    ):
-        writer.write(row, column, round_to_fp8(source.load_chunk([row, column], writer.chunk) / scale) * scale)
+    source = kernel.input_rows(width)
+    scale = kernel.input_vector(1).load([0])
+    writer = RowWriter(kernel, width, group_size=0)
+    with _each_row(kernel) as row, kernel.code.loop(0, width, step=writer.chunk) as column:
+        values = source.load_chunk([row, column], writer.chunk)
+        writer.write(row, column, round_to_fp8(values / scale) * scale)
     return kernel.finish()
 
 
+def _inverse_root_mean(squares: Value, width: int, epsilon: float) -> Value:
+    """Return `1 / sqrt(mean square + epsilon)`, from a vector whose lanes add up to a row's sum of squares."""
+    root = sum_of_lanes(squares).fma(1 / width, epsilon).apply("math.sqrt")
+    return root.like(1.0) / root
+
+
 def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
-    """(rows, weight) -> normalized rows, quantized if there is a group size"""
+    """Return a kernel for RMS norm.
+
+    Operands: `[rows, width]`, and the weight, `[width]`. Result: the rows, quantized unless `group_size` is 0.
+    """
     kernel = CpuKernel(name, leading)
     code = kernel.code
-    source, weight = kernel.input_rows(width), kernel.input_vector(width)
+    source = kernel.input_rows(width)
+    weight = kernel.input_vector(width)
     writer = RowWriter(kernel, width, group_size)
-    with kernel.tasks(1, ROWS_PER_TASK) as task, code.loop(task.first, task.end) as row:
+    with _each_row(kernel) as row:
         squares = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
-        with code.loop(0, width, _FLOAT_CHUNK, carry=squares) as column:
+        with code.loop(0, width, step=_FLOAT_CHUNK, carry=squares) as column:
             values = source.load_chunk([row, column], _FLOAT_CHUNK)
             squares[0] = values.fma(values, squares[0])
-        root = fold(squares[0], Value.__add__).fma(1 / width, epsilon).apply("math.sqrt")
-        factor = root.like(1.0) / root
-        with code.loop(0, width, writer.chunk) as column:
-            values = source.load_chunk([row, column], writer.chunk) * factor
-            writer.write(row, column, values * weight.load_chunk([column], writer.chunk))
+        factor = _inverse_root_mean(squares[0], width, epsilon)
+
+        with code.loop(0, width, step=writer.chunk) as column:
+            normalized = source.load_chunk([row, column], writer.chunk) * factor
+            writer.write(row, column, normalized * weight.load_chunk([column], writer.chunk))
     return kernel.finish()
 
 
 def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
-    """(rows, weight, bias) -> normalized rows, quantized if there is a group size"""
+    """Return a kernel for layer norm.
+
+    Operands: `[rows, width]`, then the weight and the bias, each `[width]`.
+    Result: the rows, quantized unless `group_size` is 0.
+    """
     kernel = CpuKernel(name, leading)
     code = kernel.code
-    source, weight, bias = kernel.input_rows(width), kernel.input_vector(width), kernel.input_vector(width)
+    source = kernel.input_rows(width)
+    weight = kernel.input_vector(width)
+    bias = kernel.input_vector(width)
     writer = RowWriter(kernel, width, group_size)
-    with kernel.tasks(1, ROWS_PER_TASK) as task, code.loop(task.first, task.end) as row:
-        sums, squares = ([code.constant(0.0, F32 * _FLOAT_CHUNK)] for _ in range(2))
-        with code.loop(0, width, _FLOAT_CHUNK, carry=sums) as column:
+    with _each_row(kernel) as row:
+        sums = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
+        with code.loop(0, width, step=_FLOAT_CHUNK, carry=sums) as column:
             sums[0] += source.load_chunk([row, column], _FLOAT_CHUNK)
-        mean = fold(sums[0], Value.__add__) * (1 / width)
-        with code.loop(0, width, _FLOAT_CHUNK, carry=squares) as column:
+        mean = sum_of_lanes(sums[0]) * (1 / width)
+
+        squares = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
+        with code.loop(0, width, step=_FLOAT_CHUNK, carry=squares) as column:
             centred = source.load_chunk([row, column], _FLOAT_CHUNK) - mean
-            if width % _FLOAT_CHUNK:
-                centred = (code.vector(range(_FLOAT_CHUNK)) + column.to(I32) < width).select(centred, 0.0)
+            if width % _FLOAT_CHUNK:  # Lanes past the end of the row were zero, but are no longer.
+                is_inside = code.vector(range(_FLOAT_CHUNK)) + column.to(I32) < width
+                centred = is_inside.select(centred, 0.0)
             squares[0] = centred.fma(centred, squares[0])
-        root = fold(squares[0], Value.__add__).fma(1 / width, epsilon).apply("math.sqrt")
-        factor = root.like(1.0) / root
-        with code.loop(0, width, writer.chunk) as column:
-            values = (source.load_chunk([row, column], writer.chunk) - mean) * factor
-            writer.write(row, column, values.fma(*(each.load_chunk([column], writer.chunk) for each in (weight, bias))))
+        factor = _inverse_root_mean(squares[0], width, epsilon)
+
+        with code.loop(0, width, step=writer.chunk) as column:
+            normalized = (source.load_chunk([row, column], writer.chunk) - mean) * factor
+            weights = weight.load_chunk([column], writer.chunk)
+            biases = bias.load_chunk([column], writer.chunk)
+            writer.write(row, column, normalized.fma(weights, biases))
     return kernel.finish()
 
 

@@ -1,19 +1,22 @@
 """The instruction sets that have tuned kernels: a vector width, tile shapes and a dot product each."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qcompile.compiler.mlir.builder import I8, I16, I32, I64, Code, Value, concatenate
 from qcompile.compiler.weights.layout import PANEL
 
 Quads = tuple[Value, Value]
-"""Eight consecutive inputs, as two runs of four bytes."""
+"""Eight consecutive inputs of a byte each, as two *quads*. A quad fills a 32-bit word."""
 
 
-class Dot:
-    """Exact integer dot products of a tile of activation rows with panels of weight codes.
+class Dot(ABC):
+    """Emits exact integer dot products for a tile: `rows` rows of activations by `panels` panels of weight codes.
 
-    The running sums are a flat list, so that a loop can carry them.
+    Call `start`, then `add` for every eight inputs, then `finish`. The accumulators are a flat list of registers of
+    `lanes` i32 each, so that a loop can carry them. `bits` is the width of the codes, 4 or 8.
     """
 
     signed_bytes = False
@@ -22,38 +25,52 @@ class Dot:
     """How many inputs may be added before `finish`, if there is a limit."""
 
     def __init__(self, code: Code, lanes: int, bits: int, rows: int, panels: int) -> None:
-        self.code, self.lanes, self.bits, self.rows, self.panels = code, lanes, bits, rows, panels
+        self.code = code
+        self.lanes = lanes
+        self.bits = bits
+        self.rows = rows
+        self.panels = panels
 
     def start(self) -> list[Value]:
-        count = self.rows * self.panels * PANEL // self.lanes
-        return [self.code.constant(0, I32 * self.lanes)] * count
+        """Return the tile's accumulators, set to zero."""
+        registers = self.rows * self.panels * PANEL // self.lanes
+        return [self.code.constant(0, I32 * self.lanes)] * registers
 
     def add(self, sums: list[Value], weights: Sequence[Quads], activations: Sequence[Quads]) -> None:
-        """Add eight inputs. Weights are a vector of 16 words per panel, and activations a word per row."""
+        """Add the products of eight inputs to `sums`.
+
+        `weights` has an item for each panel, whose quads are vectors of 16 words. `activations` has one for each row,
+        whose quads are single words.
+        """
         for half in range(2):
-            vectors = [part.bitcast(I8) for quads in weights for part in quads[half].split(self.lanes)]
+            weight_registers = []
+            for panel in weights:
+                weight_registers += [register.bitcast(I8) for register in panel[half].split(self.lanes)]
             for row, quads in enumerate(activations):
                 repeated = quads[half].broadcast(self.lanes).bitcast(I8)
-                for at, vector in enumerate(vectors, row * len(vectors)):
-                    sums[at] = self.multiply_add(sums[at], vector, repeated)
+                for index, register in enumerate(weight_registers, start=row * len(weight_registers)):
+                    sums[index] = self.multiply_add(sums[index], register, repeated)
 
+    @abstractmethod
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
-        raise NotImplementedError
+        """Return `total` plus, in each 32-bit lane, the dot product of four weights and four activations."""
 
     def finish(self, sums: list[Value]) -> list[Value]:
-        """One vector of 16 integers per row and panel, row by row."""
-        step = PANEL // self.lanes
-        return [concatenate(sums[at : at + step]) for at in range(0, len(sums), step)]
+        """Return the dot products: a vector of 16 i32 for each row and panel, row by row."""
+        per_panel = PANEL // self.lanes
+        return [concatenate(sums[first : first + per_panel]) for first in range(0, len(sums), per_panel)]
 
 
 class Vnni(Dot):
+    """Uses x86's `vpdpbusd`, which multiplies unsigned bytes by signed ones, at 256 or 512 bits."""
+
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
         name = f"x86.avx512.vpdpbusd.{32 * self.lanes}"
         return self.code.intrinsic(name, total.type, total, weights, activations)
 
 
 class Avx2(Dot):
-    """`vpmaddubsw` adds pairs of products in 16 bits, and saturates.
+    """Uses x86's `vpmaddubsw`, which adds pairs of products in 16 bits, and saturates.
 
     With 4-bit codes eight such results fit in 16 bits, so they are widened once per 32 inputs. With 8-bit
     codes a pair fits only if the codes are signed, so their signs move to the activations.
@@ -64,21 +81,29 @@ class Avx2(Dot):
 
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
         if self.bits == 4:
-            return (total.bitcast(I16) + self._pairs(weights, activations)).bitcast(I32)
-        signed = self.code.intrinsic("x86.avx2.psign.b", weights.type, activations, weights)
-        return total + self._widen(self._pairs(weights.apply("math.absi"), signed))
+            narrow_total = total.bitcast(I16) + self._multiply_pairs(weights, activations)
+            return narrow_total.bitcast(I32)
+        signed_activations = self.code.intrinsic("x86.avx2.psign.b", weights.type, activations, weights)
+        magnitudes = weights.apply("math.absi")
+        return total + self._widen(self._multiply_pairs(magnitudes, signed_activations))
 
     def finish(self, sums: list[Value]) -> list[Value]:
-        return super().finish([self._widen(total.bitcast(I16)) for total in sums] if self.bits == 4 else sums)
+        if self.bits == 4:
+            sums = [self._widen(total.bitcast(I16)) for total in sums]
+        return super().finish(sums)
 
-    def _pairs(self, unsigned: Value, signed: Value) -> Value:
+    def _multiply_pairs(self, unsigned: Value, signed: Value) -> Value:
+        """Multiply bytes, and add neighbouring products into i16."""
         return self.code.intrinsic("x86.avx2.pmadd.ub.sw", I16 * 16, unsigned, signed)
 
     def _widen(self, pairs: Value) -> Value:
+        """Add neighbouring i16 into i32."""
         return self.code.intrinsic("x86.avx2.pmadd.wd", I32 * 8, pairs, pairs.like(1))
 
 
 class Sdot(Dot):
+    """Uses Arm's `sdot`, which multiplies signed bytes by signed ones."""
+
     signed_bytes = True
 
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
@@ -86,69 +111,116 @@ class Sdot(Dot):
 
 
 class Smmla(Sdot):
-    """`smmla` multiplies two rows by two outputs over eight inputs. A single row uses `sdot`."""
+    """Uses Arm's `smmla`, which multiplies two rows by two outputs over eight inputs. A single row uses `sdot`.
+
+    So an accumulator is a 2 x 2 square: two outputs of the upper row, and then the same two of the lower row.
+    """
 
     def add(self, sums: list[Value], weights: Sequence[Quads], activations: Sequence[Quads]) -> None:
         if self.rows == 1:
             super().add(sums, weights, activations)
             return
-        output_pairs = [
-            first.shuffle([at, PANEL + at, at + 1, PANEL + at + 1], second).bitcast(I8)
-            for first, second in weights
-            for at in range(0, PANEL, 2)
-        ]
+        output_pairs = []
+        for first_quads, second_quads in weights:
+            for output in range(0, PANEL, 2):
+                both_outputs = [output, PANEL + output, output + 1, PANEL + output + 1]
+                output_pairs.append(first_quads.shuffle(both_outputs, second_quads).bitcast(I8))
         for pair in range(self.rows // 2):
-            words = [word.broadcast(1) for quads in activations[2 * pair : 2 * pair + 2] for word in quads]
-            rows = concatenate(words).bitcast(I8)
-            for at, outputs in enumerate(output_pairs, pair * len(output_pairs)):
+            words = [*activations[2 * pair], *activations[2 * pair + 1]]
+            row_pair = concatenate([word.broadcast(1) for word in words]).bitcast(I8)
+            for index, output_pair in enumerate(output_pairs, start=pair * len(output_pairs)):
                 name = "aarch64.neon.smmla.v4i32.v16i8"
-                sums[at] = self.code.intrinsic(name, I32 * 4, sums[at], rows, outputs)
+                sums[index] = self.code.intrinsic(name, I32 * 4, sums[index], row_pair, output_pair)
 
     def finish(self, sums: list[Value]) -> list[Value]:
         if self.rows == 1:
             return super().finish(sums)
-        per_pair = 2 * len(sums) // self.rows
-        by_row = [
-            sums[at].bitcast(I64).shuffle([row, row + 2], sums[at + 1].bitcast(I64)).bitcast(I32)
-            for first in range(0, len(sums), per_pair)
-            for row in range(2)
-            for at in range(first, first + per_pair, 2)
-        ]
+        squares_per_row_pair = 2 * len(sums) // self.rows
+        by_row = []
+        for first in range(0, len(sums), squares_per_row_pair):
+            for row in range(2):
+                for square in range(first, first + squares_per_row_pair, 2):
+                    # A row of a square is one i64, so two squares side by side give four outputs of each row.
+                    left = sums[square].bitcast(I64)
+                    right = sums[square + 1].bitcast(I64)
+                    by_row.append(left.shuffle([row, row + 2], right).bitcast(I32))
         return super().finish(by_row)
 
 
-@dataclass(frozen=True)
+class MatmulTile(NamedTuple):
+    """The part of a matmul's result whose accumulators are in registers together."""
+
+    rows: int
+    panels: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class InstructionSet:
+    """All that the kernel generators know about a CPU. The tiles are chosen to fit its registers."""
+
     lanes: int
-    """32-bit lanes in a register."""
+    """The number of 32-bit lanes in a register."""
     dot: type[Dot]
     matmul_tiles: dict[int, int]
-    """Panels per tile for each number of rows, tallest first, chosen to fit the registers."""
-    staged_tile: tuple[int, int]
-    """Rows and panels per tile when there are more rows than that."""
+    """The panels of a matmul's tile, for each number of rows that it can have: tallest first, and ending in 1."""
+    staged_tile: MatmulTile
+    """The tile for many rows, whose weights are first unpacked into a stage."""
     attention_heights: tuple[int, ...]
-    """Queries per tile, tallest first."""
+    """The numbers of queries that a tile of attention can have: tallest first, and ending in 1."""
     attention_width: int
-    """Positions or value channels per tile."""
+    """The number of positions, or of value channels, in the tallest tile of attention."""
     byte_shuffle: str
     """The intrinsic that looks each byte up in a table of 16."""
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
-        """Replace each byte of some words by that entry of the table."""
-        entries = indices.code.vector(list(table) * (self.lanes // 4), I8)
-        parts = (part.bitcast(I8) for part in indices.split(self.lanes))
-        found = [indices.code.intrinsic(self.byte_shuffle, entries.type, entries, part) for part in parts]
-        return concatenate([part.bitcast(I32) for part in found])
+        """Replace each byte in a vector of words by that entry of a table of 16."""
+        code = indices.code
+        entries = code.vector(list(table) * (self.lanes // 4), I8)  # Each 128 bits of a register have their own copy.
+        found = []
+        for register in indices.split(self.lanes):
+            found.append(code.intrinsic(self.byte_shuffle, entries.type, entries, register.bitcast(I8)))
+        return concatenate([register.bitcast(I32) for register in found])
 
 
-_TILES_16_REGISTERS = {4: 1, 2: 2, 1: 4}
-_TILES_NEON = {4: 1, 2: 2, 1: 2}
-_PSHUFB_512, _PSHUFB, _TBL = "x86.avx512.pshuf.b.512", "x86.avx2.pshuf.b", "aarch64.neon.tbl1.v16i8"
+def _x86_256_bits(dot: type[Dot]) -> InstructionSet:
+    """Return an instruction set with 16 registers of 256 bits."""
+    return InstructionSet(
+        lanes=8,
+        dot=dot,
+        matmul_tiles={4: 1, 2: 2, 1: 4},
+        staged_tile=MatmulTile(rows=4, panels=1),
+        attention_heights=(6, 3, 2, 1),
+        attention_width=16,
+        byte_shuffle="x86.avx2.pshuf.b",
+    )
+
+
+def _neon(dot: type[Dot]) -> InstructionSet:
+    """Return an instruction set with 32 registers of 128 bits."""
+    return InstructionSet(
+        lanes=4,
+        dot=dot,
+        matmul_tiles={4: 1, 2: 2, 1: 2},
+        staged_tile=MatmulTile(rows=4, panels=1),
+        attention_heights=(6, 3, 2, 1),
+        attention_width=16,
+        byte_shuffle="aarch64.neon.tbl1.v16i8",
+    )
+
 
 INSTRUCTION_SETS = {
-    "avx512-vnni": InstructionSet(16, Vnni, {8: 2, 4: 4, 2: 4, 1: 4}, (4, 4), (6, 4, 3, 2, 1), 64, _PSHUFB_512),
-    "avx-vnni": InstructionSet(8, Vnni, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16, _PSHUFB),
-    "avx2": InstructionSet(8, Avx2, _TILES_16_REGISTERS, (4, 1), (6, 3, 2, 1), 16, _PSHUFB),
-    "arm-i8mm": InstructionSet(4, Smmla, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16, _TBL),
-    "arm-dotprod": InstructionSet(4, Sdot, _TILES_NEON, (4, 1), (6, 3, 2, 1), 16, _TBL),
+    "avx512-vnni": InstructionSet(
+        lanes=16,
+        dot=Vnni,
+        matmul_tiles={8: 2, 4: 4, 2: 4, 1: 4},
+        staged_tile=MatmulTile(rows=4, panels=4),
+        attention_heights=(6, 4, 3, 2, 1),
+        attention_width=64,
+        byte_shuffle="x86.avx512.pshuf.b.512",
+    ),
+    "avx-vnni": _x86_256_bits(Vnni),
+    "avx2": _x86_256_bits(Avx2),
+    "arm-i8mm": _neon(Smmla),
+    "arm-dotprod": _neon(Sdot),
 }
+"""The instruction set of each level in `targets.py` that has tuned kernels."""

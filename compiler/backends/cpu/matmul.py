@@ -1,4 +1,8 @@
-"""The matmul kernel: one or more weight matrices that share an input, and what follows each."""
+"""The matmul kernel: one or more weight matrices that share an input, and what follows each.
+
+A task takes a *block* of one output's columns for some rows. It multiplies them into scratch memory, with the loops of
+`tiles.py`, and then applies the biases, the activation and the residual as it writes the result.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,9 +24,11 @@ from qcompile.compiler.weights.layout import PANEL, ROW_PADDING, ceil_div
 from qcompile.runtime.artifact.formats import WeightFormat
 
 TUNED_GROUP_STEP = 32
+"""The integer kernels need a group size that is a multiple of this."""
 _PRODUCTS_PER_TASK = 16384
-"""They lie on the stack. The more rows a task has, the less often its weights are read and unpacked."""
-_ENOUGH_TASKS = 128
+"""How many f32 a task keeps on the stack. The more rows it has, the less often its weights are read and unpacked."""
+_ENOUGH_BLOCKS = 128
+"""A kernel with fewer blocks than this can also cut them into slices of one panel, to keep more workers busy."""
 
 
 def is_tuned(format: WeightFormat) -> bool:
@@ -32,109 +38,162 @@ def is_tuned(format: WeightFormat) -> bool:
     return not takes_integers(format) or format.group_size % TUNED_GROUP_STEP == 0
 
 
-def _block(output: Output) -> int:
-    """The columns of one task."""
+def _block_width(output: Output) -> int:
+    """Return the number of columns in one of an output's blocks."""
     return max(ROW_PADDING, output.group_size)
+
+
+def _block_count(output: Output) -> int:
+    return ceil_div(output.width, _block_width(output))
 
 
 @dataclass(frozen=True)
 class _Operands:
+    """The operands of one output. The lists have an item for each projection."""
+
     weights: list[Buffer]
     biases: list[Buffer | None]
     residual: Buffer | None
 
 
+@dataclass(frozen=True)
+class _Result:
+    """One output, with what it reads and where it goes."""
+
+    output: Output
+    operands: _Operands
+    writer: RowWriter
+
+
 class _Matmul:
-    def __init__(self, name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> None:
-        self.kernel = kernel = CpuKernel(name, leading)
-        self.isa, code = isa, kernel.code
+    """Writes the kernel of `matmul_kernel`."""
+
+    def __init__(self, kernel: CpuKernel, isa: InstructionSet, outputs: Sequence[Output]) -> None:
+        """Declare the operands, the results and the scratch memory."""
+        self._kernel = kernel
+        self._code = kernel.code
+        self._isa = isa
+
         matrices = [projection.matrix for output in outputs for projection in output.projections]
-        self.group_size = activation_group_size(*(matrix.format for matrix in matrices))
-        if self.group_size:
-            self.activations = kernel.input_rows(*quantized_shape(matrices[0].inputs, self.group_size), element=I32)
+        inputs = matrices[0].inputs
+        self._group_size = activation_group_size(*(matrix.format for matrix in matrices))
+        if self._group_size:
+            self._activations = kernel.input_rows(*quantized_shape(inputs, self._group_size), element=I32)
         else:
-            self.activations = kernel.input_rows(matrices[0].inputs)
-        self.experts = kernel.input(TensorType((leading[-1],), I32)) if matrices[0].experts else None
-        operands = [self._declare(output) for output in outputs]
-        writers = [RowWriter(kernel, output.width, output.group_size) for output in outputs]
-        widest = max(_block(output) for output in outputs)
-        sides = max(len(output.projections) for output in outputs)
-        most_rows = _PRODUCTS_PER_TASK // (sides * widest)
-        self.products = kernel.scratch(sides, most_rows, widest)
-        self.stage = make_stage(kernel, widest // PANEL, self.group_size)
+            self._activations = kernel.input_rows(inputs)
+        self._experts = kernel.input(TensorType((kernel.leading[-1],), I32)) if matrices[0].experts else None
+        all_operands = [self._declare_operands(output) for output in outputs]
+        self._results = [
+            _Result(output, operands, writer=RowWriter(kernel, output.width, output.group_size))
+            for output, operands in zip(outputs, all_operands, strict=True)
+        ]
 
-        blocks = [ceil_div(output.width, _block(output)) for output in outputs]
-        # Quantizing a result needs its whole group in one task.
-        sliced = sum(blocks) < _ENOUGH_TASKS and not any(output.group_size for output in outputs)
-        with (
-            kernel.tasks(sum(blocks), most_rows, slices=widest // PANEL if sliced else 1) as whole,
-            self._runs(whole) as (task, expert),
-        ):
-            for at, output in enumerate(outputs):
-                block = task.part - sum(blocks[:at])
-                parts, column = (output, operands[at], writers[at], task, expert), block * _block(output)
-                with code.when((block > -1) & (block < blocks[at])):
-                    with code.when(task.is_slice.equals(0)):
-                        self._compute(*parts, column, _block(output))
-                    if sliced:
-                        column += task.slice * PANEL
-                        with code.when(task.is_slice & (column < output.width)):
-                            self._compute(*parts, column, PANEL)
+        self._widest_block = max(_block_width(output) for output in outputs)
+        most_projections = max(len(output.projections) for output in outputs)
+        self._most_rows = _PRODUCTS_PER_TASK // (most_projections * self._widest_block)
+        self._products = kernel.scratch(most_projections, self._most_rows, self._widest_block)
+        self._stage = make_stage(kernel, self._widest_block // PANEL, self._group_size)
 
-    @contextmanager
-    def _runs(self, task: Task) -> Iterator[tuple[Task, Index]]:
-        """Each run of a task's rows that share their weights, and its expert."""
-        if not self.experts:
-            yield task, 0
-            return
-        code, first = self.kernel.code, [task.first]
-        with code.loop(task.first + 1, task.end + 1, carry=first) as end:
-            expert = self.experts.load([first[0]])
-            goes_on = (end < task.end) & self.experts.load([end.min(task.end - 1)]).equals(expert)
-            with code.when(goes_on.equals(0)):
-                yield replace(task, first=first[0], end=end), expert.to(INDEX)
-            first[0] = goes_on.select(first[0], end)
-
-    def _declare(self, output: Output) -> _Operands:
+    def _declare_operands(self, output: Output) -> _Operands:
+        kernel = self._kernel
+        projections = output.projections
         return _Operands(
-            [self.kernel.input(projection.matrix.type) for projection in output.projections],
-            [self.kernel.input_vector(output.width) if each.has_bias else None for each in output.projections],
-            self.kernel.input_rows(output.width) if output.has_residual else None,
+            weights=[kernel.input(projection.matrix.type) for projection in projections],
+            biases=[kernel.input_vector(output.width) if projection.has_bias else None for projection in projections],
+            residual=kernel.input_rows(output.width) if output.has_residual else None,
         )
 
-    def _compute(
-        self,
-        output: Output,
-        operands: _Operands,
-        writer: RowWriter,
-        task: Task,
-        expert: Index,
-        column: Value,
-        columns: int,
-    ) -> None:
-        """Multiply into `products`, then apply the biases, the gate and the residual, and write the result."""
-        code, top, count, chunk = self.kernel.code, task.first, task.end - task.first, min(writer.chunk, columns)
-        for side, (projection, weights) in enumerate(zip(output.projections, operands.weights, strict=True)):
-            panels = projection.matrix, weights, column // PANEL + expert * projection.matrix.panels, columns // PANEL
-            rows = self.activations, self.group_size, top, count
-            PanelBlock(self.isa, *panels, *rows, self.products, side).multiply(self.stage)
-        inside = (code.index(output.width) - column).min(columns) if output.width % columns else columns
-        with code.loop(0, count) as row, code.loop(0, inside, chunk) as offset:
-            sides = [self.products.load([side, row, offset], chunk) for side in range(len(output.projections))]
-            for side, bias in enumerate(operands.biases):
+    def emit(self) -> None:
+        """Emit the kernel's body. A task's part is a block, counted through all the outputs in turn."""
+        blocks = sum(_block_count(result.output) for result in self._results)
+        # Quantizing a result needs its whole group in one task.
+        can_slice = blocks < _ENOUGH_BLOCKS and not any(result.output.group_size for result in self._results)
+        slices = self._widest_block // PANEL if can_slice else 1
+        with (
+            self._kernel.tasks(parts=blocks, most_rows=self._most_rows, slices=slices) as whole_task,
+            self._rows_by_expert(whole_task) as (task, expert),
+        ):
+            first_block = 0
+            for result in self._results:
+                self._compute_block(result, task, expert, block=task.part - first_block, can_slice=can_slice)
+                first_block += _block_count(result.output)
+
+    @contextmanager
+    def _rows_by_expert(self, task: Task) -> Iterator[tuple[Task, Index]]:
+        """Emit a loop over the runs of a task's rows that have one expert. Yield the run, as a task, and its expert."""
+        if not self._experts:
+            yield task, 0
+            return
+        run_start = [task.first]
+        with self._code.loop(task.first + 1, task.end + 1, carry=run_start) as next_row:
+            expert = self._experts.load([run_start[0]])
+            has_next_row = next_row < task.end
+            next_expert = self._experts.load([next_row.min(task.end - 1)])
+            run_goes_on = has_next_row & next_expert.equals(expert)
+            with self._code.when(run_goes_on.equals(0)):
+                yield replace(task, first=run_start[0], end=next_row), expert.to(INDEX)
+            run_start[0] = run_goes_on.select(run_start[0], next_row)
+
+    def _compute_block(self, result: _Result, task: Task, expert: Index, *, block: Value, can_slice: bool) -> None:
+        """Compute the task's block or its slice of that, if `result` has such a block."""
+        code = self._code
+        block_width = _block_width(result.output)
+        first_column = block * block_width
+        with code.when((block > -1) & (block < _block_count(result.output))):
+            with code.when(task.is_slice.equals(0)):
+                self._compute_columns(result, task, expert, first_column, columns=block_width)
+            if can_slice:
+                first_column += task.slice * PANEL
+                with code.when(task.is_slice & (first_column < result.output.width)):
+                    self._compute_columns(result, task, expert, first_column, columns=PANEL)
+
+    def _compute_columns(self, result: _Result, task: Task, expert: Index, first_column: Value, columns: int) -> None:
+        """Multiply the task's rows into `_products`, and write those columns of the result."""
+        code = self._code
+        output = result.output
+        row_count = task.end - task.first
+        for index, projection in enumerate(output.projections):
+            block = PanelBlock(
+                isa=self._isa,
+                matrix=projection.matrix,
+                weights=result.operands.weights[index],
+                first_panel=first_column // PANEL + expert * projection.matrix.panels,
+                panel_count=columns // PANEL,
+                activations=self._activations,
+                group_size=self._group_size,
+                first_row=task.first,
+                row_count=row_count,
+                products=self._products,
+                projection=index,
+            )
+            block.multiply(self._stage)
+
+        lanes = min(result.writer.chunk, columns)
+        columns_inside: Index = columns
+        if output.width % columns:  # The last block hangs over the end of the row.
+            columns_inside = (code.index(output.width) - first_column).min(columns)
+        with code.loop(0, row_count) as row, code.loop(0, columns_inside, step=lanes) as offset:
+            products = [self._products.load([index, row, offset], lanes) for index in range(len(output.projections))]
+            for index, bias in enumerate(result.operands.biases):
                 if bias:
-                    sides[side] += bias.load_chunk([column + offset], chunk)
-            values = activate(output.activation, sides[0], exp) if output.activation else sides[0]
-            values = values * sides[1] if sides[1:] else values
-            if operands.residual:
-                values += operands.residual.load_chunk([top + row, column + offset], chunk)
-            writer.write(top + row, column + offset, values)
+                    products[index] += bias.load_chunk([first_column + offset], lanes)
+            values = activate(output.activation, products[0], exp) if output.activation else products[0]
+            if len(products) == 2:  # The first is a gate for the second.
+                values *= products[1]
+            result_row = task.first + row
+            column = first_column + offset
+            if result.operands.residual:
+                values += result.operands.residual.load_chunk([result_row, column], lanes)
+            result.writer.write(result_row, column, values)
 
 
 def matmul_kernel(name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> str:
-    """(activations, [each row's expert,] then for each output: its weights, its biases, its residual)
-    -> one result per output
+    """Return a kernel that multiplies the same rows by the matrices of each output.
 
-    The activations come in the form that `activation_group_size` gives for all the weights together.
+    Operands: the activations, in the form that `activation_group_size` gives for all the matrices together; with
+    experts, each row's expert; then for each output its packed matrices, its biases and its residual.
+    Results: `[rows, width]` for each output, quantized if it has a group size.
     """
-    return _Matmul(name, isa, leading, outputs).kernel.finish()
+    kernel = CpuKernel(name, leading)
+    _Matmul(kernel, isa, outputs).emit()
+    return kernel.finish()

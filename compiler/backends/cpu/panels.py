@@ -1,4 +1,7 @@
-"""Reads one panel of quantized weights over one group of activations, from the packed matrix or from a stage."""
+"""Reads one panel of quantized weights over one group of activations, for the integer matmul.
+
+The weights come straight from the packed matrix, or from a *stage*: scratch memory that they were unpacked into.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,6 +16,9 @@ from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES
 from qcompile.runtime.artifact.formats import WeightFormat
 
 PREFETCH_WORDS = 512
+"""How far ahead of its loads a kernel prefetches weights."""
+INPUTS_PER_STEP = 8
+"""How many inputs `Panel.codes` gives at a time."""
 _FEWEST_ACTIVATIONS_TO_A_SCALE = 32
 _MOST_ACTIVATIONS_TO_A_SCALE = 128
 
@@ -30,7 +36,7 @@ def multiplied_bits(format: WeightFormat) -> int:
 def activation_group_size(*formats: WeightFormat) -> int:
     """Return how many activations share a scale for matrices that read the same ones, or 0 if they stay floats.
 
-    Beside 8-bit weights in groups their rounding is most of the error, so there the fewest do.
+    With 8-bit weights in groups, rounding the activations causes most of the error, so they get the smallest groups.
     """
     if not all(takes_integers(format) for format in formats):
         return 0
@@ -49,17 +55,22 @@ def load_scales(matrix: PackedMatrix, weights: Buffer, panel: Value, group: Valu
 
 
 class Panel(Protocol):
-    """One panel's weights over one group of activations: `(code + minus_zero_point) * scale`."""
+    """One panel's weights over one group of activations: `(code + minus_zero_point) * scale`.
+
+    Each method emits loads, and returns vectors with a lane for each of the panel's 16 outputs.
+    """
 
     def codes(self, step: Value) -> Quads:
         """Return the group's nth eight inputs, a byte each."""
 
-    def scale(self) -> Value: ...
+    def scale(self) -> Value:
+        """Return the scales, as f32."""
 
-    def minus_zero_point(self) -> Value: ...
+    def minus_zero_point(self) -> Value:
+        """Return the negated zero points, as f32."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PackedPanel:
     """A `Panel` that is read straight from the packed matrix."""
 
@@ -69,8 +80,8 @@ class PackedPanel:
     activation_group: Value
     activation_group_size: int
     isa: InstructionSet
-    stride: int
-    """How many panels are read side by side."""
+    panels_side_by_side: int
+    """How many panels the loop reads together, and so how far on the panel is that takes this one's place."""
 
     @property
     def _parts(self) -> int:
@@ -78,58 +89,63 @@ class PackedPanel:
         return self.matrix.format.group_size // self.activation_group_size
 
     @property
-    def _table(self) -> TableCodec | None:
+    def _table_codec(self) -> TableCodec | None:
         codec = weight_codec(self.matrix.format)
         return codec if isinstance(codec, TableCodec) else None
-
-    def _place(self, word: Index) -> list[Index]:
-        return [self.panel, self.activation_group // self._parts, word]
-
-    def _prefetch(self, word: Index) -> None:
-        """Prefetch that word of a later record.
-
-        Near the panel's end, that is in the panel which takes its turn: the next in memory is already being read.
-        """
-        groups = self.matrix.groups
-        distance = min(ceil_div(PREFETCH_WORDS, self.matrix.record_words), groups)
-        ahead = self.activation_group // self._parts + distance
-        skipped = (ahead < groups).select(ahead.like(0), (self.stride - 1) * groups)
-        self.weights.prefetch([self.panel, ahead + skipped, word])
-
-    def _vector(self, index: Value) -> Value:
-        words_per_part = self.matrix.scale_offset // self._parts
-        word = self.activation_group % self._parts * words_per_part + index * PANEL
-        self._prefetch(word)
-        return self.weights.load(self._place(word), PANEL)
 
     def codes(self, step: Value) -> Quads:
         is_signed = self.isa.dot.signed_bytes
         if self.matrix.format.bits == 8:
-            first, second = (self._vector(step * 2 + half) for half in range(2))
+            first, second = (self._load_code_vector(step * 2 + half) for half in range(2))
             if is_signed:
                 return first ^ SIGNS_OF_BYTES, second ^ SIGNS_OF_BYTES
             return first, second
-        words = self._vector(step)
+        words = self._load_code_vector(step)
         first = words & LOW_NIBBLES
         second = (words >> 4) & LOW_NIBBLES
-        if table := self._table:
-            bias = 0 if is_signed else 128
-            entries = [round(value * table.byte_steps) + bias for value in table.values]
-            return self.isa.look_up(entries, first), self.isa.look_up(entries, second)
-        return first, second
+        codec = self._table_codec
+        if not codec:
+            return first, second
+        bias = 0 if is_signed else 128
+        entries = [round(value * codec.byte_steps) + bias for value in codec.values]
+        return self.isa.look_up(entries, first), self.isa.look_up(entries, second)
 
     def scale(self) -> Value:
         self._prefetch(self.matrix.scale_offset)
-        scale = load_scales(self.matrix, self.weights, self.panel, self.activation_group // self._parts)
-        if table := self._table:
-            return scale * (1 / table.byte_steps)
-        return scale
+        scale = load_scales(self.matrix, self.weights, self.panel, self._weight_group())
+        codec = self._table_codec
+        return scale * (1 / codec.byte_steps) if codec else scale
 
     def minus_zero_point(self) -> Value:
         point = self._zero_point()
         if multiplied_bits(self.matrix.format) == 8 and self.isa.dot.signed_bytes:
-            point -= 128.0
+            point -= 128.0  # `codes` has subtracted the same.
         return -point
+
+    def _weight_group(self) -> Value:
+        return self.activation_group // self._parts
+
+    def _load_words(self, first_word: Index, count: int) -> Value:
+        """Load words of this group's record."""
+        return self.weights.load([self.panel, self._weight_group(), first_word], count)
+
+    def _load_code_vector(self, index: Value) -> Value:
+        """Load the nth vector of 16 words, of those that hold the codes for this group of activations."""
+        words_per_part = self.matrix.scale_offset // self._parts
+        first_word = self.activation_group % self._parts * words_per_part + index * PANEL
+        self._prefetch(first_word)
+        return self._load_words(first_word, PANEL)
+
+    def _prefetch(self, word: Index) -> None:
+        """Prefetch that word of a later record.
+
+        Near the panel's end, that is in the panel which takes its place: the next in memory is already being read.
+        """
+        groups = self.matrix.groups
+        distance = min(ceil_div(PREFETCH_WORDS, self.matrix.record_words), groups)
+        ahead = self._weight_group() + distance
+        skipped = (ahead < groups).select(ahead.like(0), (self.panels_side_by_side - 1) * groups)
+        self.weights.prefetch([self.panel, ahead + skipped, word])
 
     def _zero_point(self) -> Value:
         code = self.weights.code
@@ -137,17 +153,25 @@ class PackedPanel:
         if format.zero_point == "none":
             return code.constant(2 ** (multiplied_bits(format) - 1), F32 * PANEL)
         bits = format.zero_point_bits
-        words = self.weights.load(self._place(self.matrix.zero_point_offset), PANEL * bits // 32)
+        words = self._load_words(self.matrix.zero_point_offset, PANEL * bits // 32)
         if format.zero_point == "float":
             return FLOAT16.decode_bits(words)
+        # Each lane takes the word that holds its zero point, and shifts that to the lowest bits.
         spread = words.shuffle([lane * bits // 32 for lane in range(PANEL)])
         shifts = code.vector([lane * bits % 32 for lane in range(PANEL)], I32)
         return ((spread >> shifts) & ((1 << bits) - 1)).to(F32)
 
 
+# The vectors of one panel in a stage.
+_STAGED_SCALE = 0
+_STAGED_ZERO_POINT = 1
+_FIRST_STAGED_QUAD = 2
+
+
 def make_stage(kernel: CpuKernel, panels: int, group_size: int) -> Buffer:
     """Return scratch memory for that many `StagedPanel`s."""
-    return kernel.scratch(panels, group_size // 4 + 2, PANEL, element=I32)
+    vectors = _FIRST_STAGED_QUAD + group_size // 4
+    return kernel.scratch(panels, vectors, PANEL, element=I32)
 
 
 @dataclass(frozen=True)
@@ -155,23 +179,29 @@ class StagedPanel:
     """A `Panel` unpacked to a byte per code and f32 scales, which many rows read for the price of unpacking once."""
 
     stage: Buffer
-    slot: Index
+    index: Index
+    """Which of the stage's panels it is."""
 
     def fill(self, source: Panel, group_size: int) -> None:
-        for field, value in enumerate([source.scale(), source.minus_zero_point()]):
-            self.stage.store([self.slot, field, 0], value.bitcast(I32))
-        with self.stage.code.loop(0, group_size // 8) as step:
+        """Unpack `source` into the stage."""
+        scale = source.scale()
+        minus_zero_point = source.minus_zero_point()
+        self.stage.store([self.index, _STAGED_SCALE, 0], scale.bitcast(I32))
+        self.stage.store([self.index, _STAGED_ZERO_POINT, 0], minus_zero_point.bitcast(I32))
+        with self.stage.code.loop(0, group_size // INPUTS_PER_STEP) as step:
             for half, quad in enumerate(source.codes(step)):
-                self.stage.store([self.slot, step * 2 + 2 + half, 0], quad)
-
-    def _vector(self, index: Index) -> Value:
-        return self.stage.load([self.slot, index, 0], PANEL)
+                self.stage.store([self.index, step * 2 + _FIRST_STAGED_QUAD + half, 0], quad)
 
     def codes(self, step: Value) -> Quads:
-        return self._vector(step * 2 + 2), self._vector(step * 2 + 3)
+        first = self._load(step * 2 + _FIRST_STAGED_QUAD)
+        second = self._load(step * 2 + (_FIRST_STAGED_QUAD + 1))
+        return first, second
 
     def scale(self) -> Value:
-        return self._vector(0).bitcast(F32)
+        return self._load(_STAGED_SCALE).bitcast(F32)
 
     def minus_zero_point(self) -> Value:
-        return self._vector(1).bitcast(F32)
+        return self._load(_STAGED_ZERO_POINT).bitcast(F32)
+
+    def _load(self, vector: Index) -> Value:
+        return self.stage.load([self.index, vector, 0], PANEL)

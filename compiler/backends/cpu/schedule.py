@@ -24,7 +24,8 @@ from qcompile.compiler.backends.cpu.activations import (
     quantize_kernel,
     rms_norm_kernel,
 )
-from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel, store_kernel
+from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel
+from qcompile.compiler.backends.cpu.cache import store_kernel
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.backends.cpu.matmul import is_tuned, matmul_kernel

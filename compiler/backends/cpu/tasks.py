@@ -4,48 +4,69 @@ from dataclasses import dataclass
 
 from qcompile.compiler.mlir.builder import Value
 
-_ROW_STEP, _USUAL_ROWS = 16, 64
+_ROW_STEP = 16
+"""A task's height is a multiple of this, unless the kernel allows fewer rows."""
+_USUAL_ROWS = 64
 _TALL_TASKS_PER_WORKER = 16
+"""Tasks get more than the usual rows only if each worker is left with this many, so that all end together."""
 _MOST_SLICED_ROWS = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
+    """One part of the work, for the rows from `first` up to `end`."""
+
     part: Value
     first: Value
     end: Value
-    """Its rows are `first` up to `end`."""
     is_slice: Value
+    """Whether it is only a slice of that part."""
     slice: Value
+    """Which slice it is."""
 
 
-@dataclass(frozen=True)
-class Split:
-    """A task is one of `parts` for up to `most_rows` rows.
+@dataclass(frozen=True, kw_only=True)
+class TaskGrid:
+    """Cuts a kernel's work into tasks, by parts and by rows.
 
-    It has more than the usual rows only if each worker still gets many tasks, so that all end together. Where workers
-    would be idle, tasks get fewer rows, or, with hardly any rows, a part is cut into `slices`.
+    Where workers would be idle, tasks get fewer rows, or, with hardly any rows, each part is cut into slices.
     """
 
     parts: int
+    """How many pieces the work on one row has, such as blocks of columns or heads."""
     most_rows: int
+    """The most rows that a task may have."""
     slices: int = 1
-
-    def _rows(self, rows: Value, workers: Value) -> Value:
-        share = rows * self.parts // workers
-        usual = ((share // _ROW_STEP).max(1) * _ROW_STEP).min(min(self.most_rows, _USUAL_ROWS))
-        if self.most_rows <= _USUAL_ROWS:
-            return usual
-        return (share < self.most_rows * _TALL_TASKS_PER_WORKER).select(usual, self.most_rows)
-
-    def _slices(self, rows: Value, workers: Value) -> Value:
-        return ((rows <= _MOST_SLICED_ROWS) & (workers > self.parts)).select(rows.like(self.slices), 1)
+    """How many slices a part can be cut into."""
 
     def count(self, rows: Value, workers: Value) -> Value:
-        return rows.ceil_div(self._rows(rows, workers)) * self.parts * self._slices(rows, workers)
+        """Emit the number of tasks."""
+        row_blocks = rows.ceil_div(self._rows_per_task(rows, workers))
+        return row_blocks * self.parts * self._slices_per_part(rows, workers)
 
     def task(self, index: Value, rows: Value, workers: Value) -> Task:
-        step, slices = self._rows(rows, workers), self._slices(rows, workers)
-        whole = index // slices
-        first = whole // self.parts * step
-        return Task(whole % self.parts, first, (first + step).min(rows), slices > 1, index % slices)
+        """Emit the task with that index. Slices vary fastest, then parts, then rows."""
+        height = self._rows_per_task(rows, workers)
+        slices = self._slices_per_part(rows, workers)
+        unsliced_index = index // slices
+        first = unsliced_index // self.parts * height
+        return Task(
+            part=unsliced_index % self.parts,
+            first=first,
+            end=(first + height).min(rows),
+            is_slice=slices > 1,
+            slice=index % slices,
+        )
+
+    def _rows_per_task(self, rows: Value, workers: Value) -> Value:
+        rows_per_worker = rows * self.parts // workers
+        in_whole_steps = (rows_per_worker // _ROW_STEP).max(1) * _ROW_STEP
+        usual = in_whole_steps.min(min(self.most_rows, _USUAL_ROWS))
+        if self.most_rows <= _USUAL_ROWS:
+            return usual
+        too_few_tall_tasks = rows_per_worker < self.most_rows * _TALL_TASKS_PER_WORKER
+        return too_few_tall_tasks.select(usual, self.most_rows)
+
+    def _slices_per_part(self, rows: Value, workers: Value) -> Value:
+        is_sliced = (rows <= _MOST_SLICED_ROWS) & (workers > self.parts)
+        return is_sliced.select(rows.like(self.slices), 1)

@@ -1,15 +1,18 @@
 """The inner loops of a matmul: some rows of activations times a block of panels, a register tile at a time.
 
 Each output has its own lane and is summed input by input, or group by group, whatever the tile's shape.
+A list that has an item for each row and panel of a tile goes row by row.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from qcompile.compiler.backends.cpu.isa import InstructionSet
+from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, tiles
 from qcompile.compiler.backends.cpu.panels import (
+    INPUTS_PER_STEP,
     PREFETCH_WORDS,
     PackedPanel,
     Panel,
@@ -24,22 +27,36 @@ from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 _MOST_UNSTAGED_ROWS = 8
 
 
-@dataclass(frozen=True)
+class _GroupProduct(NamedTuple):
+    """What one group of inputs adds to the 16 results of one row and panel: `unscaled * scale`."""
+
+    unscaled: Value
+    """`dot(codes, activations) - zero_point * sum(activations)`, as f32."""
+    scale: Value
+    """The weights' scales times the activations' scale."""
+
+    def add_to(self, total: Value) -> Value:
+        return self.unscaled.fma(self.scale, total)
+
+
+@dataclass(frozen=True, kw_only=True)
 class PanelBlock:
-    """`panels` panels from `first_panel`, times `count` rows from `top`, into `products[side]`."""
+    """Emits the product of some rows of activations with some neighbouring panels of one matrix."""
 
     isa: InstructionSet
     matrix: PackedMatrix
     weights: Buffer
     first_panel: Value
-    panels: int
+    panel_count: int
     activations: Buffer
     group_size: int
-    """Of the activations, or 0 if they are floats."""
-    top: Value
-    count: Value
+    """The size of the activations' groups, or 0 if they are floats. `activations.py` has their layout."""
+    first_row: Value
+    row_count: Value
     products: Buffer
-    side: int
+    """The result, `[projections, rows, columns]`. Its rows and columns are counted from the block's first."""
+    projection: int
+    """Which projection of `products` to write."""
 
     @property
     def _code(self) -> Code:
@@ -47,117 +64,179 @@ class PanelBlock:
 
     @property
     def _groups(self) -> int:
+        """The number of groups in a row of quantized activations."""
         return ceil_div(self.matrix.inputs, self.group_size)
 
     def multiply(self, stage: Buffer) -> None:
-        code, done = self._code, self._code.index(0)
-        if self.panels == 1:  # A slice, which has hardly any rows.
-            self._multiply_directly(done, {1: 1})
+        """Emit the whole product. If there are many rows of quantized activations, they go through `stage`."""
+        code = self._code
+        staged_rows = code.index(0)
+        if self.panel_count == 1:  # Only a slice is so narrow, and it has hardly any rows.
+            self._multiply_directly(staged_rows, panels_by_height={1: 1})
             return
         if self.group_size:
-            many = self.count > _MOST_UNSTAGED_ROWS
-            done = many.select(self.count - self.count % self.isa.staged_tile[0], 0)
-            with code.when(many):
-                self._multiply_staged(stage, done)
-        self._multiply_directly(done, self.isa.matmul_tiles)
+            has_many_rows = self.row_count > _MOST_UNSTAGED_ROWS
+            rows_in_whole_tiles = self.row_count - self.row_count % self.isa.staged_tile.rows
+            staged_rows = has_many_rows.select(rows_in_whole_tiles, 0)
+            with code.when(has_many_rows):
+                self._multiply_staged(stage, staged_rows)
+        self._multiply_directly(staged_rows, self.isa.matmul_tiles)
 
-    def _places(self, row: Value, height: int, panel: Value, width: int) -> list[list[Index]]:
-        """Where a tile's results go, row by row."""
-        return [[self.side, row + down, (panel + across) * PANEL] for down in range(height) for across in range(width)]
+    def _multiply_directly(self, first: Value, panels_by_height: dict[int, int]) -> None:
+        """Multiply the block's rows from `first` on, with the accumulators in registers throughout.
 
-    def _packed(self, panel: Value, group: Value, stride: int) -> Panel:
-        place = self.first_panel + panel, group, self.group_size
-        return PackedPanel(self.matrix, self.weights, *place, self.isa, stride)
-
-    def _multiply_directly(self, first: Value, widths: dict[int, int]) -> None:
-        """For few rows, which wait on memory: weights stream through the registers, and the totals stay there."""
+        This suits few rows, which wait on memory: the weights stream through the registers.
+        """
         code = self._code
-        for height, row in tiles(code, first, self.count, list(widths)):
-            width = widths[height]
-            with code.loop(0, self.panels, width) as panel:
-                rows = [self.top + row + down for down in range(height)]
+        for height, row in tiles(code, first, self.row_count, heights=list(panels_by_height)):
+            width = panels_by_height[height]
+            with code.loop(0, self.panel_count, step=width) as panel:
+                rows = self._tile_rows(row, height)
                 panels = [panel + across for across in range(width)]
                 totals = [code.constant(0.0, F32 * PANEL)] * (height * width)
                 if self.group_size:
-                    with code.loop(0, self._groups, carry=totals) as group:
-                        terms = self._terms(rows, [self._packed(each, group, width) for each in panels], group)
-                        totals[:] = [dot.fma(scale, total) for (dot, scale), total in zip(terms, totals, strict=True)]
+                    self._add_integers(totals, rows, panels)
                 elif self.matrix.format.is_quantized:
-                    with code.loop(0, self.matrix.groups, carry=totals) as group:
-                        self._add_minifloat_group(totals, rows, [self.first_panel + each for each in panels], group)
+                    self._add_minifloats(totals, rows, panels)
                 else:
-                    with code.loop(0, self.matrix.inputs, carry=totals) as column:
-                        weights = [self.weights.load([self.first_panel + each, column, 0], PANEL) for each in panels]
-                        self._add_column(totals, rows, [each.to(F32) for each in weights], column)
-                for place, total in zip(self._places(row, height, panel, width), totals, strict=True):
+                    self._add_floats(totals, rows, panels)
+                for place, total in zip(self._result_places(row, height, panel, width), totals, strict=True):
                     self.products.store(place, total)
 
-    def _multiply_staged(self, stage: Buffer, count: Value) -> None:
-        """For many rows, which wait on arithmetic: each group of weights is unpacked once for all of them."""
-        code, (height, width) = self._code, self.isa.staged_tile
-        with code.loop(0, count) as row:
-            self.products.store([self.side, row, 0], code.constant(0.0, F32 * (self.panels * PANEL)))
-        with code.loop(0, self._groups) as group:
-            with code.loop(0, self.panels) as panel:
-                StagedPanel(stage, panel).fill(self._packed(panel, group, self.panels), self.group_size)
-            with code.loop(0, self.panels, width) as panel, code.loop(0, count, height) as row:
-                rows = [self.top + row + down for down in range(height)]
-                for each in rows:  # The next tile's rows lie too far apart for the hardware to guess.
-                    for word in (0, self.group_size // 4):
-                        self.activations.prefetch([each + height, group, word])
-                terms = self._terms(rows, [StagedPanel(stage, panel + across) for across in range(width)], group)
-                for place, (dot, scale) in zip(self._places(row, height, panel, width), terms, strict=True):
-                    self.products.store(place, dot.fma(scale, self.products.load(place, PANEL)))
+    def _multiply_staged(self, stage: Buffer, row_count: Value) -> None:
+        """Multiply the block's first `row_count` rows group by group, with the accumulators in `products`.
 
-    def _add_minifloat_group(
-        self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value], group: Value
-    ) -> None:
-        """Add one group's products, for codes that are 8-bit floats."""
+        This suits many rows, which wait on arithmetic: each group of weights is unpacked once for all of them.
+        """
         code = self._code
-        size = self.matrix.format.group_size
+        height, width = self.isa.staged_tile
+        with code.loop(0, row_count) as row:
+            self.products.store([self.projection, row, 0], code.constant(0.0, F32 * (self.panel_count * PANEL)))
+        with code.loop(0, self._groups) as group:
+            with code.loop(0, self.panel_count) as panel:
+                packed = self._packed_panel(panel, group, side_by_side=self.panel_count)
+                StagedPanel(stage, panel).fill(packed, self.group_size)
+            with code.loop(0, self.panel_count, step=width) as panel, code.loop(0, row_count, step=height) as row:
+                rows = self._tile_rows(row, height)
+                self._prefetch_next_rows(rows, group)
+                panels = [StagedPanel(stage, panel + across) for across in range(width)]
+                places = self._result_places(row, height, panel, width)
+                for place, product in zip(places, self._group_products(rows, panels, group), strict=True):
+                    self.products.store(place, product.add_to(self.products.load(place, PANEL)))
+
+    def _tile_rows(self, row: Value, height: int) -> list[Value]:
+        """Return the rows of `activations` in the tile that starts at that row of the block."""
+        return [self.first_row + row + down for down in range(height)]
+
+    def _result_places(self, row: Value, height: int, panel: Value, width: int) -> list[list[Index]]:
+        """Return where each of a tile's results goes in `products`."""
+        places: list[list[Index]] = []
+        for down in range(height):
+            for across in range(width):
+                places.append([self.projection, row + down, (panel + across) * PANEL])
+        return places
+
+    def _prefetch_next_rows(self, rows: Sequence[Value], group: Value) -> None:
+        """Prefetch both ends of the group in the next tile's rows, which lie too far apart for the CPU to guess."""
+        for row in rows:
+            for word in (0, self.group_size // 4):
+                self.activations.prefetch([row + len(rows), group, word])
+
+    def _add_floats(self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value]) -> None:
+        """Add a tile's products over all inputs, for weights that are not quantized."""
+        with self._code.loop(0, self.matrix.inputs, carry=totals) as input:
+            stored = [self.weights.load([self.first_panel + panel, input, 0], PANEL) for panel in panels]
+            self._add_input(totals, rows, [weights.to(F32) for weights in stored], input)
+
+    def _add_minifloats(self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value]) -> None:
+        """Add a tile's products over all inputs, for codes that are 8-bit floats."""
+        with self._code.loop(0, self.matrix.groups, carry=totals) as group:
+            matrix_panels = [self.first_panel + panel for panel in panels]
+            sums = self._minifloat_sums(rows, matrix_panels, group)
+            scales = [load_scales(self.matrix, self.weights, panel, group) for panel in matrix_panels]
+            for index, unscaled in enumerate(sums):
+                totals[index] = unscaled.fma(scales[index % len(panels)], totals[index])
+
+    def _minifloat_sums(self, rows: Sequence[Value], matrix_panels: Sequence[Value], group: Value) -> list[Value]:
+        """Return a tile's products over one group of 8-bit floats, before their scales."""
+        code = self._code
+        group_size = self.matrix.format.group_size
         number = weight_codec(self.matrix.format).column_number
         assert number
-        step = math.gcd(self.isa.lanes // 8 or 1, size, self.matrix.inputs)
-        words = PANEL // 4
-        sums = [code.constant(0.0, F32 * PANEL)] * len(totals)
-        with code.loop(0, (code.index(self.matrix.inputs) - group * size).min(size), step, carry=sums) as inside:
-            columns = []
-            for panel in panels:
-                self.weights.prefetch([panel, group, inside * words + PREFETCH_WORDS])
-                codes = self.weights.load([panel, group, inside * words], step * words).bitcast(I8)
-                columns.append(number.decode(codes).split(PANEL))
-            for offset, weights in enumerate(zip(*columns, strict=True)):
-                self._add_column(sums, rows, weights, group * size + inside + offset)
-        scales = [load_scales(self.matrix, self.weights, panel, group) for panel in panels] * len(rows)
-        totals[:] = [each.fma(scale, total) for each, scale, total in zip(sums, scales, totals, strict=True)]
+        # Where a register holds more than 16 f16, two inputs are decoded together.
+        inputs_per_load = math.gcd(self.isa.lanes // 8 or 1, group_size, self.matrix.inputs)
+        words_per_input = PANEL // 4
+        sums = [code.constant(0.0, F32 * PANEL)] * (len(rows) * len(matrix_panels))
+        inputs_in_group = (code.index(self.matrix.inputs) - group * group_size).min(group_size)
+        with code.loop(0, inputs_in_group, step=inputs_per_load, carry=sums) as input:
+            decoded = []
+            for panel in matrix_panels:
+                first_word = input * words_per_input
+                self.weights.prefetch([panel, group, first_word + PREFETCH_WORDS])
+                words = self.weights.load([panel, group, first_word], inputs_per_load * words_per_input)
+                decoded.append(number.decode(words.bitcast(I8)).split(PANEL))
+            for offset in range(inputs_per_load):
+                weights = [panel_inputs[offset] for panel_inputs in decoded]
+                self._add_input(sums, rows, weights, group * group_size + input + offset)
+        return sums
 
-    def _add_column(self, totals: list[Value], rows: Sequence[Value], weights: Sequence[Value], column: Value) -> None:
-        for index, row in enumerate(rows):
-            activation = self.activations.load([row, column])
-            for at, weight in enumerate(weights, index * len(weights)):
-                totals[at] = weight.fma(activation, totals[at])
+    def _add_input(self, totals: list[Value], rows: Sequence[Value], weights: Sequence[Value], input: Value) -> None:
+        """Add one input's products in f32. `weights` has a vector for each panel."""
+        for down, row in enumerate(rows):
+            activation = self.activations.load([row, input])
+            for index, weight in enumerate(weights, start=down * len(weights)):
+                totals[index] = weight.fma(activation, totals[index])
 
-    def _terms(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> Iterator[tuple[Value, Value]]:
-        """For each result, `dot(codes, activations) - zero_point * sum(activations)` and both scales' product."""
-        dots = iter(self._dots(rows, panels, group))
+    def _add_integers(self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value]) -> None:
+        """Add a tile's products over all inputs, for quantized activations."""
+        with self._code.loop(0, self._groups, carry=totals) as group:
+            packed = [self._packed_panel(panel, group, side_by_side=len(panels)) for panel in panels]
+            for index, product in enumerate(self._group_products(rows, packed, group)):
+                totals[index] = product.add_to(totals[index])
+
+    def _packed_panel(self, panel: Value, group: Value, side_by_side: int) -> Panel:
+        return PackedPanel(
+            matrix=self.matrix,
+            weights=self.weights,
+            panel=self.first_panel + panel,
+            activation_group=group,
+            activation_group_size=self.group_size,
+            isa=self.isa,
+            panels_side_by_side=side_by_side,
+        )
+
+    def _group_products(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> Iterator[_GroupProduct]:
+        """Yield a tile's products over one group. Each is emitted only when it is asked for, beside its use."""
+        dots = iter(self._integer_dots(rows, panels, group))
         factors = [(panel.scale(), panel.minus_zero_point()) for panel in panels]
+        code_words = self.group_size // 4
         for row in rows:
-            row_scale, row_sum = (
-                self.activations.load([row, group, self.group_size // 4 + field]).bitcast(F32) for field in range(2)
-            )
+            row_scale = self.activations.load([row, group, code_words]).bitcast(F32)
+            row_sum = self.activations.load([row, group, code_words + 1]).bitcast(F32)
             for scale, minus_zero_point in factors:
-                yield minus_zero_point.fma(row_sum, next(dots).to(F32)), scale * row_scale
+                unscaled = minus_zero_point.fma(row_sum, next(dots).to(F32))
+                yield _GroupProduct(unscaled=unscaled, scale=scale * row_scale)
 
-    def _dots(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> list[Value]:
-        code, bits = self._code, multiplied_bits(self.matrix.format)
-        dot = self.isa.dot(code, self.isa.lanes, bits, len(rows), len(panels))
-        run = dot.longest_run or self.group_size
+    def _integer_dots(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> list[Value]:
+        """Return a tile's exact dot products of codes and activations over one group."""
+        code = self._code
+        bits = multiplied_bits(self.matrix.format)
+        dot = self.isa.dot(code, lanes=self.isa.lanes, bits=bits, rows=len(rows), panels=len(panels))
+        run_length = dot.longest_run or self.group_size
         dots: list[Value] = []
-        for start in range(0, self.group_size, run):
+        for start in range(0, self.group_size, run_length):
             sums = dot.start()
-            with code.loop(start // 8, (start + run) // 8, carry=sums) as step:
-                words = [[self.activations.load([row, group, step * 2 + half]) for half in range(2)] for row in rows]
-                dot.add(sums, [panel.codes(step) for panel in panels], [(first, second) for first, second in words])
-            finished = dot.finish(sums)
-            dots = [old + new for old, new in zip(dots, finished, strict=True)] if dots else finished
+            with code.loop(start // INPUTS_PER_STEP, (start + run_length) // INPUTS_PER_STEP, carry=sums) as step:
+                activations = [self._activation_quads(row, group, step) for row in rows]
+                weights = [panel.codes(step) for panel in panels]
+                dot.add(sums, weights, activations)
+            run_dots = dot.finish(sums)
+            if dots:
+                run_dots = [earlier + latest for earlier, latest in zip(dots, run_dots, strict=True)]
+            dots = run_dots
         return dots
+
+    def _activation_quads(self, row: Value, group: Value, step: Value) -> Quads:
+        """Load a group's nth eight activations."""
+        first, second = (self.activations.load([row, group, step * 2 + half]) for half in range(2))
+        return first, second

@@ -8,33 +8,45 @@ from qcompile.compiler.weights.numbers import ROUNDING_OFFSET
 
 LOG2_E = math.log2(math.e)
 
+_EXPONENT_BIAS = 127
+_MANTISSA_BITS = 23
+_EXP2_SERIES = [math.log(2) ** order / math.factorial(order) for order in range(7)]
+"""The first coefficients of the Taylor series of `2 ** x`."""
+
 
 def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Combine all lanes by halves. Their number is a power of two."""
+    """Reduce a vector to a scalar by combining its halves again and again. Its lanes must be a power of two."""
     while vector.type.lanes > 1:
-        vector = combine(*vector.split(vector.type.lanes // 2))
+        low, high = vector.split(vector.type.lanes // 2)
+        vector = combine(low, high)
     return vector.lane(0)
 
 
+def sum_of_lanes(vector: Value) -> Value:
+    """Add up a vector whose lanes are a power of two."""
+    return fold(vector, Value.__add__)
+
+
 def largest_magnitude(vector: Value) -> Value:
+    """Return the largest absolute value in a vector of any length."""
     lanes = vector.type.lanes
-    if lanes & (lanes - 1):
+    if lanes.bit_count() > 1:  # Repeat lanes up to the next power of two.
         vector = vector.shuffle([lane % lanes for lane in range(1 << lanes.bit_length())])
     return fold(vector.apply("math.absf"), Value.max)
 
 
 def exp2(power: Value) -> Value:
-    """2 ** power, within 3e-7 for powers up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
+    """Return `2 ** power`, within 3e-7 for powers up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
     power = (power < -127.0).select(power.like(-127.0), power)  # Unlike max(), this keeps a NaN.
-    rounded = power + ROUNDING_OFFSET
+    rounded = power + ROUNDING_OFFSET  # Its low bits are now the nearest integer.
     fraction = power - (rounded - ROUNDING_OFFSET)
-    *lower, highest = (math.log(2) ** order / math.factorial(order) for order in range(7))
-    series = power.like(highest)
-    for coefficient in reversed(lower):
-        series = series.fma(fraction, coefficient)
-    return series * ((rounded.bitcast(I32) + 127) << 23).bitcast(F32)
+    two_to_the_fraction = power.like(_EXP2_SERIES[-1])
+    for coefficient in reversed(_EXP2_SERIES[:-1]):
+        two_to_the_fraction = two_to_the_fraction.fma(fraction, coefficient)
+    exponent_field = (rounded.bitcast(I32) + _EXPONENT_BIAS) << _MANTISSA_BITS
+    return two_to_the_fraction * exponent_field.bitcast(F32)
 
 
 def exp(power: Value) -> Value:
-    """It stops growing at 2 ** 126."""
+    """Return `e ** power`, or `2 ** 126` if that is smaller."""
     return exp2((power * LOG2_E).min(126.0))

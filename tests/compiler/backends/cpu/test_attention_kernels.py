@@ -7,7 +7,8 @@ from attention_inputs import AttentionInputs
 from kernel_harness import FIRST_LEVEL, SIBLINGS, Kernels
 from numpy_kernels import rotary_size
 from qcompile.compiler.backends.common.dispatch_groups import Heads
-from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel, store_kernel
+from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel
+from qcompile.compiler.backends.cpu.cache import store_kernel
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.runtime.artifact.paging import CacheShape
 from tiny import further
