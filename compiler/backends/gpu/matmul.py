@@ -14,19 +14,27 @@ from qcompile.compiler.backends.gpu.subgroups.attention import merged_runs
 from qcompile.compiler.backends.gpu.subgroups.matvec import SubgroupMatvec, matvec_threads, suits_subgroups
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 
+_RESIDENT_TILE_WORKGROUPS = 3
+
 
 def matvec_kernel(
     name: str, platform: Platform, leading: Shape, outputs: Sequence[Output], height: int, epsilon: float | None
 ) -> str:
-    """(activations, [norm's weight,] then the operands of `finish_matmul`) -> a result per output
+    """Return a matmul kernel for few rows, which it takes `height` at a time. It uses subgroups where it can.
 
-    For few rows, `height` at a time. Given an epsilon, it applies RMS norm to them first.
+    Given an epsilon, it applies RMS norm to the rows first.
+
+    Operands: the activations, `[rows, inputs]`; with a norm, its weight; then those of `finish_matmul`.
+    Results: `[rows, width]` for each output.
     """
     inputs = first_matrix(outputs).inputs
     on_subgroups = suits_subgroups(platform, outputs)
-    kernel = GpuKernel(name, platform, leading, matvec_threads(inputs) if on_subgroups else THREADS)
+    threads = matvec_threads(inputs) if on_subgroups else THREADS
+    kernel = GpuKernel(name, platform, leading, threads)
     rows = kernel.input_rows(inputs, item=widest_item(inputs))
-    norm = None if epsilon is None else Norm(kernel.input(TensorType((inputs,)), rows.item), epsilon)
+    norm = None
+    if epsilon is not None:
+        norm = Norm(weight=kernel.input(TensorType((inputs,)), rows.item), epsilon=epsilon)
     if on_subgroups:
         read = partial(activation_run, rows, inputs)
         return finish_matmul(kernel, SubgroupMatvec(kernel, read, height, norm, outputs), outputs)
@@ -36,15 +44,26 @@ def matvec_kernel(
 def merging_matvec_kernel(
     name: str, platform: Platform, leading: Shape, outputs: Sequence[Output], heads: Heads, splits: int
 ) -> str:
-    """A matvec on subgroups that takes the results of attention's splits, and combines them as it reads."""
-    kernel = GpuKernel(name, platform, leading, matvec_threads(first_matrix(outputs).inputs))
+    """Return a matvec on subgroups that combines the results of attention's splits as it reads them.
+
+    Operands: the splits' results from an attend kernel, then those of `finish_matmul`.
+    Results: `[rows, width]` for each output.
+    """
+    threads = matvec_threads(first_matrix(outputs).inputs)
+    kernel = GpuKernel(name, platform, leading, threads)
     read = merged_runs(kernel, heads, splits)
-    return finish_matmul(kernel, SubgroupMatvec(kernel, read, 1, None, outputs), outputs)
+    product = SubgroupMatvec(kernel, read, height=1, norm=None, outputs=outputs)
+    return finish_matmul(kernel, product, outputs)
 
 
 def matmul_kernel(name: str, platform: Platform, leading: Shape, outputs: Sequence[Output]) -> str:
-    """The same as `matvec_kernel` for many rows, without a norm."""
+    """Return a matmul kernel for many rows.
+
+    Operands: the activations, `[rows, inputs]`, then those of `finish_matmul`.
+    Results: `[rows, width]` for each output.
+    """
     kernel = GpuKernel(name, platform, leading)
-    kernel.keep_resident(3)
+    kernel.keep_resident(_RESIDENT_TILE_WORKGROUPS)
     inputs = first_matrix(outputs).inputs
-    return finish_matmul(kernel, FloatTiles(kernel, kernel.input_rows(inputs, item=widest_item(inputs))), outputs)
+    rows = kernel.input_rows(inputs, item=widest_item(inputs))
+    return finish_matmul(kernel, FloatTiles(kernel, rows), outputs)

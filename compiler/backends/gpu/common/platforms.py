@@ -5,45 +5,48 @@ from typing import ClassVar
 
 from qcompile.compiler.mlir.builder import F16, F32, I32, INDEX, Code, Value, vector_of
 
-_WARP = 32
+_WARP_SIZE = 32
 
 
 @dataclass(frozen=True)
 class Platform:
+    """One kind of GPU. Each subclass says what it has, and emits the ops below."""
+
     has_tensor_cores: ClassVar[bool] = False
     has_subgroups: ClassVar[bool] = False
-    """Subgroups of 8 to 128 threads that can shuffle, and workgroups of 256 threads with 32 KiB."""
+    """Whether it has subgroups of 8 to 128 threads that can shuffle, and workgroups of 256 threads with 32 KiB."""
     has_half_arithmetic: ClassVar[bool] = False
-    """Arithmetic on pairs of f16."""
+    """Whether kernels use arithmetic on pairs of f16."""
     matrix_size: ClassVar[int] = 0
     """The side of a cooperative matrix, if there are any."""
     subgroup_size: ClassVar[int] = 0
-    """What the kernels with cooperative matrices ask the driver for."""
+    """The subgroup size that the kernels with cooperative matrices ask the driver for."""
     folds_grids: bool = False
-    """Whether a kernel may need more workgroups along an axis than a device launches. `Kernel` then renumbers them."""
+    """Whether a grid may be longer along an axis than a device launches. `GpuKernel` then renumbers its workgroups."""
 
     def lane(self, code: Code) -> Value:
-        """This thread's number in its subgroup."""
+        """Return this thread's index in its subgroup, as an i32."""
         raise NotImplementedError
 
     def shuffle(self, value: Value, lane: Value) -> Value:
-        """The `value` of that lane."""
+        """Return the `value` of that lane."""
         raise NotImplementedError
 
     def shuffle_xor(self, value: Value, mask: int) -> Value:
-        """The `value` of the lane whose number differs from this one's in the bits of `mask`."""
+        """Return the `value` of the lane whose index differs from this one's in the bits of `mask`."""
         raise NotImplementedError
 
     def halves(self, word: Value) -> list[Value]:
-        """The two f16 in a word, as f32."""
+        """Return the two f16 in a word, as f32."""
         raise NotImplementedError
 
     def pack_halves(self, low: Value, high: Value) -> Value:
+        """Round two f32 to f16, and return the word that holds both."""
         raise NotImplementedError
 
 
 class Vulkan(Platform):
-    """It needs no f16 type, which older GPUs lack."""
+    """Any Vulkan device. Its kernels need no f16 type, which older GPUs lack."""
 
     def halves(self, word: Value) -> list[Value]:
         return word.code.value(f"spirv.GL.UnpackHalf2x16 {word} : i32 -> {F32 * 2}", F32 * 2).scalars()
@@ -53,7 +56,10 @@ class Vulkan(Platform):
 
 
 class VulkanWithSubgroups(Vulkan):
-    """Its shuffles are SPIR-V's own, because `gpu.shuffle` must name the subgroup's size, which varies."""
+    """A Vulkan device with subgroups and f16.
+
+    Its shuffles are SPIR-V's own, because `gpu.shuffle` must name the subgroup's size, which varies.
+    """
 
     has_subgroups = True
     has_half_arithmetic = True
@@ -62,38 +68,36 @@ class VulkanWithSubgroups(Vulkan):
         return code.value("gpu.lane_id", INDEX).to(I32)
 
     def shuffle(self, value: Value, lane: Value) -> Value:
-        return value.code.value(
-            f"spirv.GroupNonUniformShuffle <Subgroup> {value}, {lane} : {value.type}, i32", value.type
-        )
+        return self._shuffle("GroupNonUniformShuffle", value, lane)
 
     def shuffle_xor(self, value: Value, mask: int) -> Value:
-        operands = f"{value}, {value.code.constant(mask, I32)}"
-        return value.code.value(
-            f"spirv.GroupNonUniformShuffleXor <Subgroup> {operands} : {value.type}, i32", value.type
-        )
+        return self._shuffle("GroupNonUniformShuffleXor", value, value.code.constant(mask, I32))
+
+    def _shuffle(self, op: str, value: Value, lane: Value) -> Value:
+        return value.code.value(f"spirv.{op} <Subgroup> {value}, {lane} : {value.type}, i32", value.type)
 
 
 class VulkanWithMatrices(VulkanWithSubgroups):
-    """The shape that NVIDIA's and AMD's cards have."""
+    """A Vulkan device with cooperative matrices of the shape that NVIDIA's and AMD's cards have."""
 
     matrix_size = 16
     subgroup_size = 32
 
 
 class VulkanWithSmallMatrices(VulkanWithSubgroups):
-    """The shape that lavapipe has."""
+    """A Vulkan device with cooperative matrices of the shape that lavapipe has."""
 
     matrix_size = 8
     subgroup_size = 8
 
 
 class Cuda(Platform):
-    """It leaves f16 arithmetic alone, which most Pascal cards do at a 64th of the speed."""
+    """Any CUDA device. Its kernels avoid f16 arithmetic, which most Pascal cards do at a 64th of the speed."""
 
     has_subgroups = True
 
     def lane(self, code: Code) -> Value:
-        return (code.value("gpu.thread_id x", INDEX) % _WARP).to(I32)
+        return (code.value("gpu.thread_id x", INDEX) % _WARP_SIZE).to(I32)
 
     def shuffle(self, value: Value, lane: Value) -> Value:
         return self._shuffle("idx", value, lane)
@@ -103,7 +107,7 @@ class Cuda(Platform):
 
     def _shuffle(self, mode: str, value: Value, lane: Value) -> Value:
         code = value.code
-        width = code.constant(_WARP, I32)
+        width = code.constant(_WARP_SIZE, I32)
         results = code.name()
         code.emit(f"{results}:2 = gpu.shuffle {mode} {value}, {lane}, {width} : {value.type}")
         return Value(code, f"{results}#0", value.type)
@@ -116,4 +120,6 @@ class Cuda(Platform):
 
 
 class CudaWithTensorCores(Cuda):
+    """A CUDA device that runs the kernels in `tensor_cores/`."""
+
     has_tensor_cores = True

@@ -3,6 +3,7 @@
 from qcompile.compiler.mlir.builder import F16, F32, I32, Value
 
 _MANTISSA_BITS = 23
+_EXPONENT_BIAS = 127
 
 
 def as_halves(word: Value) -> Value:
@@ -17,7 +18,9 @@ def as_word(halves: Value) -> Value:
 
 def power_of_two_below(largest: Value, bits: int) -> tuple[Value, Value]:
     """Return the power of two that brings `largest` just under `2**bits`, and its inverse. `bits` is at least 2."""
-    exponent = (largest.max(2.0**-100).bitcast(I32) >> _MANTISSA_BITS) - (bits - 1)
-    power = ((exponent.like(254) - exponent) << _MANTISSA_BITS).bitcast(F32)
-    inverse = (exponent << _MANTISSA_BITS).bitcast(F32)
+    exponent = largest.max(2.0**-100).bitcast(I32) >> _MANTISSA_BITS
+    inverse_exponent = exponent - (bits - 1)
+    power_exponent = exponent.like(2 * _EXPONENT_BIAS) - inverse_exponent
+    power = (power_exponent << _MANTISSA_BITS).bitcast(F32)
+    inverse = (inverse_exponent << _MANTISSA_BITS).bitcast(F32)
     return power, inverse

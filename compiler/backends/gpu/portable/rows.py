@@ -3,44 +3,62 @@
 from qcompile.compiler.backends.gpu.common.kernel import THREADS, GpuKernel, widest_item
 from qcompile.compiler.backends.gpu.common.operands import QUAD, RUN, Weights
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.portable.matvec import dot
+from qcompile.compiler.backends.gpu.portable.matvec import Norm, dot
 from qcompile.compiler.mlir.builder import F32, I32, INDEX
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix
 
 
 def embedding_kernel(name: str, platform: Platform, leading: Shape, matrix: PackedMatrix) -> str:
-    """(tokens, weights) -> rows"""
+    """Return a kernel that looks up each token's row of a matrix.
+
+    Operands: the tokens, `[rows]`, and the packed matrix. Result: `[rows, inputs]`.
+    """
     kernel = GpuKernel(name, platform, leading)
-    tokens, weights = kernel.input_rows(item=I32), Weights(kernel, matrix)
-    result, row = kernel.output_rows(matrix.inputs), kernel.workgroup(0)
+    tokens = kernel.input_rows(item=I32)
+    weights = Weights(kernel, matrix)
+    result = kernel.output_rows(matrix.inputs)
+    row = kernel.workgroup(0)
     token = tokens[row].to(INDEX)
     with kernel.each(weights.runs) as run:
-        quad = [each.weights() for each in weights.run(token // PANEL, token % PANEL // QUAD, run)]
-        for at, (weight, *others) in enumerate(zip(*quad, strict=True)):
-            for place, other in enumerate(others, 1):
-                weight = (token % QUAD).equals(place).select(other, weight)
-            with kernel.code.when(run * RUN + at < matrix.inputs):
-                result[row * matrix.inputs + run * RUN + at] = weight
+        # Weights are read a quad of rows at a time, so the token's own row is picked from the four.
+        row_runs = weights.run(panel=token // PANEL, quad=token % PANEL // QUAD, run=run)
+        quad_weights = [row_run.weights() for row_run in row_runs]
+        for input in range(RUN):
+            weight = quad_weights[0][input]
+            for row_in_quad in range(1, QUAD):
+                weight = (token % QUAD).equals(row_in_quad).select(quad_weights[row_in_quad][input], weight)
+            with kernel.code.when(run * RUN + input < matrix.inputs):
+                result[row * matrix.inputs + run * RUN + input] = weight
     return kernel.finish(kernel.host_rows())
 
 
 def rms_norm_kernel(name: str, platform: Platform, leading: Shape, width: int, epsilon: float) -> str:
-    """(rows, weight) -> normalized rows"""
-    kernel, item = GpuKernel(name, platform, leading), widest_item(width)
-    code, items = kernel.code, width // (item.lanes or 1)
-    source, weight = kernel.input_rows(width, item=item), kernel.input(TensorType((width,)), item)
-    result, sums, start = kernel.output_rows(width, item=item), kernel.shared(THREADS), kernel.workgroup(0) * items
-    squares = [code.constant(0.0, F32)]
-    with code.loop(kernel.thread, items, THREADS, carry=squares) as at:
-        numbers = source[start + at].scalars()
-        squares[0] = dot(numbers, numbers, squares[0])
-    sums[kernel.thread] = squares[0]
+    """Return a kernel for RMS norm.
+
+    Operands: `[rows, width]`, and the weight, `[width]`. Result: `[rows, width]`.
+    """
+    kernel = GpuKernel(name, platform, leading)
+    code = kernel.code
+    item = widest_item(width)
+    items_per_row = width // (item.lanes or 1)
+    source = kernel.input_rows(width, item=item)
+    norm = Norm(weight=kernel.input(TensorType((width,)), item), epsilon=epsilon)
+    result = kernel.output_rows(width, item=item)
+    squares_by_thread = kernel.shared(THREADS)
+    row_start = kernel.workgroup(0) * items_per_row
+
+    own_squares = [code.constant(0.0, F32)]
+    with code.loop(kernel.thread, items_per_row, step=THREADS, carry=own_squares) as index:
+        numbers = source[row_start + index].scalars()
+        own_squares[0] = dot(numbers, numbers, own_squares[0])
+    squares_by_thread[kernel.thread] = own_squares[0]
     kernel.barrier()
-    total = [code.constant(0.0, F32)]
-    with code.loop(0, THREADS, carry=total) as thread:
-        total[0] += sums[thread]
-    factor = total[0].fma(1 / width, epsilon).apply("math.rsqrt")
-    with kernel.each(items) as at:
-        result[start + at] = source[start + at] * factor * weight[at]
+
+    squares = [code.constant(0.0, F32)]
+    with code.loop(0, THREADS, carry=squares) as thread:
+        squares[0] += squares_by_thread[thread]
+    factor = norm.factor(squares[0], width)
+    with kernel.each(items_per_row) as index:
+        result[row_start + index] = source[row_start + index] * factor * norm.weight[index]
     return kernel.finish(kernel.host_rows())
