@@ -12,6 +12,7 @@ from qcompile.compiler.mlir.builder import Index, Value
 from qcompile.runtime.artifact.vulkan_levels import WIDE_WORKGROUP_THREADS
 
 CLUSTER = 8
+"""The threads in a cluster."""
 WIDE_WORKGROUP = WIDE_WORKGROUP_THREADS
 
 Combine = Callable[[Value, Value], Value]
@@ -27,9 +28,10 @@ def across_lanes(kernel: GpuKernel, value: Value, combine: Combine, lanes: int =
 
 
 def across_array(kernel: GpuKernel, array: FlatArray, start: Index, count: int, combine: Combine) -> Value:
-    """Combine `count` items of workgroup memory, which the cluster's threads share out. It is a multiple of 8."""
+    """Combine `count` items of workgroup memory, a multiple of 8, which the cluster's threads share out."""
     first = kernel.thread % CLUSTER + start
-    return across_lanes(kernel, reduce(combine, (array[first + at] for at in range(0, count, CLUSTER))), combine)
+    own_items = (array[first + offset] for offset in range(0, count, CLUSTER))
+    return across_lanes(kernel, reduce(combine, own_items), combine)
 
 
 def across_workgroup(kernel: GpuKernel, value: Value, combine: Combine) -> Value:
@@ -44,4 +46,5 @@ def across_workgroup(kernel: GpuKernel, value: Value, combine: Combine) -> Value
 
 
 def largest_magnitude(numbers: list[Value]) -> Value:
+    """Return the largest absolute value among one thread's numbers."""
     return reduce(Value.max, (number.apply("math.absf") for number in numbers))
