@@ -15,7 +15,7 @@ from qcompile.compiler.ops.op import AnyOp, OpType
 from qcompile.runtime.artifact.manifest import FORWARD
 
 LOOKUP = "lookup"
-"""How an embedding reads its matrix. A tuned kernel for that has a name that starts so."""
+"""The label of an embedding's tuned kernel, and what `matrix_readers` calls any embedding."""
 
 _CalledOp = TypeVar("_CalledOp", bound=AnyOp, covariant=True)
 
@@ -38,7 +38,7 @@ class OpCall(Generic[_CalledOp]):
         return self.operation.result
 
     def comes_after(self, value: IrValue) -> bool:
-        """Return whether the value exists by the time of this call."""
+        """Return whether `value` is defined before this call."""
         return isinstance(value.owner, ir.Block) or bool(value.owner.operation.is_before_in_block(self.operation))
 
 
@@ -47,16 +47,22 @@ AnyCall = OpCall[AnyOp]
 
 def as_call(call: AnyCall | None, definition: type[OpType]) -> OpCall[OpType] | None:
     """Return `call` if it is one of that op, and otherwise None."""
-    return OpCall(call.operation, call.types) if call and isinstance(call.types, definition) else None
+    if call is None or not isinstance(call.types, definition):
+        return None
+    return OpCall(call.operation, call.types)
 
 
 @cmp_to_key
 def _program_order(first: IrOperation, second: IrOperation) -> int:
+    """The key that sorts the operations of one block."""
     return -1 if first.is_before_in_block(second) else 1
 
 
 class CallGraph:
-    """One function's calls. A call of an op that the user has edited is no `OpCall`, so no scheduler sees it."""
+    """One function's calls of custom ops, and the kernels that are launched in their place.
+
+    A call of an op that the user has edited is not an `OpCall`, so no scheduler sees it.
+    """
 
     def __init__(self, module: IrModule, name: str = FORWARD) -> None:
         self.module = module
@@ -118,12 +124,17 @@ class CallGraph:
 
     def producer(self, value: IrValue, definition: type[OpType]) -> OpCall[OpType] | None:
         """Return the call whose result is `value`, if that is a call of this op."""
-        return None if isinstance(value.owner, ir.Block) else as_call(self._call(value.owner), definition)
+        if isinstance(value.owner, ir.Block):  # It is an argument of the function.
+            return None
+        return as_call(self._call(value.owner), definition)
 
     def launch(
         self, label: str, generate: Callable[..., str], arguments: tuple[object, ...], operands: Sequence[IrValue]
     ) -> list[IrValue]:
-        """Call the function that `generate(name, *arguments)` writes, as soon as its operands exist."""
+        """Add a call of the kernel that `generate(name, *arguments)` writes, and return its results.
+
+        The call goes right after the last of its operands is defined. The kernel's name starts with `label`.
+        """
         kernel = self._kernel(label, generate, arguments)
         producers = [value.owner.operation for value in operands if not isinstance(value.owner, ir.Block)]
         if producers:
@@ -133,7 +144,9 @@ class CallGraph:
         callee = {"callee": ir.FlatSymbolRefAttr.get(kernel.sym_name.value)}
         with place:
             operands = [_cast(value, type) for value, type in zip(operands, kernel.type.inputs, strict=True)]
-            call = ir.Operation.create("func.call", kernel.type.results, operands, callee, loc=self.location)
+            call = ir.Operation.create(
+                "func.call", results=kernel.type.results, operands=operands, attributes=callee, loc=self.location
+            )
         return list(call.results)
 
     def _kernel(self, label: str, generate: Callable[..., str], arguments: tuple[object, ...]) -> IrFunction:
@@ -147,6 +160,7 @@ class CallGraph:
         return self._kernels[key]
 
     def remove_dead_calls(self) -> None:
+        """Erase the calls of custom ops whose results are unused, since kernels have taken their place."""
         for call in reversed(self._reference_calls()):
             if not list(call.result.uses):
                 call.erase()
@@ -179,7 +193,9 @@ class CallGraph:
 
 def _cast(value: IrValue, type: IrType) -> IrValue:
     """Cast a value to a kernel's type for it, which may leave open a size that the graph knows."""
-    return value if value.type == type else ir.Operation.create("tensor.cast", [type], [value]).result
+    if value.type == type:
+        return value
+    return ir.Operation.create("tensor.cast", results=[type], operands=[value]).result
 
 
 def _callee(operation: IrOperation) -> str:

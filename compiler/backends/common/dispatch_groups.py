@@ -1,6 +1,6 @@
 """Finds the calls that can share a dispatch on any target: matmuls with what follows them, and attention."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall
@@ -14,9 +14,9 @@ from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.paging import CacheShape
 
 _MOST_BINDINGS = 16
-"""The tensors that IREE's CUDA driver lets one dispatch take. Its CPU driver allows 32."""
+"""The most tensors that IREE's CUDA driver lets one dispatch take. Its CPU driver allows 32."""
 _SHARED_BINDINGS = 3
-"""The most that a matmul kernel's chains share: the rows, their scales or a norm's weight, and the experts."""
+"""The most tensors that a matmul kernel's chains share: rows, their scales or a norm's weight, and experts."""
 
 MatmulCall = OpCall[PackedMatmul[IrValue]]
 AttentionCall = OpCall[PagedAttention[IrValue]]
@@ -32,13 +32,17 @@ class Projection:
 
 @dataclass(frozen=True)
 class Output:
-    """One result: a projection with any activation, or `activation(first) * second` of two; then any residual."""
+    """One result of a matmul kernel.
+
+    It is `activation(projection)` for one projection, and `activation(first) * second` for two.
+    The activation of a single projection is optional. Any residual is added last.
+    """
 
     projections: tuple[Projection, ...]
     activation: str | None = None
     has_residual: bool = False
     group_size: int = 0
-    """The groups in which a CPU quantizes the result for the next matmul, or 0. It must divide the width."""
+    """The group size in which a CPU quantizes the result for the next matmul, or 0. It must divide the width."""
 
     @property
     def width(self) -> int:
@@ -52,13 +56,26 @@ class Chain:
     output: Output
     matmuls: list[MatmulCall]
     last: AnyCall
+    """The call whose result the kernel's result stands for."""
     biases: list[IrValue] = field(default_factory=list)
     residuals: list[IrValue] = field(default_factory=list)
 
     @property
     def operands(self) -> list[IrValue]:
-        """What the kernel takes for this result, in its order."""
-        return [*(matmul.op.weights for matmul in self.matmuls), *self.biases, *self.residuals]
+        """The kernel's operands for this result: the weights, the biases, and any residual."""
+        weights = [matmul.op.weights for matmul in self.matmuls]
+        return [*weights, *self.biases, *self.residuals]
+
+
+def chain_operands(chains: Sequence[Chain]) -> list[IrValue]:
+    """Return the operands of all the chains of a dispatch, in the kernel's order."""
+    return [operand for chain in chains for operand in chain.operands]
+
+
+def leading_sizes(matmul: MatmulCall) -> Shape:
+    """Return the shape of a matmul's rows, without their last axis."""
+    rows: TensorType = matmul.types.rows
+    return rows.shape[:-1]
 
 
 def expert_operands(matmul: MatmulCall) -> list[IrValue]:
@@ -69,7 +86,8 @@ def expert_operands(matmul: MatmulCall) -> list[IrValue]:
 
 def find_chains(graph: CallGraph, matmuls: Sequence[MatmulCall]) -> list[Chain]:
     """Extend matmuls that read the same activations with the biases, activations and residual that follow them."""
-    chains = list(_join_gates(graph, [_with_bias(graph, matmul) for matmul in matmuls]))
+    projections = [_with_bias(graph, matmul) for matmul in matmuls]
+    chains = list(_join_gates(graph, projections))
     for chain in chains:
         _add_activation(graph, chain)
     if len(chains) == 1:  # With several results, the residual could depend on one of the others.
@@ -89,22 +107,26 @@ def split_into_dispatches(chains: Sequence[Chain]) -> Iterator[list[Chain]]:
 
 
 def _can_share_dispatch(chains: Sequence[Chain]) -> bool:
-    """Return whether IREE can bind all their tensors, and no bias is computed later than a result is due."""
-    bindings = _SHARED_BINDINGS + sum(len(chain.operands) + 1 for chain in chains)
-    operands = [operand for chain in chains for operand in chain.operands]
-    return bindings <= _MOST_BINDINGS and all(chain.last.comes_after(each) for chain in chains for each in operands)
+    """Return whether IREE can bind all their tensors, and every operand is defined before any result is due."""
+    operands = chain_operands(chains)
+    results = len(chains)
+    if _SHARED_BINDINGS + len(operands) + results > _MOST_BINDINGS:
+        return False
+    return all(chain.last.comes_after(operand) for chain in chains for operand in operands)
 
 
 def _with_bias(graph: CallGraph, matmul: MatmulCall) -> Chain:
+    """Start a chain with a matmul, and with its bias if nothing else uses its result."""
     add = graph.only_user(matmul.result, BiasAdd)
-    output = Output((Projection(matmul.op.matrix, has_bias=add is not None),))
+    projection = Projection(matmul.op.matrix, has_bias=add is not None)
+    output = Output(projections=(projection,))
     if add is None:
         return Chain(output=output, matmuls=[matmul], last=matmul)
     return Chain(output=output, matmuls=[matmul], last=add, biases=[add.op.bias])
 
 
 def _join_gates(graph: CallGraph, chains: list[Chain]) -> Iterator[Chain]:
-    """Make one chain of each two that only feed a gated activation."""
+    """Join each pair of chains that only feed one gated activation, and yield the others as they are."""
     by_result = {chain.last.result: chain for chain in chains}
 
     def only_feeds_gate(side: IrValue) -> bool:
@@ -114,7 +136,7 @@ def _join_gates(graph: CallGraph, chains: list[Chain]) -> Iterator[Chain]:
         gated = graph.only_user(chain.last.result, GatedActivation)
         if gated is None or not (only_feeds_gate(gated.op.gate) and only_feeds_gate(gated.op.up)):
             yield chain
-        elif chain.last.result == gated.op.gate:
+        elif chain.last.result == gated.op.gate:  # The pair is yielded once, in the place of its gate.
             up = by_result[gated.op.up]
             output = Output(chain.output.projections + up.output.projections, activation=gated.op.function)
             yield Chain(output=output, matmuls=chain.matmuls + up.matmuls, last=gated, biases=chain.biases + up.biases)
@@ -136,7 +158,10 @@ def _add_residual(graph: CallGraph, chain: Chain) -> None:
 
 
 def matmul_label(kind: str, outputs: Sequence[Output]) -> str:
-    """Name a kernel, as in matmul_int4_576x1536x1536_silu_quantize: its inputs, each matrix's outputs, what follows."""
+    """Return a kernel's label, such as matmul_int4_576x1536x1536_silu_quantize.
+
+    The sizes are the inputs and then each matrix's outputs. The last words say what follows the products.
+    """
     matrices = [projection.matrix for output in outputs for projection in output.projections]
     words = [kind, "experts"] if matrices[0].experts else [kind]
     words += dict.fromkeys(matrix.format.precision for matrix in matrices)
@@ -158,25 +183,32 @@ class Heads:
     """The sizes and settings that an attention kernel is generated for."""
 
     queries: int
+    """The number of query heads."""
     stored: CacheShape
+    """The shape and format of the KV cache."""
     window: int = 0
+    """The size of the sliding window, or 0 for none."""
     softcap: float = 0.0
+    """The soft cap of the scores, or 0 for none."""
 
     @property
     def kv(self) -> int:
+        """The number of KV heads."""
         return self.stored.heads
 
     @property
     def size(self) -> int:
+        """The number of channels in a head."""
         return self.stored.head_size
 
     @property
     def cache(self) -> TensorType:
+        """The type of the KV cache: `[pages, KV heads, keys or values, items]`."""
         return TensorType((None, self.kv, 2, self.stored.width), cache_codec(self.stored).element)
 
     @property
     def shared(self) -> int:
-        """The query heads for each key head."""
+        """The number of query heads that share a KV head."""
         return self.queries // self.kv
 
 
@@ -189,39 +221,50 @@ class Attention:
     """The shape of the queries, without their last axis."""
     scale: float
     rotary: int
-    """How many of each head's channels are rotated."""
+    """The number of each head's channels that are rotated, or 0 without a rotary embedding."""
     bias_type: TensorType | None
     op: PagedAttention[IrValue]
     write: OpCall[CacheWrite[IrValue]]
     store_operands: list[IrValue]
-    """What a kernel that writes the cache takes: query, key, value, [cos, sin,] cache, and where the keys go."""
+    """A store kernel's operands: query, key, value, [cos, sin,] cache, positions, sequences and page table."""
 
     @property
     def bias_operands(self) -> list[IrValue]:
         return [] if self.op.bias is None else [self.op.bias]
 
     @property
-    def attend_operands(self) -> list[IrValue]:
-        """What a kernel that attends takes after the queries and the cache: what they see, and any bias."""
-        return [*_places(self.op), *self.bias_operands]
-
-    @property
     def is_causal(self) -> bool:
-        """Whether each row sees up to the very place where its own key goes."""
+        """Whether each row attends up to the position where its own key is stored."""
         return _places(self.op) == _places(self.write.op)
 
     @property
     def store_label(self) -> str:
         return "rotary_cache_write" if self.rotary else "cache_write"
 
-    def hand_on(self, cache: IrValue) -> None:
-        """Give the cache that a kernel wrote to its other users. One of a fixed size is attention's own, with none."""
+    def replace_cache(self, cache: IrValue) -> None:
+        """Have the users of the cache write take the cache that a kernel wrote instead.
+
+        If the types differ, the cache has a fixed size. It is then this attention's own, and has no other users.
+        """
         if cache.type == self.write.result.type:
             self.write.result.replace_all_uses_with(cache)
 
 
 def _places(op: CacheWrite[IrValue] | PagedAttention[IrValue]) -> list[IrValue]:
+    """Return the operands that locate each row in the cache."""
     return [op.positions, op.sequences, op.page_table]
+
+
+def launch_store(
+    graph: CallGraph, attention: Attention, generate: Callable[..., str], arguments: tuple[object, ...]
+) -> list[IrValue]:
+    """Launch the kernel that writes the cache, and return the operands of the kernel that then attends.
+
+    Those are the queries, the cache, positions, sequences, the page table, and any bias.
+    """
+    cache, queries = graph.launch(attention.store_label, generate, arguments, attention.store_operands)
+    attention.replace_cache(cache)
+    return [queries, cache, *_places(attention.op), *attention.bias_operands]
 
 
 def find_attention(graph: CallGraph, call: AttentionCall) -> Attention | None:
@@ -232,6 +275,7 @@ def find_attention(graph: CallGraph, call: AttentionCall) -> Attention | None:
         return None
     query = graph.producer(op.query, Rotary)
     key = graph.producer(write.op.key, Rotary)
+    # The store kernel does the rotations itself, if both have the same angles.
     if query and key and query.op.cos == key.op.cos and query.op.sin == key.op.sin:
         vectors = [query.op.rows, key.op.rows, write.op.value, query.op.cos, query.op.sin]
         rotary = key.types.cos.size(-1)

@@ -12,9 +12,12 @@ from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, as_
 from qcompile.compiler.backends.common.dispatch_groups import (
     AttentionCall,
     MatmulCall,
+    chain_operands,
     expert_operands,
     find_attention,
     find_chains,
+    launch_store,
+    leading_sizes,
     matmul_label,
     split_into_dispatches,
 )
@@ -39,34 +42,44 @@ from qcompile.compiler.ops.rows import LayerNorm, RmsNorm
 
 
 def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
+    """Put a kernel for `isa` in the place of each call that has one. The others keep their reference bodies."""
     append_text(graph.module, [WORKERS_INITIALIZER])
     _CpuScheduler(graph, isa).run()
     graph.remove_dead_calls()
 
 
 def _input_group_size(matmuls: list[MatmulCall]) -> int:
-    return activation_group_size(*(matmul.op.matrix.format for matmul in matmuls))
+    """Return the group size in which these matmuls can share quantized rows, or 0 if they need floats."""
+    formats = [matmul.op.matrix.format for matmul in matmuls]
+    return activation_group_size(*formats)
 
 
 class _CpuScheduler:
+    """Goes through the calls in order. A kernel quantizes its result itself where only matmuls read it."""
+
     def __init__(self, graph: CallGraph, isa: InstructionSet) -> None:
         self.graph = graph
         self.isa = isa
         self.scheduled: set[AnyCall] = set()
+        """The matmuls that have a launch already, which may be that of an earlier one."""
         self.quantized: dict[tuple[IrValue, int], IrValue] = {}
         """The quantized form of a call's result, by that result and the group size."""
 
     def run(self) -> None:
         for call in self.graph.calls():
             self.graph.location = call.operation.location
-            if isinstance(call.types, RmsNorm | LayerNorm):
-                self._norm(call, call.types)
-            elif type(call.types) in ROW_KERNELS:
-                self._row_kernel(call)
-            elif attention := as_call(call, PagedAttention):
-                self._attention(attention)
-            elif (matmul := as_call(call, PackedMatmul)) and matmul not in self.scheduled:
-                self._matmuls(matmul)
+            if call not in self.scheduled:
+                self._schedule(call)
+
+    def _schedule(self, call: AnyCall) -> None:
+        if isinstance(call.types, RmsNorm | LayerNorm):
+            self._norm(call, call.types)
+        elif type(call.types) in ROW_KERNELS:
+            self._row_kernel(call)
+        elif attention := as_call(call, PagedAttention):
+            self._attention(attention)
+        elif matmul := as_call(call, PackedMatmul):
+            self._matmuls(matmul)
 
     def _tuned_matmuls(self, rows: IrValue) -> list[MatmulCall]:
         """Return the matmuls that read `rows` and have a tuned kernel."""
@@ -75,7 +88,10 @@ class _CpuScheduler:
     def _wanted_group_size(self, call: AnyCall) -> int:
         """Return the group size in which all users want this call's result quantized, or 0 if any wants floats."""
         matmuls = self._tuned_matmuls(call.result)
-        return _input_group_size(matmuls) if matmuls and len(matmuls) == len(list(call.result.uses)) else 0
+        has_other_users = len(matmuls) < len(list(call.result.uses))
+        if not matmuls or has_other_users:
+            return 0
+        return _input_group_size(matmuls)
 
     def _provide(self, call: AnyCall, result: IrValue, group_size: int) -> None:
         """Make a kernel's result stand for a call's. If it is quantized, the matmuls pick it up later."""
@@ -93,6 +109,7 @@ class _CpuScheduler:
         self._provide(call, result, group_size)
 
     def _row_kernel(self, call: AnyCall) -> None:
+        """Launch an op's kernel from `ROW_KERNELS`."""
         op = call.op
         rows = call.types.first_operand
         arguments = (rows.shape[:-1], rows.size(-1), *op.settings.values())
@@ -100,23 +117,24 @@ class _CpuScheduler:
         call.result.replace_all_uses_with(result)
 
     def _attention(self, call: AttentionCall) -> None:
+        """Launch three kernels: one writes the cache, one attends to each split, and one combines the splits."""
         attention = find_attention(self.graph, call)
         if attention is None:
             return
-        sizes = (attention.leading, attention.heads)
-        store_arguments = (*sizes, attention.scale, attention.rotary)
-        cache, queries = self.graph.launch(
-            attention.store_label, store_kernel, store_arguments, attention.store_operands
-        )
-        attention.hand_on(cache)
+        leading = attention.leading
+        heads = attention.heads
 
-        operands = [queries, cache, *attention.attend_operands]
-        (partials,) = self.graph.launch("attend", attend_kernel, (self.isa, *sizes, attention.bias_type), operands)
+        store_arguments = (leading, heads, attention.scale, attention.rotary)
+        operands = launch_store(self.graph, attention, store_kernel, store_arguments)
+
+        attend_arguments = (self.isa, leading, heads, attention.bias_type)
+        (partials,) = self.graph.launch("attend", attend_kernel, attend_arguments, operands)
 
         group_size = self._wanted_group_size(call)
         label = "combine_quantize" if group_size else "combine"
-        results = self.graph.launch(label, combine_kernel, (*sizes, group_size), [partials, attention.op.positions])
-        self._provide(call, results[-1], group_size)
+        combine_arguments = (leading, heads, group_size)
+        *_, combined = self.graph.launch(label, combine_kernel, combine_arguments, [partials, attention.op.positions])
+        self._provide(call, combined, group_size)
 
     def _matmuls(self, first: MatmulCall) -> None:
         """Launch one kernel for all the matmuls that read the same activations in the same form."""
@@ -135,8 +153,8 @@ class _CpuScheduler:
         rows = self._activations(first, _input_group_size(siblings))
         for group in split_into_dispatches(chains):
             outputs = tuple(chain.output for chain in group)
-            operands = [rows, *expert_operands(first), *(operand for chain in group for operand in chain.operands)]
-            arguments = (self.isa, first.types.rows.shape[:-1], outputs)
+            operands = [rows, *expert_operands(first), *chain_operands(group)]
+            arguments = (self.isa, leading_sizes(first), outputs)
             results = self.graph.launch(matmul_label("matmul", outputs), matmul_kernel, arguments, operands)
             for chain, result in zip(group, results, strict=True):
                 self._provide(chain.last, result, chain.output.group_size)
@@ -148,6 +166,6 @@ class _CpuScheduler:
             return rows
         if (rows, group_size) in self.quantized:
             return self.quantized[rows, group_size]
-        arguments = (matmul.types.rows.shape[:-1], matmul.types.rows.size(-1), group_size)
+        arguments = (leading_sizes(matmul), matmul.types.rows.size(-1), group_size)
         (quantized,) = self.graph.launch("quantize", quantize_kernel, arguments, [rows])
         return quantized

@@ -17,7 +17,8 @@ def add_entry_points(graphs: Mapping[str, CallGraph], platform: Platform) -> Non
     """Replace the module's entry point with one for each graph, and add the functions that pick and feed tokens."""
     any_graph = next(iter(graphs.values()))
     module = any_graph.module
-    vocabulary = tensor_type(any_graph.function.type.results[0]).size(-1)
+    logits, *_caches = any_graph.function.type.results
+    vocabulary = tensor_type(logits).size(-1)
     functions(module)[ENTRY_POINT].erase()
     for name, graph in graphs.items():
         is_static = name == DECODE_ENTRY_POINT

@@ -1,10 +1,19 @@
 """Replaces calls to reference functions with GPU kernels.
 
-The launches of a Llama block, with subgroups for one row; otherwise for few rows; for many; and with matrices::
+A Llama block has these launches. For one row, with subgroups::
 
     norm + q, k, v | rotary + cache write + attend | combine + o + residual | norm + gate, up | down + residual
+
+Otherwise, for few rows::
+
     norm + q, k, v | rotary + cache write | attend | combine | o + residual | norm + gate, up | down + residual
+
+For many rows::
+
     norm | q, k, v | rotary + cache write | attend | o + residual | norm | gate, up | down + residual
+
+With cooperative matrices, where "halves" converts the rows to f16::
+
     norm + halves | q, k, v | rotary + cache write | attend | halves | o + residual
         | norm + halves | gate, up | halves | down + residual
 """
@@ -19,8 +28,11 @@ from qcompile.compiler.backends.common.dispatch_groups import (
     Heads,
     MatmulCall,
     Output,
+    chain_operands,
     find_attention,
     find_chains,
+    launch_store,
+    leading_sizes,
     matmul_label,
     split_into_dispatches,
 )
@@ -49,7 +61,10 @@ from qcompile.compiler.ops.matrices import PackedEmbedding, PackedMatmul
 from qcompile.compiler.ops.rows import RmsNorm
 
 _ROWS_OF_AN_EXPERT = 4
-"""The rows that a matvec takes at a time without matrices. A tile would be mostly empty unless the prompt is long."""
+"""The rows that an expert's matvec takes at a time where a dense layer has the tiled matmul.
+
+An expert's tile would be mostly empty unless the prompt is long.
+"""
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,7 @@ class Variant:
     splits: int
     """The most workgroups that share one head's positions."""
     is_one_row: bool = False
+    """Whether the step has exactly one row, so that one kernel can both write the cache and attend."""
     matrix_tiles: TileShape | None = None
     """The tiles that replace `height` for the weights that suit cooperative matrices."""
 
@@ -75,23 +91,29 @@ class _Splits:
 
 
 class GpuScheduler:
+    """Schedules one variant of a step on the portable kernels, and on those for subgroups where they suit."""
+
     def __init__(self, graph: CallGraph, platform: Platform, variant: Variant) -> None:
         self.graph = graph
         self.platform = platform
         self.variant = variant
         self.scheduled: set[AnyCall] = set()
+        """The matmuls that have a launch already, which may be that of an earlier one."""
         self._experts = max((call.op.matrix.experts for call in graph.calls_of(PackedMatmul)), default=0)
+        """The most experts that any layer has."""
         self._tile_tables: dict[tuple[IrValue, int], IrValue] = {}
+        """The tables of experts' tiles, by the list of each row's expert and the tiles' height."""
         self._splits: dict[IrValue, _Splits] = {}
         """What each result of a combine kernel was made from."""
 
     def run(self) -> None:
+        """Put a kernel in the place of each call that has one."""
         for call in self.graph.calls():
             self.graph.location = call.operation.location
             if call not in self.scheduled:
                 self._schedule(call)
         self.graph.remove_dead_calls()
-        for combined in self._splits:
+        for combined in self._splits:  # A matvec may have combined the splits itself.
             if not list(combined.uses):
                 combined.owner.erase()
 
@@ -115,7 +137,8 @@ class GpuScheduler:
 
     def _sort_slots(self, call: OpCall[SortSlots[IrValue]]) -> None:
         choices = call.types.choices
-        if self._experts and choices.shape[0] is None:
+        has_dynamic_rows = choices.shape[0] is None
+        if self._experts and has_dynamic_rows:
             arguments = (self.platform, choices.size(1), self._experts)
             (lists,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.op.operands)
             call.result.replace_all_uses_with(lists)
@@ -131,8 +154,9 @@ class GpuScheduler:
         return self._tile_tables[row_experts, height]
 
     def _norm(self, call: OpCall[RmsNorm[IrValue]]) -> None:
+        """Launch a norm, unless only matmuls read it: `_matmuls` then fuses it or launches it."""
         if not self.graph.has_only_users(call.result, PackedMatmul):
-            self._launch_norm(call)  # Otherwise `_matmuls` sees to it.
+            self._launch_norm(call)
 
     def _launch_norm(self, call: OpCall[RmsNorm[IrValue]]) -> IrValue:
         rows = call.types.rows
@@ -147,7 +171,7 @@ class GpuScheduler:
         self.scheduled.update(siblings)
         for chains in split_into_dispatches(find_chains(self.graph, siblings)):
             outputs = tuple(chain.output for chain in chains)
-            operands = [operand for chain in chains for operand in chain.operands]
+            operands = chain_operands(chains)
             if self.variant.matrix_tiles and suits_matrices(self.platform, outputs):
                 results = self._launch_on_matrices(first, outputs, operands, self.variant.matrix_tiles)
             elif self.variant.height or first.op.matrix.experts:
@@ -165,50 +189,64 @@ class GpuScheduler:
         return norm.op.operands, norm.op.epsilon
 
     def _launch_matvec(self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+        """Launch the kernel for few rows. It takes in the norm before it, or the combining of attention's splits."""
         height = self.variant.height
-        if first.op.matrix.experts:
-            height = 1 if height else _ROWS_OF_AN_EXPERT
-            experts = first.op.experts if height == 1 else self._expert_tiles(first, height)
-            operands = [experts, *operands]
+        if first.op.matrix.experts and height:
+            height = 1  # Each row has an expert of its own.
+            operands = [first.op.experts, *operands]
+        elif first.op.matrix.experts:
+            height = _ROWS_OF_AN_EXPERT
+            operands = [self._expert_tiles(first, height), *operands]
         on_subgroups = suits_subgroups(self.platform, outputs)
         kind = f"subgroup_matvec{height}" if on_subgroups else f"matvec{height}"
-        common = (self.platform, first.types.rows.shape[:-1], outputs)
+        leading = leading_sizes(first)
+
         splits = self._splits.get(first.op.rows)
         if on_subgroups and height == 1 and splits:
             label = matmul_label(f"combine_{kind}", outputs)
-            arguments = (*common, splits.heads, splits.count)
-            return self.graph.launch(label, merging_matvec_kernel, arguments, [splits.results, *operands])
-        rows, epsilon = self._rows_before_norm(first)
+            merging_arguments = (self.platform, leading, outputs, splits.heads, splits.count)
+            return self.graph.launch(label, merging_matvec_kernel, merging_arguments, [splits.results, *operands])
+
+        inputs, epsilon = self._rows_before_norm(first)
         label = matmul_label(kind if epsilon is None else f"norm_{kind}", outputs)
-        return self.graph.launch(label, matvec_kernel, (*common, height, epsilon), [*rows, *operands])
+        arguments = (self.platform, leading, outputs, height, epsilon)
+        return self.graph.launch(label, matvec_kernel, arguments, [*inputs, *operands])
 
     def _launch_tiles(self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:
+        """Launch the tiled matmul for many rows, after any norm in a launch of its own."""
         norm = self.graph.producer(first.op.rows, RmsNorm)
         rows = self._launch_norm(norm) if norm else first.op.rows
         label = matmul_label("matmul", outputs)
-        arguments = (self.platform, first.types.rows.shape[:-1], outputs)
+        arguments = (self.platform, leading_sizes(first), outputs)
         return self.graph.launch(label, matmul_kernel, arguments, [rows, *operands])
 
     def _launch_on_matrices(
         self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue], shape: TileShape
     ) -> list[IrValue]:
-        common = (self.platform, first.types.rows.shape[:-1])
-        rows, epsilon = self._rows_before_norm(first)
+        """Launch a kernel that applies any norm and converts to f16, and then the matmul on cooperative matrices."""
+        leading = leading_sizes(first)
+        inputs, epsilon = self._rows_before_norm(first)
         label = "to_halves" if epsilon is None else "norm_to_halves"
-        inputs = self.graph.launch(label, to_halves_kernel, (*common, first.op.matrix.inputs, epsilon), rows)
+        halves_arguments = (self.platform, leading, first.op.matrix.inputs, epsilon)
+        converted = self.graph.launch(label, to_halves_kernel, halves_arguments, inputs)
+
         if first.op.matrix.experts:
-            inputs.append(self._expert_tiles(first, shape.height))
+            operands = [self._expert_tiles(first, shape.height), *operands]
         label = matmul_label(f"coopmat{shape.height}", outputs)
-        return self.graph.launch(label, matrix_tiles_kernel, (*common, outputs, shape), [*inputs, *operands])
+        arguments = (self.platform, leading, outputs, shape)
+        return self.graph.launch(label, matrix_tiles_kernel, arguments, [*converted, *operands])
 
     def _attention(self, call: AttentionCall) -> None:
+        """Launch attention, and a kernel that combines its splits if it has several."""
         attention = find_attention(self.graph, call)
         if attention is None or not fills_words(attention.heads.stored):
             return
         heads = attention.heads
         on_subgroups = attends_on_subgroups(self.platform, heads)
-        splits = min(self.variant.splits, useful_splits(heads)) if on_subgroups else self.variant.splits
-        result = self._launch_attention(attention, splits)
+        splits = self.variant.splits
+        if on_subgroups:
+            splits = min(splits, useful_splits(heads))
+        result = self._launch_attention(attention, splits, on_subgroups=on_subgroups)
         if splits > 1:
             arguments = (self.platform, attention.leading, heads, splits)
             (combined,) = self.graph.launch("combine", combine_kernel, arguments, [result])
@@ -217,24 +255,24 @@ class GpuScheduler:
             result = combined
         call.result.replace_all_uses_with(result)
 
-    def _launch_attention(self, attention: Attention, splits: int) -> IrValue:
+    def _launch_attention(self, attention: Attention, splits: int, *, on_subgroups: bool) -> IrValue:
         """Write the cache and attend, in one launch if no row needs another's key."""
-        common = (self.platform, attention.leading, attention.heads)
-        store_arguments = (*common, attention.scale, attention.rotary)
-        on_subgroups = attends_on_subgroups(self.platform, attention.heads)
+        leading = attention.leading
+        heads = attention.heads
         label = "attend_subgroup" if on_subgroups else "attend"
         if splits > 1:
             label += "_split"
+
         if on_subgroups and self.variant.is_one_row and attention.is_causal and attention.bias_type is None:
             label = f"{label}_{attention.store_label}"
-            arguments = (*store_arguments, splits)
-            cache, result = self.graph.launch(label, store_and_attend_kernel, arguments, attention.store_operands)
-            attention.hand_on(cache)
+            fused_arguments = (self.platform, leading, heads, attention.scale, attention.rotary, splits)
+            cache, result = self.graph.launch(label, store_and_attend_kernel, fused_arguments, attention.store_operands)
+            attention.replace_cache(cache)
             return result
-        cache, queries = self.graph.launch(
-            attention.store_label, store_kernel, store_arguments, attention.store_operands
-        )
-        attention.hand_on(cache)
-        attend = subgroup_attend_kernel if on_subgroups else attend_kernel
-        operands = [queries, cache, *attention.attend_operands]
-        return self.graph.launch(label, attend, (*common, splits, attention.bias_type), operands)[0]
+
+        store_arguments = (self.platform, leading, heads, attention.scale, attention.rotary)
+        operands = launch_store(self.graph, attention, store_kernel, store_arguments)
+        kernel = subgroup_attend_kernel if on_subgroups else attend_kernel
+        arguments = (self.platform, leading, heads, splits, attention.bias_type)
+        (result,) = self.graph.launch(label, kernel, arguments, operands)
+        return result
