@@ -30,6 +30,7 @@ MODULE_PATH = "module_path"
 """The module of the model that a node comes from."""
 
 _UNTAGGED_POINTWISE = (aten.gelu.default, aten.silu.default)
+"""Ops that `is_pointwise` accepts whether or not torch tags them so."""
 
 
 def arguments(node: Node) -> dict[str, NodeArgument]:
@@ -37,7 +38,8 @@ def arguments(node: Node) -> dict[str, NodeArgument]:
     target: TorchOp = node.target
     schema = target._schema.arguments
     defaults = {declared.name: declared.default_value for declared in schema}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    positional = dict(zip(defaults, node.args, strict=False))
+    return defaults | positional | dict(node.kwargs)
 
 
 def argument(node: Node, name: str) -> NodeArgument:
@@ -69,7 +71,8 @@ def as_op(node: object, definition: type[OpType]) -> OpType | None:
 
 def find_ops(graph: Graph, definition: type[OpType]) -> dict[Node, OpType]:
     """Return the nodes that call a custom op, in the graph's order, each with its arguments as they are now."""
-    return {node: op for node in graph.nodes if (op := as_op(node, definition))}
+    ops = {node: as_op(node, definition) for node in graph.nodes}
+    return {node: op for node, op in ops.items() if op is not None}
 
 
 def set_argument(node: Node, name: str, value: NodeArgument) -> None:
@@ -163,7 +166,8 @@ def expand(node: Node, function: Callable[..., object]) -> None:
     inputs = node.all_input_nodes
 
     def call(*values: object) -> object:
-        positional, keywords = map_inputs(node, dict(zip(inputs, values, strict=True)).__getitem__)
+        value_of = dict(zip(inputs, values, strict=True))
+        positional, keywords = map_inputs(node, lambda source: value_of[source])
         return function(*positional, **keywords)
 
     examples = [source.meta["val"] for source in inputs]
@@ -176,12 +180,14 @@ def expand(node: Node, function: Callable[..., object]) -> None:
             copy.meta = node.meta | {"val": original.meta.get("val")}
     if isinstance(result, Node):
         node.replace_all_uses_with(result)
-    for user in [user for user in node.users if user.target is operator.getitem]:
-        user.replace_all_uses_with(result[_item_number(user)])
-        graph.erase_node(user)
+    items = [user for user in node.users if user.target is operator.getitem]  # An op with several results has these.
+    for item in items:
+        item.replace_all_uses_with(result[_item_number(item)])
+        graph.erase_node(item)
     graph.erase_node(node)
 
 
 def _item_number(getitem: Node) -> NodeArgument:
+    """Return which of an op's results a `getitem` node picks."""
     _, number = getitem.args  # Python's operators have no schema.
     return number

@@ -1,6 +1,6 @@
 """Small patterns over FX nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
@@ -37,19 +37,24 @@ def matches(graph: Graph, pattern: Pattern) -> Iterator[tuple[Node, Bindings]]:
 
 
 def _bindings(pattern: Pattern, subject: object, bound: Bindings) -> Iterator[Bindings]:
+    """Yield each way to extend `bound` so that `subject` matches. A node with keyword arguments matches no op."""
     if isinstance(pattern, Name):
         if bound.get(pattern.name, subject) == subject:
             yield bound | {pattern.name: subject}
     elif not isinstance(pattern, tuple):
         if pattern == subject:
             yield bound
-    elif isinstance(subject, Node) and subject.target == pattern[0] and not subject.kwargs:
-        yield from _all_bindings(pattern[1:], subject.args, bound)
-        if subject.target in _COMMUTATIVE:
-            yield from _all_bindings(pattern[1:], tuple(reversed(subject.args)), bound)
+    elif isinstance(subject, Node) and not subject.kwargs:
+        target, *argument_patterns = pattern
+        if subject.target != target:
+            return
+        yield from _all_bindings(argument_patterns, subject.args, bound)
+        if target in _COMMUTATIVE:
+            yield from _all_bindings(argument_patterns, subject.args[::-1], bound)
 
 
-def _all_bindings(patterns: tuple[Pattern, ...], subjects: tuple[object, ...], bound: Bindings) -> Iterator[Bindings]:
+def _all_bindings(patterns: Sequence[Pattern], subjects: Sequence[object], bound: Bindings) -> Iterator[Bindings]:
+    """Yield each way to extend `bound` so that every subject matches its pattern."""
     if not patterns and not subjects:
         yield bound
     elif len(patterns) == len(subjects):

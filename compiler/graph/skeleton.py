@@ -3,7 +3,7 @@
 import io
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, redirect_stderr
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,15 +17,20 @@ from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.weights.layout import PackedMatrix
 
 
-def export(module: torch.nn.Module, *example: Any, **options: Any) -> ExportedProgram:
-    """Call `torch.export.export` quietly. Only `--verbose` shows the graphs and tracebacks of a failure."""
+def export(
+    module: torch.nn.Module, args: tuple[object, ...], kwargs: Mapping[str, object] | None = None, **options: Any
+) -> ExportedProgram:
+    """Call `torch.export.export` with these options, and return a program without ops that work in place.
+
+    Where torch fails it prints graphs and tracebacks. Only `--verbose` shows them.
+    """
     with ExitStack() as stack, torch.no_grad():
         if not logging.getLogger("qcompile").isEnabledFor(logging.DEBUG):
             stack.enter_context(redirect_stderr(io.StringIO()))
             log = logging.getLogger("torch._subclasses.fake_tensor")
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.CRITICAL)
-        return _functional(torch.export.export(module, *example, strict=False, **options))
+        return _functional(torch.export.export(module, args, kwargs, strict=False, **options))
 
 
 def _functional(program: ExportedProgram) -> ExportedProgram:
@@ -48,9 +53,9 @@ class Skeleton:
     stored: dict[str, Parameter] = field(default_factory=dict)
     """The entries of the weights file."""
     ends: set[str] = field(default_factory=set)
-    """The embedding and the head."""
+    """The stored names of the embedding and the head."""
     pinned: set[str] = field(default_factory=set)
-    """The matrices whose precision is not for the compiler to choose."""
+    """The stored names of the matrices whose precision is not for the compiler to choose."""
 
     @classmethod
     def of(cls, program: ExportedProgram, known: Callable[[str], Parameter | None], prefix: str = "") -> "Skeleton":
@@ -68,11 +73,11 @@ class Skeleton:
                 parameter = known(name) or Parameter.of(name, tensors[spec.target], is_constant=True)
                 skeleton.stored[parameter.name] = parameter
                 node.meta[STORED_NAME] = parameter.name
-                node.replace_all_uses_with(first_with_name.setdefault(parameter.name, node))
+                first = first_with_name.setdefault(parameter.name, node)  # Tied weights become one argument.
+                node.replace_all_uses_with(first)
         for node in skeleton.graph.nodes:
             node.meta.pop("tensor_meta", None)  # A second record of the shape, which the rewrites do not keep up.
-            paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-            node.meta[MODULE_PATH] = f"{paths[-1]}.".removeprefix(prefix).rstrip(".") if paths else ""
+            node.meta[MODULE_PATH] = _module_path(node, prefix)
         return skeleton
 
     def copy(self) -> "Skeleton":
@@ -92,11 +97,13 @@ class Skeleton:
 
     @property
     def matrices(self) -> dict[str, PackedMatrix]:
-        return {name: each.matrix for name, each in self.stored.items() if each.matrix}
+        """The layout of each packed matrix, by its stored name."""
+        return {name: parameter.matrix for name, parameter in self.stored.items() if parameter.matrix}
 
     @property
     def parameter_count(self) -> int:
-        return sum(math.prod(each.shape) for each in self.stored.values() if not each.is_constant)
+        """The number of the model's weights, without its constants."""
+        return sum(math.prod(parameter.shape) for parameter in self.stored.values() if not parameter.is_constant)
 
     def parameter(self, node: object) -> Parameter | None:
         """Return the entry of the weights file that a node stands for, if it is such an argument."""
@@ -127,14 +134,28 @@ class Skeleton:
             if STORED_NAME in node.meta and not node.users:
                 self.graph.erase_node(node)
         used = {node.meta.get(STORED_NAME) for node in self.placeholders}
-        self.stored = {name: each for name, each in self.stored.items() if name in used}
+        self.stored = {name: parameter for name, parameter in self.stored.items() if name in used}
+
+
+def _module_path(node: Node, prefix: str) -> str:
+    """Return the path of the innermost module that made a node, without `prefix`."""
+    modules = list((node.meta.get("nn_module_stack") or {}).values())
+    if not modules:
+        return ""
+    path, _class_name = modules[-1]
+    return f"{path}.".removeprefix(prefix).rstrip(".")
 
 
 def _line(node: Node) -> str:
+    """Return a node's line of `Skeleton.text`."""
     if node.op == "placeholder":
         call = "argument"
     else:
-        arguments = [*map(str, node.args), *(f"{name}={value}" for name, value in node.kwargs.items())]
-        call = f"{getattr(node.target, '__name__', node.target)}({', '.join(arguments)})"
-    notes = [list(sizes(node) or ()), node.meta.get(STORED_NAME) or node.meta.get(MODULE_PATH)]
-    return f"{node.name} = {call}  # {' '.join(str(note) for note in notes if note)}\n"
+        target = getattr(node.target, "__name__", node.target)
+        arguments = [str(value) for value in node.args]
+        arguments += [f"{name}={value}" for name, value in node.kwargs.items()]
+        call = f"{target}({', '.join(arguments)})"
+    shape = list(sizes(node) or ())
+    source = node.meta.get(STORED_NAME) or node.meta.get(MODULE_PATH)
+    comment = " ".join(str(note) for note in (shape, source) if note)
+    return f"{node.name} = {call}  # {comment}\n"

@@ -49,12 +49,13 @@ def link_reference(linalg: str) -> tuple[str, bytes]:
 
 
 def _unshare_destinations(forward: IrFunction, ops: Mapping[str, OpFunction]) -> dict[str, OpFunction]:
-    """Give each op that writes in place a copy of its own, except of an argument. Return the functions that copy.
+    """Give each op that writes in place its own copy of the destination, and return the functions that copy.
 
-    IREE merges equal tensors, such as two of zeros, and then lets two such ops write into the same memory.
+    Arguments and scalars are not copied.
+    Without the copies, IREE merges equal tensors, such as two of zeros, and lets two ops write into the same memory.
     """
     names: dict[TensorType, str] = {}
-    for operation in [each.operation for each in forward.regions[0].blocks[0].operations]:
+    for operation in [op.operation for op in forward.regions[0].blocks[0].operations]:
         operands = operation.operands
         for number in _destinations(operation, ops):
             destination = operands[number]
@@ -70,7 +71,9 @@ def _unshare_destinations(forward: IrFunction, ops: Mapping[str, OpFunction]) ->
                 ip=ir.InsertionPoint(operation),
             )
             operands[number] = copy.result
-    return {name: OpFunction(op_attribute(Unshared(type)), (type,)) for type, name in names.items()}
+    return {
+        name: OpFunction(attribute=op_attribute(Unshared(type)), operand_types=(type,)) for type, name in names.items()
+    }
 
 
 def _destinations(operation: IrOperation, ops: Mapping[str, OpFunction]) -> list[int]:
@@ -79,7 +82,7 @@ def _destinations(operation: IrOperation, ops: Mapping[str, OpFunction]) -> list
     if operation.name == "func.call":
         op = ops[operation.attributes["callee"].value].op()
         return [op.operand_names().index(op.updated_operand)] if op.updated_operand else []
-    if operation.name.startswith("tm_tensor."):
+    if operation.name.startswith("tm_tensor."):  # Its last operands are the destinations, one for each result.
         return list(range(len(operands)))[-len(operation.results) :]
     if operation.name == "tensor.insert_slice":  # A concatenation fills a new tensor, and needs no copy.
         producer = getattr(operands[_SLICE_DESTINATION].owner, "name", "")
@@ -103,8 +106,11 @@ def entry_point(name: str, forward: IrFunction, *, is_static: bool = False) -> s
     """
 
     def exposed(type: IrType) -> TensorType:
+        """Return the type that the public function declares for one of `forward`'s."""
         tensor = tensor_type(type)
-        return TensorType(tuple(size or 1 for size in tensor.shape), tensor.element) if is_static else tensor
+        if not is_static:
+            return tensor
+        return TensorType(tuple(size or 1 for size in tensor.shape), tensor.element)
 
     weights = {}
     arguments = []

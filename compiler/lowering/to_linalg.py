@@ -65,6 +65,7 @@ def _new_context() -> IrContext:
 
 
 def _marks(argument: Node) -> IrAttribute:
+    """Return the attributes of a function's argument: its stored name, and the result that is written over it."""
     marks = {}
     if STORED_NAME in argument.meta:
         marks[PARAMETER_ATTRIBUTE] = ir.StringAttr.get(argument.meta[STORED_NAME])
@@ -84,15 +85,7 @@ def import_graph(graph: Graph) -> IrModule:
         return bool(context.is_registered_operation(f"torch.{str(node.target).removesuffix('.default')}"))
 
     decompose(graph, is_known)
-    importer = FxImporter(context=context)
-    importer._cc = locations = _Locations(context, py_attr_tracker=importer._py_attr_tracker)
-    try:
-        importer.import_stateless_graph(graph, func_name=FORWARD)
-    except Exception as error:  # The importer raises errors of several kinds.
-        raise CompileError(
-            f"cannot lower {origin(locations.node)}: {first_line(error)}. Write it with other ops"
-        ) from error
-    module = importer.module
+    module = _import(graph, context)
     function = module.body.operations[0]
     with context, ir.Location.unknown():
         arguments = (node for node in graph.nodes if node.op == "placeholder")
@@ -100,20 +93,41 @@ def import_graph(graph: Graph) -> IrModule:
         # torch.export has checked the broadcasts, so torch-mlir need not check them again at run time.
         function.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
         for op in _custom_ops(function):
-            name = _name(op).removeprefix("torch.")
-            if name not in TORCH_OPS:
-                raise CompileError(f"torch-mlir cannot lower {name}{place_of(op.location)}. Write it with other ops")
-            op.attributes["name"] = ir.StringAttr.get(name)
-            if TORCH_OPS[name].has_shape_functions:
-                _forget_type(op)
+            _prepare_custom_op(op)
     return module
+
+
+def _import(graph: Graph, context: IrContext) -> IrModule:
+    """Run torch-mlir's importer, with our locations."""
+    importer = FxImporter(context=context)
+    locations = _Locations(context, py_attr_tracker=importer._py_attr_tracker)
+    importer._cc = locations
+    try:
+        importer.import_stateless_graph(graph, func_name=FORWARD)
+    except Exception as error:  # The importer raises errors of several kinds.
+        raise CompileError(
+            f"cannot lower {origin(locations.node)}: {first_line(error)}. Write it with other ops"
+        ) from error
+    return importer.module
+
+
+def _prepare_custom_op(op: IrOperation) -> None:
+    """Give an op the name that the shape library knows it by. Refuse one that is neither torch-mlir's nor ours."""
+    name = _name(op).removeprefix("torch.")
+    if name not in TORCH_OPS:
+        raise CompileError(f"torch-mlir cannot lower {name}{place_of(op.location)}. Write it with other ops")
+    op.attributes["name"] = ir.StringAttr.get(name)
+    if TORCH_OPS[name].has_shape_functions:
+        _forget_type(op)
 
 
 def _forget_type(op: IrOperation) -> None:
     """Leave an op's result type for torch-mlir to infer. A cast after it keeps the type that torch gave."""
     result = op.results[0]
     with ir.InsertionPoint.after(op):
-        cast = ir.Operation.create("torch.tensor_static_info_cast", [result.type], [result], loc=op.location)
+        cast = ir.Operation.create(
+            "torch.tensor_static_info_cast", results=[result.type], operands=[result], loc=op.location
+        )
     result.replace_all_uses_except(cast.result, cast)
     result.set_type(ir.Type.parse("!torch.vtensor"))
 
@@ -153,6 +167,7 @@ def lower_to_linalg(torch_ir: str, matrices: Mapping[str, PackedMatrix]) -> str:
 
 
 def _custom_ops(function: IrFunction) -> list[IrOperation]:
+    """Return the ops of a function that the torch dialect does not define."""
     operations = (op.operation for op in function.regions[0].blocks[0].operations)
     return [op for op in operations if op.name == "torch.operator"]
 
@@ -177,7 +192,8 @@ def _read_op(operation: IrOperation) -> Op[IrValue]:
 def _pack(weights: IrValue, matrices: Mapping[str, PackedMatrix]) -> PackedMatrix:
     """Give the argument that holds a matrix its packed type, and return the matrix."""
     argument = ir.BlockArgument(weights)
-    marks = argument.owner.owner.attributes["arg_attrs"][argument.arg_number]
+    function = argument.owner.owner
+    marks = function.attributes["arg_attrs"][argument.arg_number]
     matrix = matrices[marks[PARAMETER_ATTRIBUTE].value]
     sizes = ",".join(map(str, matrix.type.shape))
     element = "si32" if matrix.format.is_quantized else matrix.type.element
@@ -186,7 +202,10 @@ def _pack(weights: IrValue, matrices: Mapping[str, PackedMatrix]) -> PackedMatri
 
 
 def _replace_with_call(module: IrModule, operation: IrOperation, op: Op[IrValue], declared: dict[str, str]) -> None:
-    """Call a function for `op` instead. Equal ops share one, whose name `declared` remembers."""
+    """Replace `operation` with a call of a function that is declared to compute `op`.
+
+    Equal ops share one function. `declared` has the functions' names so far, by their attribute and type.
+    """
     attribute = dictionary_text(op_attribute(op))
     result = operation.result
     type = ir.FunctionType.get([operand.type for operand in op.operands], [result.type])
@@ -213,7 +232,7 @@ def _replace_with_call(module: IrModule, operation: IrOperation, op: Op[IrValue]
 
 
 def _drop_unused_parameters(function: IrFunction) -> None:
-    """Remove the weights that no op uses: above all scales and zero points, which the packed arguments hold."""
+    """Remove the weights that no op uses. Most are scales and zero points, which the packed arguments now hold."""
     if "arg_attrs" not in function.attributes:
         return
     block = function.regions[0].blocks[0]

@@ -68,7 +68,7 @@ class CacheWrite(CacheOp[T], name="cache_write"):
         )
 
     def compute(self: CacheWrite[torch.Tensor]) -> torch.Tensor:
-        """Start from an empty cache. It is in floats here, and in a layout that only `PagedAttention` need know."""
+        """Write into an empty cache of floats, in a layout that only `PagedAttention.compute` needs to know."""
         import torch
 
         pages = self.page_table[self.sequences, self.positions // PAGE_SIZE]
@@ -78,12 +78,15 @@ class CacheWrite(CacheOp[T], name="cache_write"):
         return cache
 
     def reference_body(self: CacheWrite[Tensor]) -> Tensor:
-        """List every element to write, and its place in the cache. A *vector* is one head's key or value in one row."""
+        """Emit a list of all elements to write, a list of their places in the cache, and a scatter.
+
+        A *vector* is one head's key or value in one row. Its *items* are its channels, then the bytes of any scale.
+        """
         code = self.cache.code
         shape = self.cache_shape
         codec = cache_codec(shape)
         size = self.head_size
-        items = shape.width // PAGE_SIZE  # Of one vector: its channels, then the bytes of any scale.
+        items = shape.width // PAGE_SIZE
         vectors = code.index(self.positions.sizes[0]) * (2 * self.heads)
         count = vectors * items
 
@@ -92,6 +95,7 @@ class CacheWrite(CacheOp[T], name="cache_write"):
             return vector // (2 * self.heads), vector // 2 % self.heads, vector % 2
 
         def given(vector: Value, channel: Value) -> Value:
+            """Load one channel of a vector from the operands."""
             row, head, is_value = locate(vector)
             wants_value = is_value.equals(1)
             value = _in_row(self.value, row, head * size + channel)
@@ -103,16 +107,20 @@ class CacheWrite(CacheOp[T], name="cache_write"):
             largest = generic("vd->v", [magnitudes], filled(code, [vectors], 0.0), _maximum)
 
         def element(index: Value) -> Value:
+            """Return an item as the cache stores it."""
             vector = index // items
             item = index % items
             number = given(vector, item.min(size - 1))
             if not shape.is_quantized:
                 return codec.encode(number)
             scale = codec.scale_for(largest.at(vector))
-            scale_byte = (scale.bitcast(I32) >> ((item.max(size) - size) * 8).to(I32)).to(I8)
+            scale_bits = scale.bitcast(I32)
+            shift = ((item.max(size) - size) * 8).to(I32)
+            scale_byte = (scale_bits >> shift).to(I8)
             return (item < size).select(codec.encode(number / scale), scale_byte)
 
         def coordinate(index: Value, axis: Value) -> Value:
+            """Return an item's index on one axis of the cache: page, head, key or value, and place in the page."""
             row, head, is_value = locate(index // items)
             item = index % items
             position = self.positions.at(row).to(INDEX)
@@ -142,9 +150,9 @@ class PagedAttention(CacheOp[T], name="paged_attention"):
     format: CacheFormat
     scale: float
     window: int
-    """A row sees only the last so many positions, unless this is 0."""
+    """The number of latest positions that a row sees, or 0 for all."""
     softcap: float
-    """0 for none."""
+    """The soft cap of the scores, or 0 for none."""
     bias: T | None = None
     """`[batch, rows, positions]`, added to the scores of every head."""
 
@@ -185,6 +193,10 @@ class PagedAttention(CacheOp[T], name="paged_attention"):
         return (weights @ values).transpose(0, 1).flatten(1)
 
     def reference_body(self: PagedAttention[Tensor]) -> Tensor:
+        """Emit the scores of every position that the page table spans, a masked softmax, and the sum of the values.
+
+        The subscripts are r for rows, h for query heads, p for positions and d for channels.
+        """
         query = self.query
         code = query.code
         size = self.head_size
@@ -261,6 +273,7 @@ def _in_row(rows: Tensor, row: Value, column: Value) -> Value:
 
 
 def _index_in_page(is_value: Value, position: Value, channel: Value, head_size: int) -> Value:
+    """Emit the index of a channel among one head's keys or values in a page. Keys are interleaved in runs."""
     slot = position % PAGE_SIZE
     key_index = (slot // KEY_RUN * head_size + channel) * KEY_RUN + slot % KEY_RUN
     return is_value.equals(1).select(slot * head_size + channel, key_index)

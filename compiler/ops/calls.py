@@ -21,7 +21,7 @@ PARAMETER_ATTRIBUTE = "qcompile.parameter"
 RESULT_ATTRIBUTE = "qcompile.result"
 """Marks an argument with the number of the result that takes its place in memory."""
 EDITED = "edited_"
-"""Starts the kind of an op whose body the user has changed. No tuned kernel takes its place."""
+"""The prefix of the kind of an op whose body the user has changed. No tuned kernel takes its place."""
 
 
 def op_attribute(op: AnyOp) -> dict[str, Setting]:
@@ -38,8 +38,9 @@ class OpFunction:
 
     @classmethod
     def of(cls, function: IrFunction) -> "OpFunction":
+        """Read the declaration of a function that has the `qcompile.op` attribute."""
         attribute = {entry.name: entry.attr.value for entry in ir.DictAttr(function.attributes[OP_ATTRIBUTE])}
-        return cls(attribute, tuple(map(tensor_type, function.type.inputs)))
+        return cls(attribute=attribute, operand_types=tuple(map(tensor_type, function.type.inputs)))
 
     @property
     def kind(self) -> str:
@@ -64,14 +65,16 @@ class OpFunction:
 
 def dictionary_text(entries: Mapping[str, Setting]) -> str:
     """Return the text of a dictionary attribute, with floats to the last bit."""
-    items = (
-        f"{name} = {value:.17e}" if isinstance(value, float) else f"{name} = {json.dumps(value)}"
-        for name, value in entries.items()
-    )
-    return f"{{{', '.join(items)}}}"
+    items = ", ".join(f"{name} = {_setting_text(value)}" for name, value in entries.items())
+    return f"{{{items}}}"
+
+
+def _setting_text(value: Setting) -> str:
+    return f"{value:.17e}" if isinstance(value, float) else json.dumps(value)
 
 
 def tensor_type(type: IrType) -> TensorType:
+    """Convert a tensor type of the bindings to ours, in which a dynamic size is None."""
     tensor = ir.RankedTensorType(type)
     shape = tuple(None if tensor.is_dynamic_dim(axis) else size for axis, size in enumerate(tensor.shape))
     return TensorType(shape, Type(str(tensor.element_type)))
@@ -83,6 +86,7 @@ def functions(module: IrModule) -> dict[str, IrFunction]:
 
 
 def _argument_marks(forward: IrFunction, attribute: str) -> list[Setting | None]:
+    """Return the value of one attribute for each argument, or None for an argument without it."""
     if "arg_attrs" not in forward.attributes:  # MLIR drops the list if it has no marks.
         return [None] * len(forward.type.inputs)
     return [marks[attribute].value if attribute in marks else None for marks in forward.attributes["arg_attrs"]]

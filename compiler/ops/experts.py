@@ -46,10 +46,13 @@ class SortSlots(Op[T], name="sort_slots"):
         experts = tabulate(code, [count], lambda slot: choices.at(slot // per_row, slot % per_row), I32)
 
         def count_earlier(expert: Value, other: Value, total: Value) -> Value:
-            is_earlier = (other < expert) | (other.equals(expert) & (loop_index(code, 1) < loop_index(code, 0)))
-            return is_earlier.select(total + 1, total)
+            """Count slot j if it sorts ahead of slot i. The total is the place of slot i."""
+            has_lower_expert = other < expert
+            wins_tie = other.equals(expert) & (loop_index(code, 1) < loop_index(code, 0))
+            return (has_lower_expert | wins_tie).select(total + 1, total)
 
         def find_slot(place: Value, total: Value) -> Value:
+            """Add j if slot j has place i. The total is the slot in place i."""
             is_here = place.equals(loop_index(code, 0).to(I32))
             return total + is_here.select(loop_index(code, 1).to(I32), 0)
 
@@ -58,7 +61,10 @@ class SortSlots(Op[T], name="sort_slots"):
 
         def item(which: Value, index: Value) -> Value:
             slot = slots.at(index)
-            return which.equals(0).select(places.at(index), which.equals(1).select(slot // per_row, experts.at(slot)))
+            wants_place = which.equals(0)
+            place = places.at(index)
+            row_or_expert = which.equals(1).select(slot // per_row, experts.at(slot))
+            return wants_place.select(place, row_or_expert)
 
         return tabulate(code, [3, count], item, I32)
 
@@ -69,7 +75,9 @@ class MixSlots(Op[T], name="mix_slots"):
 
     rows: T
     places: T
+    """The place of each slot in the sorted order."""
     shares: T
+    """The router's weight for each slot, as `[rows, experts per row]`."""
 
     def result_shape(self: MixSlots[torch.Tensor]) -> Sequence[int]:
         return 1, self.shares.shape[0], self.rows.shape[-1]

@@ -80,7 +80,8 @@ class ExpertMatmul(Op[T], name="expert_matmul"):
     experts: T
 
     def result_shape(self: ExpertMatmul[torch.Tensor]) -> Sequence[int]:
-        return *self.lhs.shape[:-1], self.rhs.shape[1]
+        _experts, outputs, _inputs = self.rhs.shape
+        return *self.lhs.shape[:-1], outputs
 
     def compute(self: ExpertMatmul[torch.Tensor]) -> torch.Tensor:
         import torch

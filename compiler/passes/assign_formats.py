@@ -131,6 +131,7 @@ class _Packer:
         self._tensors: dict[str, _LogicalTensors] = {}
         self._declared: set[Node] = set()
         self.packed: dict[str, Parameter] = {}
+        """The entries of the weights file for the matrices so far."""
 
         matrices = {product.weight.name: product.weight.name for product in products}
         matrix_aliases = {alias: stored for alias, stored in aliases.items() if stored in matrices}
@@ -161,6 +162,7 @@ class _Packer:
                 self._skeleton.stored[name] = replace(plain, name=name, imported=None)
 
     def _multiply(self, product: MatrixProduct, weight: Parameter, tensors: _LogicalTensors) -> Node:
+        """Insert a matmul in f32, with what prepares its rows and with any bias."""
         node = product.node
         assert weight.matrix
         rows = _as_rows(node, _cast(node, product.operand, torch.float32))
@@ -196,6 +198,7 @@ class _Packer:
         return self.packed[weight.name]
 
     def _format(self, product: MatrixProduct) -> WeightFormat:
+        """Choose a matrix's format. One that the checkpoint has quantized keeps its own."""
         weight = product.weight
         recipe = self._recipe
         is_end = weight.name in self._skeleton.ends or weight.name not in self._multiplied
@@ -216,7 +219,7 @@ class _Packer:
         return recipe.format(precision, weight.shape[-1])
 
     def _chooses_experts(self, node: Node) -> bool:
-        """Whether a product is a router's, where a small error would choose other experts."""
+        """Return whether a product is a router's, where a small error would choose other experts."""
         seen = set()
         waiting = list(node.users)
         while waiting:
@@ -229,6 +232,8 @@ class _Packer:
         return False
 
     def _logical_tensors(self, weight: Parameter, matrix: PackedMatrix, beside: Node) -> _LogicalTensors:
+        """Declare the graph's arguments for a matrix, ahead of `beside`."""
+
         def declare(suffix: str, shape: tuple[int, ...], dtype: torch.dtype) -> Node:
             node = self._skeleton.declare(weight.name + suffix, shape, dtype, beside)
             self._declared.add(node)
@@ -258,10 +263,11 @@ class _Packer:
             if stored_name.endswith(".input_order") and torch.equal(stored.source(), order.source()):
                 order = stored
                 break
-        return insert_op(product.node, PermuteColumns(rows=rows, order=self._skeleton.store(order, product.argument)))
+        stored_order = self._skeleton.store(order, product.argument)
+        return insert_op(product.node, PermuteColumns(rows=rows, order=stored_order))
 
     def _rounds_activations(self, name: str, matrix: PackedMatrix) -> bool:
-        """Whether a matrix's inputs are rounded to fp8, which takes a calibrated scale."""
+        """Return whether a matrix's inputs are rounded to fp8, which takes a calibrated scale."""
         is_calibrated = name not in self._skeleton.ends and not matrix.experts
         return bool(self._recipe.activations) and matrix.format.traits.kind == "minifloat" and is_calibrated
 
@@ -306,9 +312,8 @@ def _chosen_precisions(stored_names: Mapping[str, str], recipe: Recipe) -> dict[
     """Return the precision that `--layer` gives each matrix. A pattern matches whole parts of a dotted name."""
     chosen: dict[str, Precision] = {}
     for pattern, precision in recipe.layers:  # A later one wins.
-        matched = [
-            stored for name, stored in stored_names.items() if fnmatchcase(f".{name.lower()}.", f"*.{pattern}.*")
-        ]
+        whole_parts = f"*.{pattern}.*"
+        matched = [stored for name, stored in stored_names.items() if fnmatchcase(f".{name.lower()}.", whole_parts)]
         if not matched:
             example = list(stored_names)[1].removesuffix(".weight")
             raise InputError(

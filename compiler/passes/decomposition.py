@@ -40,6 +40,7 @@ _SYNONYMS: dict[TorchOp, _Spelling] = {
 
 
 def _repeat_heads(heads: Tensor, times: int) -> Tensor:
+    """Repeat each head of `[..., heads, positions, channels]`, with its copies next to each other."""
     return heads.unsqueeze(-3).expand(*heads.shape[:-2], times, -1, -1).flatten(-4, -3)
 
 
@@ -53,12 +54,15 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Spell scaled_dot_product_attention as two matmuls and a softmax, in f32."""
     if enable_gqa:
         shared = query.shape[-3] // key.shape[-3]
         key = _repeat_heads(key, shared)
         value = _repeat_heads(value, shared)
     scores = query.float() @ key.float().transpose(-1, -2)
-    scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    scores = scores * scale
     if is_causal:
         attn_mask = torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2])[:, None]
     if attn_mask is not None:
@@ -78,9 +82,12 @@ def _topk(
     ranked = scores.unsqueeze(-1)
     others = scores.unsqueeze(-2)
     is_better = others > ranked if largest else others < ranked
-    is_ahead = is_better | ((others == ranked) & (numbers < numbers[:, None]))
-    is_chosen = is_ahead.float().sum(-1).unsqueeze(-2) == torch.arange(count)[:, None].float()
-    values, indices = (torch.where(is_chosen, each, 0).sum(-1) for each in (others, numbers.float()))
+    wins_tie = (others == ranked) & (numbers < numbers[:, None])
+    ranks = (is_better | wins_tie).float().sum(-1)
+    is_chosen = ranks.unsqueeze(-2) == torch.arange(count)[:, None].float()
+    float_numbers = numbers.float()
+    values = torch.where(is_chosen, others, 0).sum(-1)
+    indices = torch.where(is_chosen, float_numbers, 0).sum(-1)
     return values.transpose(dim, -1), indices.long().transpose(dim, -1)
 
 
@@ -88,11 +95,14 @@ def _fill_where(tensor: Tensor, masks: list[Tensor], value: Tensor | None = None
     """Spell `tensor[mask] = value`. Any other use of a mask as an index is refused."""
     if value is None or len(masks) > 1 or value.ndim > tensor.ndim - masks[0].ndim:
         raise ValueError("a mask picks a number of items that is known only at run time")
-    mask = masks[0][(..., *[None] * (tensor.ndim - masks[0].ndim))]
+    (mask,) = masks
+    new_axes = [None] * (tensor.ndim - mask.ndim)
+    mask = mask[(..., *new_axes)]
     return torch.where(mask, tensor + value if accumulate else value, tensor)
 
 
 def _split(tensor: Tensor, lengths: list[int], dim: int = 0) -> list[Tensor]:
+    """Spell a split as slices."""
     parts = range(len(lengths))
     return [aten.slice.Tensor(tensor, dim, sum(lengths[:part]), sum(lengths[: part + 1])) for part in parts]
 
@@ -133,7 +143,8 @@ def _own_spelling(node: Node) -> _Spelling | None:
         # torch-mlir crashes on a negative dimension.
         return lambda tensor, dim, *others, **named: target(tensor, dim % tensor.ndim, *others, **named)
     if target == aten.topk.default:
-        length = (sizes(operand(node)) or ())[argument(node, "dim")]
+        scores_shape = sizes(operand(node)) or ()
+        length = scores_shape[argument(node, "dim")]
         return _topk if isinstance(length, int) and length <= _MOST_RANKED else None
     if target in (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default):
         dim = argument(node, "dim")
@@ -143,14 +154,18 @@ def _own_spelling(node: Node) -> _Spelling | None:
 
 
 def _torch_spelling(target: TorchOp) -> _Spelling | None:
-    return _torch_spellings().get(target) or (target.decompose if target._can_decompose() else None)
+    """Return torch's own spelling of an op: its core ATen decomposition, or else its composite implementation."""
+    if target in _torch_spellings():
+        return _torch_spellings()[target]
+    return target.decompose if target._can_decompose() else None
 
 
 def _is_random(node: Node) -> bool:
     target: TorchOp = node.target
     if target == aten.scaled_dot_product_attention.default:
         return bool(argument(node, "dropout_p"))
-    return bool(arguments(node).get("train", True)) and torch.Tag.nondeterministic_seeded in target.tags
+    is_training = bool(arguments(node).get("train", True))
+    return is_training and torch.Tag.nondeterministic_seeded in target.tags
 
 
 def _respell_size_arithmetic(graph: Graph) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.compiler.graph.nodes import TorchOp, arguments, aten, expand, is_op, operand, sizes
+from qcompile.compiler.graph.nodes import TorchOp, arguments, as_op, aten, expand, is_op, operand, sizes
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops.matrices import ExpertMatmul
 from qcompile.compiler.sources.parameters import Parameter
@@ -37,6 +37,8 @@ class MatrixProduct:
 
 
 class _Factors(NamedTuple):
+    """The operands of a product or a lookup, whose weight may or may not be stored."""
+
     operand: Node
     weight: Node
     bias: Node | None = None
@@ -62,17 +64,20 @@ def find_products(skeleton: Skeleton) -> Iterator[MatrixProduct]:
 def _factors(node: Node) -> _Factors | None:
     """Return the roles of a node's operands, if it is a product or a lookup."""
     if node.target == aten.linear.default:
-        return _Factors(operand(node, "input"), operand(node, "weight"), bias=arguments(node)["bias"])
+        return _Factors(operand=operand(node, "input"), weight=operand(node, "weight"), bias=arguments(node)["bias"])
     if node.target == aten.addmm.default and not node.kwargs:
-        return _Factors(operand(node, "mat1"), operand(node, "mat2"), bias=operand(node), is_transposed=True)
+        return _Factors(
+            operand=operand(node, "mat1"), weight=operand(node, "mat2"), bias=operand(node), is_transposed=True
+        )
     if node.target == aten.matmul.default:
-        return _Factors(operand(node), operand(node, "other"), is_transposed=True)
+        return _Factors(operand=operand(node), weight=operand(node, "other"), is_transposed=True)
     if node.target == aten.mm.default:
-        return _Factors(operand(node), operand(node, "mat2"), is_transposed=True)
+        return _Factors(operand=operand(node), weight=operand(node, "mat2"), is_transposed=True)
     if node.target == aten.embedding.default:
-        return _Factors(operand(node, "indices"), operand(node, "weight"))
-    if is_op(node, ExpertMatmul):
-        return _Factors(operand(node, "lhs"), operand(node, "rhs"))
+        return _Factors(operand=operand(node, "indices"), weight=operand(node, "weight"))
+    matmul = as_op(node, ExpertMatmul)
+    if matmul:
+        return _Factors(operand=matmul.lhs, weight=matmul.rhs)
     return None
 
 
@@ -124,6 +129,7 @@ def _as_function(view: Node) -> Callable[[Tensor], Tensor]:
 
 
 def _swaps_last_two(node: Node) -> bool:
+    """Return whether a node transposes the last two axes and no others, by trying it on sizes that all differ."""
     if node.target not in _TRANSPOSES:
         return False
     probe = torch.empty(list(range(2, 2 + node.meta["val"].ndim)), device="meta")
@@ -142,7 +148,9 @@ def _cuts_patches(convolution: Node) -> bool:
 
 
 def _patch_product(image: Tensor, weight: Tensor, bias: Tensor | None = None, *_: object) -> Tensor:
+    """Spell a convolution whose windows tile the image as a linear layer on its patches."""
     columns = torch.unflatten(image, 3, (-1, weight.shape[3]))
     patches = torch.unflatten(columns, 2, (-1, weight.shape[2])).permute(0, 2, 4, 1, 3, 5)
-    product = torch.nn.functional.linear(patches.flatten(3).flatten(1, 2), weight.flatten(1), bias)
+    rows = patches.flatten(3).flatten(1, 2)  # `[batch, patches, channels * height * width]`
+    product = torch.nn.functional.linear(rows, weight.flatten(1), bias)
     return torch.unflatten(product.transpose(1, 2), 2, patches.shape[1:3])

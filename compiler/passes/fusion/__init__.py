@@ -30,6 +30,7 @@ _REWRITES = (
     share_prepared_inputs,
     hoist_row_selection,
 )
+"""The rewrites, in the order in which they run."""
 
 
 def fuse(skeleton: Skeleton, stages: Stages) -> None:

@@ -11,7 +11,7 @@ from sympy import Expr, Rational
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import TorchOp, argument, as_op, aten, map_inputs, replace_with_op, shape
+from qcompile.compiler.graph.nodes import TorchOp, argument, arguments, as_op, aten, map_inputs, replace_with_op, shape
 from qcompile.compiler.ops.rows import Activation, GatedActivation
 
 _LONGEST_FORMULA = 32
@@ -64,7 +64,7 @@ class _Chain:
     start: Node
     formula: Expr
     values: Tensor
-    """Its values at sample points. They show what algebra hides, such as the rounding in `x + 1e9 - 1e9`."""
+    """The function's values at sample points. They show what algebra hides, such as the rounding in `x + 1e9 - 1e9`."""
 
 
 def fuse_activation(graph: Graph) -> None:
@@ -73,13 +73,19 @@ def fuse_activation(graph: Graph) -> None:
     samples = torch.cat([torch.arange(-200, 201) / 20, far, -far])
     chains: dict[Node, _Chain] = {}
     for node in list(graph.nodes):
-        inputs = {source: chains.get(source) or _Chain(source, _X, samples) for source in node.all_input_nodes}
+        inputs = {
+            source: chains.get(source) or _Chain(start=source, formula=_X, values=samples)
+            for source in node.all_input_nodes
+        }
         chain = _extended(node, inputs)
         if chain is None:
             continue
         chains[node] = chain
         function = _names().get(_normal_form(chain.formula))
-        if function and torch.allclose(chain.values, Activation(samples, function).compute(), rtol=1e-6, atol=2e-6):
+        if function is None:
+            continue
+        expected = Activation(rows=samples, function=function).compute()
+        if torch.allclose(chain.values, expected, rtol=1e-6, atol=2e-6):
             replace_with_op(node, Activation(rows=chain.start, function=function))
 
 
@@ -87,9 +93,12 @@ def _extended(node: Node, inputs: dict[Node, _Chain]) -> _Chain | None:
     """Return the chain that ends in `node`, if its inputs all follow from one tensor of its own shape."""
     target: TorchOp = node.target
     starts = {chain.start for chain in inputs.values()}
-    if target not in _FORMULAS or len(starts) != 1 or not shape(node) or shape(node) != shape(*starts):
+    if target not in _FORMULAS or len(starts) != 1:
         return None
-    if any(isinstance(each, float) and not math.isfinite(each) for each in (*node.args, *node.kwargs.values())):
+    (start,) = starts
+    if not shape(node) or shape(node) != shape(start):
+        return None
+    if any(isinstance(given, float) and not math.isfinite(given) for given in arguments(node).values()):
         return None
 
     def symbolic(given: object) -> object:
@@ -105,7 +114,7 @@ def _extended(node: Node, inputs: dict[Node, _Chain]) -> _Chain | None:
     if sympy.count_ops(formula) > _LONGEST_FORMULA:
         return None
     positional, keywords = map_inputs(node, lambda source: inputs[source].values)
-    return _Chain(start=starts.pop(), formula=formula, values=target(*positional, **keywords))
+    return _Chain(start=start, formula=formula, values=target(*positional, **keywords))
 
 
 @cache
@@ -116,6 +125,7 @@ def _names() -> dict[Expr, str]:
 
 
 def _normal_form(expanded: Expr) -> Expr:
+    """Round the constants of an expanded formula, so that spellings which differ only in their last digits agree."""
     return expanded.xreplace({number: Rational(str(number.evalf(_DIGITS))) for number in expanded.atoms(Rational)})
 
 

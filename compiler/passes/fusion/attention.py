@@ -7,19 +7,21 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qcompile.compiler.graph.nodes import arguments, aten, expand, shape, sizes
-from qcompile.compiler.ops.attention import MASKED as MASKED
-from qcompile.compiler.ops.attention import CacheWrite
+from qcompile.compiler.ops.attention import MASKED, CacheWrite
 from qcompile.compiler.ops.in_torch import trace
 from qcompile.runtime.artifact.paging import PAGE_SIZE, CacheShape
 
 _LOWEST_BIAS = MASKED / 4
-"""The kernels take a score below half of `MASKED` as hidden, some after they multiply it by log2(e)."""
+"""The lowest bias that hides no position.
+
+The kernels take a score below half of `MASKED` as hidden, some after they multiply it by log2(e).
+"""
 
 
 def fuse_dense_attention(graph: Graph) -> None:
     """scaled_dot_product_attention(q, k, v)  ->  paged_attention(q, cache_write(new cache, k, v))
 
-    For as many keys as queries, and a mask that is the same for all heads.
+    This needs as many keys as queries, and a mask that is the same for all heads.
     """
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         if _suits_paged_attention(node):
@@ -50,6 +52,11 @@ def additive(mask: Tensor) -> Tensor:
     return bias.clamp_min(_LOWEST_BIAS).masked_fill(bias < torch.finfo(torch.float32).min, MASKED)
 
 
+def _as_rows(heads: Tensor) -> Tensor:
+    """Turn `[batch, heads, positions, channels]` into rows with all heads side by side."""
+    return heads.transpose(1, 2).flatten(2)
+
+
 def _paged(
     query: Tensor,
     key: Tensor,
@@ -62,13 +69,18 @@ def _paged(
 ) -> Tensor:
     """Spell scaled_dot_product_attention with a cache of its own, in which each item of the batch is a sequence."""
     batch, heads, length, head_size = query.shape
-    cache_shape = CacheShape(key.shape[1], head_size, "fp32")
+    cache_shape = CacheShape(heads=key.shape[1], head_size=head_size, format="fp32")
     pages = (length + PAGE_SIZE - 1) // PAGE_SIZE
     steps = torch.arange(length, dtype=torch.int32)
     items = torch.arange(batch, dtype=torch.int32)
-    positions, sequences = (each.expand(batch, length).flatten() for each in (steps[None], items[:, None]))
+    step_row = steps[None]
+    item_column = items[:, None]
+    positions = step_row.expand(batch, length).flatten()
+    sequences = item_column.expand(batch, length).flatten()
     page_table = items[:, None] * pages + torch.arange(pages, dtype=torch.int32)
-    queries, keys, values = (each.transpose(1, 2).flatten(2) for each in (query, key, value))
+    queries = _as_rows(query)
+    keys = _as_rows(key)
+    values = _as_rows(value)
     write = CacheWrite(
         cache=torch.zeros(cache_shape.dimensions(batch * pages)),
         key=keys,
@@ -80,7 +92,9 @@ def _paged(
         head_size=head_size,
         format=cache_shape.format,
     )
-    attention = write.attention(queries, trace(write), scale=head_size**-0.5 if scale is None else scale)
+    if scale is None:
+        scale = head_size**-0.5
+    attention = write.attention(queries, cache=trace(write), scale=scale)
     if attn_mask is not None:
         mask = attn_mask[:, 0] if attn_mask.ndim == 4 else attn_mask
         bias = additive(mask).expand(batch, length, length)

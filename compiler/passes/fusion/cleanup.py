@@ -4,6 +4,7 @@ from torch.fx import Graph, Node
 
 from qcompile.compiler.graph.nodes import (
     NodeArgument,
+    Sizes,
     argument,
     as_op,
     aten,
@@ -31,11 +32,19 @@ _RESHAPES = (
     aten.unsqueeze.default,
     aten.squeeze.dim,
 )
+_CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default, aten.type_as.default)
 _COPIES = (
-    *(aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default, aten.type_as.default),
-    *(aten.contiguous.default, aten.clone.default, aten.alias.default, aten.detach.default),
-    *(aten.lift_fresh_copy.default, aten.expand.default, aten.slice.Tensor, *_RESHAPES),
+    aten.contiguous.default,
+    aten.clone.default,
+    aten.alias.default,
+    aten.detach.default,
+    aten.lift_fresh_copy.default,
+    aten.expand.default,
+    aten.slice.Tensor,
+    *_CASTS,
+    *_RESHAPES,
 )
+"""The ops that change nothing if their result has the shape and dtype of their operand."""
 
 
 def drop_identities(graph: Graph) -> None:
@@ -44,7 +53,7 @@ def drop_identities(graph: Graph) -> None:
         if node.target == aten._assert_tensor_metadata.default:
             graph.erase_node(node)
             continue
-        if node.target in (aten.view.default, aten._unsafe_view.default):  # These would need the copies.
+        if node.target in (aten.view.default, aten._unsafe_view.default):  # A view could need a copy that is dropped.
             node.target = aten.reshape.default
         source = _copied_tensor(node)
         if source is not None and _same_type(node, source):
@@ -68,6 +77,7 @@ def _copied_tensor(node: Node) -> Node | None:
 
 
 def _same_type(first: Node, second: object) -> bool:
+    """Return whether both give tensors of one shape and dtype."""
     one = tensor_of(first)
     other = tensor_of(second)
     return one is not None and other is not None and one.dtype == other.dtype and sizes(first) == sizes(second)
@@ -103,9 +113,11 @@ def sink_layouts(graph: Graph) -> None:
         if not layouts or not node.users or not all(map(_keeps_rows, layouts)):
             continue
         sources = {layout: operand(layout) for layout in layouts}
-        kinds = {(_swapped_axes(layout), (sizes(source) or ())[:-1]) for layout, source in sources.items()}
+        kinds = {(_swapped_axes(layout), _leading_sizes(source)) for layout, source in sources.items()}
+        if len(kinds) > 1:  # All operands must be laid out alike.
+            continue
         layout = layouts[0]
-        if len(kinds) > 1 or (is_op(node, Matmul) and len(sizes(sources[layout]) or ()) > 3):
+        if is_op(node, Matmul) and len(_leading_sizes(sources[layout])) > 2:  # A matmul takes at most three axes.
             continue
         moved = _on_other_rows(node, node, sources)
         if layout.target == aten.reshape.default:
@@ -114,6 +126,10 @@ def sink_layouts(graph: Graph) -> None:
         else:
             sunk = insert(node, aten.transpose.int, moved, *_swapped_axes(layout))
         node.replace_all_uses_with(sunk)
+
+
+def _leading_sizes(node: Node) -> Sizes:
+    return (sizes(node) or ())[:-1]
 
 
 def _swapped_axes(layout: Node) -> tuple[NodeArgument, ...]:
@@ -176,15 +192,15 @@ def hoist_row_selection(graph: Graph) -> None:
     for selection, op in find_ops(graph, SelectRows).items():
         if selection not in graph.output_node().all_input_nodes:
             continue
-        narrowed = {selection}
+        narrowed = {selection}  # The nodes of which only the chosen rows are ever used.
         for node in reversed(graph.nodes):
             if _row_operands(node) and narrowed.issuperset(node.users):
                 narrowed.add(node)
-        selection.replace_all_uses_with(_narrow(op.rows, op.chosen, selection, narrowed, {}))
+        selection.replace_all_uses_with(_narrow(op.rows, op.chosen, before=selection, narrowed=narrowed, done={}))
 
 
 def _narrow(node: Node, chosen: Node, before: Node, narrowed: set[Node], done: dict[Node, Node]) -> Node:
-    """Return a node that computes only the chosen rows of `node`."""
+    """Return a node that computes only the chosen rows of `node`. `done` has those that were made so far."""
     if node not in done:
         if node in narrowed:
             rows = {source: _narrow(source, chosen, before, narrowed, done) for source in _row_operands(node)}

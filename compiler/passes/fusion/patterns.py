@@ -11,7 +11,9 @@ from qcompile.compiler.ops.rows import BiasAdd, LayerNorm, ResidualAdd, RmsNorm,
 
 _X = Name("x")
 _TO_THE_END = 2**63 - 1
+"""The end that torch.export gives a slice such as `x[4:]`."""
 _F32_EPSILON = 2.0**-23
+"""The epsilon of torch's rms_norm when it is given none."""
 
 
 def fuse_rms_norm(graph: Graph) -> None:
@@ -44,8 +46,10 @@ def fuse_layer_norm(graph: Graph) -> None:
 
 
 class _Rotation(NamedTuple):
+    """The operands of a rotary embedding."""
+
     heads: Node
-    """`[batch, heads, rows, channels]`"""
+    """The tensor that is rotated, as `[batch, heads, rows, channels]`."""
     cos: Node
     sin: Node
 
@@ -56,18 +60,21 @@ def fuse_rotary(graph: Graph) -> None:
     x is each head, or its first channels if the others are then put back.
     """
     heads_last = (aten.transpose.int, Name("heads"), 1, 2)
-    for flattening in (aten.flatten.using_ints, heads_last, 2), (aten.reshape.default, heads_last, Name("sizes")):
+    flattenings = [(aten.flatten.using_ints, heads_last, 2), (aten.reshape.default, heads_last, Name("sizes"))]
+    for flattening in flattenings:
         for node, bound in matches(graph, flattening):
             rotation = _rotation_of_heads(bound["heads"])
             if rotation is None:
                 continue
-            rows = insert(node, aten.flatten.using_ints, insert(node, aten.transpose.int, rotation.heads, 1, 2), 2)
+            transposed = insert(node, aten.transpose.int, rotation.heads, 1, 2)
+            rows = insert(node, aten.flatten.using_ints, transposed, 2)
             if shape(rows) == shape(node):
                 head_size = rotation.heads.meta["val"].shape[3]
                 replace_with_op(node, Rotary(rows=rows, cos=rotation.cos, sin=rotation.sin, head_size=head_size))
 
 
 def _channels(start: Pattern, end: Pattern) -> Pattern:
+    """Return the pattern of `x[:, :, :, start:end]`."""
     return aten.slice.Tensor, _X, 3, start, end
 
 
@@ -92,15 +99,20 @@ def _rotation(node: Node) -> _Rotation | None:
     bound = match((aten.add.Tensor, cosine_term, sine_term), node)
     if not bound:
         return None
-    heads = shape(bound["x"]) or ()
-    if len(heads) != 4 or len(bound["halves"]) != 2 or not isinstance(heads[3], int):
+    heads_shape = shape(bound["x"]) or ()
+    if len(heads_shape) != 4 or len(bound["halves"]) != 2:
+        return None
+    batch, _heads, rows, channels = heads_shape
+    if not isinstance(channels, int):
         return None
     negated, unchanged = bound["halves"]
     second_half = match((aten.neg.default, _channels(Name("half"), _TO_THE_END)), negated)
     first_half = match(_channels(0, Name("half")), unchanged)
-    is_rotation = second_half == first_half == {"x": bound["x"], "half": heads[3] / 2}
-    angles_fit = shape(bound["cos"]) == shape(bound["sin"]) == (heads[0], *heads[2:])
-    return _Rotation(heads=bound["x"], cos=bound["cos"], sin=bound["sin"]) if is_rotation and angles_fit else None
+    is_rotation = second_half == first_half == {"x": bound["x"], "half": channels / 2}
+    angles_fit = shape(bound["cos"]) == shape(bound["sin"]) == (batch, rows, channels)
+    if not is_rotation or not angles_fit:
+        return None
+    return _Rotation(heads=bound["x"], cos=bound["cos"], sin=bound["sin"])
 
 
 def fuse_residual_add(graph: Graph) -> None:
