@@ -27,7 +27,9 @@ def plain_artifact(tiny_model, tmp_path_factory):
 )
 def test_one_block(cli, refusal, tiny_artifact, stage, marks):
     text = cli("inspect", tiny_artifact, "--ir", stage, "--layer", 1).stdout
-    assert all(mark in text for mark in marks) and "layers.0" not in text and "lm_head" not in text
+    assert all(mark in text for mark in marks)
+    assert "layers.0" not in text
+    assert "lm_head" not in text
     assert 'loc("model.layers.1.mlp.down_proj"("modeling_llama.py":' in text
     assert "Its blocks are 0 to 1" in refusal("inspect", tiny_artifact, "--ir", stage, "--layer", 2)
 
@@ -38,13 +40,16 @@ def test_one_block(cli, refusal, tiny_artifact, stage, marks):
 )
 def test_stop_after(cli, tiny_model, stage, mark, later):
     last = Path(cli(tiny_model, "--stop-after", stage).stdout.strip())
-    assert mark in last.read_text() and later not in last.read_text() and last == max(last.parent.iterdir())
+    assert mark in last.read_text()
+    assert later not in last.read_text()
+    assert last == max(last.parent.iterdir())
     assert not list(Path().rglob("*.vmfb"))
 
 
 def test_an_edited_body_is_compiled_as_written(cli, tiny_model, plain_artifact):
     """The edit turns the gate into x / (1 + exp(|x|)). Compiling again then undoes it."""
-    artifact, source = shutil.copytree(plain_artifact, Path("artifact")), load_transformers(tiny_model)
+    artifact = shutil.copytree(plain_artifact, Path("artifact"))
+    source = load_transformers(tiny_model)
     text = (artifact / "ir/linalg.mlir").read_text().replace("arith.negf %in :", "math.absf %in :")
     Path("edited.mlir").write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert "ops with an edited body" in cli("rebuild", artifact, "--from-ir", "edited.mlir").stderr

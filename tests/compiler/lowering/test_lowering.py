@@ -23,10 +23,10 @@ MATRIX = PackedMatrix(WeightFormat("int4", 32, "float"), outputs=24, inputs=64)
 
 
 def imported(shape, dtype=torch.float32):
+    """Return the raw torch IR of one int4 layer, on rows of that shape and dtype."""
     layer = torch.nn.Linear(MATRIX.inputs, MATRIX.outputs, bias=False)
-    skeleton = Skeleton.of(
-        torch.export.export(layer, (torch.empty(shape),)), lambda name: Parameter.of(name, layer.weight)
-    )
+    program = torch.export.export(layer, (torch.empty(shape),))
+    skeleton = Skeleton.of(program, known=lambda name: Parameter.of(name, layer.weight))
     pack_weights(skeleton, make_recipe(RecipeOptions("int4", 32, zero_point="float"), None), {})
     for node in (*skeleton.inputs, *skeleton.graph.output_node().all_input_nodes):
         node.meta["val"] = node.meta["val"].to(dtype)
@@ -34,6 +34,7 @@ def imported(shape, dtype=torch.float32):
 
 
 def the_op(module):
+    """Return the line of the one quantized matmul, without its location."""
     (line,) = (line for line in str(module).splitlines() if "quant.matmul_rhs_group_quant" in line)
     return line.partition(" loc(")[0].strip()
 
@@ -64,8 +65,10 @@ def test_the_operands_in_an_artifact_are_the_logical_tensors(tiny_artifact):
 
 
 def run_linalg(linalg, function, rows, weights, folder):
+    """Compile linalg for this CPU, and call one of its functions on `rows`."""
     run_tool("iree-compile", linalg, cpu_level("host").iree_flags, [f"-o={folder / 'module.vmfb'}"])
-    config, index = rt.Config("local-sync"), rt.ParameterIndex()
+    config = rt.Config("local-sync")
+    index = rt.ParameterIndex()
     for name, tensor in weights.items():
         index.add_buffer(name, tensor)
     modules = rt.load_vm_modules(
@@ -78,7 +81,10 @@ def run_linalg(linalg, function, rows, weights, folder):
 
 
 def torch_mlir_lowering(weight):
-    """Its passes take only f16, rank 3, static shapes and literal weights, two codes to a byte."""
+    """Return torch-mlir's own linalg for the op.
+
+    Its passes take only f16, rank 3, static shapes and literal weights, two codes to a byte.
+    """
 
     def literal(array, element):
         sizes = list(map(str, array.shape))
@@ -88,9 +94,10 @@ def torch_mlir_lowering(weight):
 
     codes = weight.codes.reshape(MATRIX.outputs, -1)
     rhs, rhs_type = literal(codes[:, 0::2] | codes[:, 1::2] << 4, "ui8")
-    halves = (each[..., None].astype(np.float16) for each in (weight.scale, weight.zero_point))
-    (scale, group_type), (point, _) = (literal(each, "f16") for each in halves)
-    lhs_type, result_type = "!torch.vtensor<[1,5,64],f16>", "!torch.vtensor<[1,5,24],f16>"
+    scale, group_type = literal(weight.scale[..., None].astype(np.float16), "f16")
+    point, _ = literal(weight.zero_point[..., None].astype(np.float16), "f16")
+    lhs_type = "!torch.vtensor<[1,5,64],f16>"
+    result_type = "!torch.vtensor<[1,5,24],f16>"
     source = f"""
     func.func @main(%lhs: {lhs_type}) -> {result_type} {{
       %rhs = {rhs}
@@ -114,7 +121,8 @@ def test_our_lowering_agrees_with_torch_mlirs(tmp_path, shape):
     rows = random.normal(size=(1, 5, 64)).astype(np.float16)
     theirs = run_linalg(torch_mlir_lowering(weight), "main", rows, {}, tmp_path)[0]
 
-    linalg, _ = link_reference(lower_to_linalg(lower_to_torch_backend(imported(shape)), {"weight": MATRIX}))
+    torch_ir = lower_to_torch_backend(imported(shape))
+    linalg, _bytecode = link_reference(lower_to_linalg(torch_ir, {"weight": MATRIX}))
     weights = {"weight": pack_quantized(weight, MATRIX.format)}
     ours = run_linalg(linalg, "step", rows.astype(np.float32).reshape(shape), weights, tmp_path).reshape(5, 24)
 
