@@ -6,7 +6,8 @@ import numpy as np
 
 from gpu_runner import Script
 from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
-from qcompile.compiler.backends.gpu.sampling import Chunks, sampling_functions
+from qcompile.compiler.backends.gpu.sampling.chunks import Chunks
+from qcompile.compiler.backends.gpu.sampling.functions import sampling_functions
 from qcompile.runtime.runners.gpu_arguments import settings_and_masks
 from qcompile.runtime.sampling.sampler import Sampler
 from qcompile.runtime.sampling.settings import Settings

@@ -7,7 +7,8 @@ from iree.compiler import ir
 from qcompile.compiler.backends.common.call_graph import CallGraph
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.recording import RECORDS_COMMANDS
-from qcompile.compiler.backends.gpu.sampling import Chunks, sampling_functions
+from qcompile.compiler.backends.gpu.sampling.chunks import Chunks
+from qcompile.compiler.backends.gpu.sampling.functions import sampling_functions
 from qcompile.compiler.lowering.linking import entry_point
 from qcompile.compiler.ops.calls import append_text, functions, tensor_type
 from qcompile.runtime.artifact.manifest import DECODE_ENTRY_POINT, ENTRY_POINT
