@@ -6,21 +6,25 @@ stops IREE after its code generation, makes these edits, and lets it go on.
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from iree.compiler import ir
 
+from qcompile.compiler.mlir.bindings import IrOperation
+
 _VERSION = "v1.6"
+"""The version of SPIR-V that a build with cooperative matrices asks IREE for."""
 _MEMORY_OPERANDS = {
     "spirv.Load": "memory_access",
     "spirv.Store": "memory_access",
     "spirv.KHR.CooperativeMatrixLoad": "memory_operand",
     "spirv.KHR.CooperativeMatrixStore": "memory_operand",
 }
+"""The ops that access memory, each with the attribute that says how."""
+_HOLDERS_OF_SPIRV = ("hal.executable", "hal.executable.variant", "builtin.module")
 
 
 def with_vulkan_memory_model(program: str) -> str:
-    """From and to the IR of IREE's phase `executable-targets`."""
+    """Mend every SPIR-V module in the IR of IREE's phase `executable-targets`, and return that IR."""
     with ir.Context():
         root = ir.Module.parse(program)
         for module in _spirv_modules(root.operation):
@@ -28,34 +32,43 @@ def with_vulkan_memory_model(program: str) -> str:
         return str(root.operation.get_asm(assume_verified=True))
 
 
-def _children(operation: Any) -> Iterator[Any]:
-    return (each.operation for region in operation.regions for block in region.blocks for each in block.operations)
+def _children(operation: IrOperation) -> Iterator[IrOperation]:
+    for region in operation.regions:
+        for block in region.blocks:
+            yield from (child.operation for child in block.operations)
 
 
-def _spirv_modules(operation: Any) -> Iterator[Any]:
+def _spirv_modules(operation: IrOperation) -> Iterator[IrOperation]:
     for child in _children(operation):
         if child.name == "spirv.module":
             yield child
-        elif child.name in ("hal.executable", "hal.executable.variant", "builtin.module"):
+        elif child.name in _HOLDERS_OF_SPIRV:
             yield from _spirv_modules(child)
 
 
-def _upgrade(module: Any) -> None:
+def _upgrade(module: IrOperation) -> None:
+    """Raise a module's version, and give it Vulkan's memory model if it uses cooperative matrices."""
     # MLIR gives a module the lowest version that its ops need, but has written its entry point for the target's.
-    needs = re.sub(r"v1\.\d", _VERSION, str(module.attributes["vce_triple"]), count=1)
-    if "CooperativeMatrixKHR" in needs:
-        needs = needs.replace("CooperativeMatrixKHR", "CooperativeMatrixKHR, VulkanMemoryModel")
+    requirements = str(module.attributes["vce_triple"])  # Its version, capabilities and extensions.
+    requirements = re.sub(r"v1\.\d", _VERSION, requirements, count=1)
+    if "CooperativeMatrixKHR" in requirements:
+        requirements = requirements.replace("CooperativeMatrixKHR", "CooperativeMatrixKHR, VulkanMemoryModel")
         module.attributes["memory_model"] = ir.Attribute.parse("#spirv.memory_model<Vulkan>")
         module.walk(_share_workgroup_memory)
-    module.attributes["vce_triple"] = ir.Attribute.parse(needs)
+    module.attributes["vce_triple"] = ir.Attribute.parse(requirements)
 
 
-def _share_workgroup_memory(operation: Any) -> Any:
-    """In Vulkan's model, a barrier orders only the accesses that are not private, and must itself publish them."""
+def _share_workgroup_memory(operation: IrOperation) -> ir.WalkResult:
+    """Make a barrier publish workgroup memory, or an access to that memory be ordered by barriers.
+
+    In Vulkan's model, a barrier orders only the accesses that are not private, and must itself publish them.
+    """
     if operation.name == "spirv.ControlBarrier":
         semantics = "#spirv.memory_semantics<AcquireRelease|WorkgroupMemory|MakeAvailable|MakeVisible>"
         operation.attributes["memory_semantics"] = ir.Attribute.parse(semantics)
-    elif operation.name in _MEMORY_OPERANDS and str(operation.operands[0].type).endswith("Workgroup>"):
-        access = ir.Attribute.parse("#spirv.memory_access<NonPrivatePointer>")
-        operation.attributes[_MEMORY_OPERANDS[operation.name]] = access
+    elif operation.name in _MEMORY_OPERANDS:
+        pointer, *_ = operation.operands
+        if str(pointer.type).endswith("Workgroup>"):
+            access = ir.Attribute.parse("#spirv.memory_access<NonPrivatePointer>")
+            operation.attributes[_MEMORY_OPERANDS[operation.name]] = access
     return ir.WalkResult.ADVANCE

@@ -16,11 +16,11 @@ A function's temporaries and results then lie in memory that it keeps, and that 
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import iree.runtime as rt
 from iree.compiler import ir
 
+from qcompile.compiler.mlir.bindings import IrOperation, IrType, IrValue
 from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.artifact.gpu_calls import BARRIER, REUSABLE_COMMANDS, SUBSPAN
@@ -31,15 +31,25 @@ RECORDS_COMMANDS = "qcompile.records_commands"
 _ALLOCATE = "hal.device.queue.alloca"
 _CREATE = "hal.command_buffer.create"
 _BARRIER = "hal.command_buffer.execution_barrier"
+_AWAIT = "hal.fence.await"
 _SUBMISSION = (
     "hal.command_buffer.finalize",
     "hal.device.queue.execute",
     "hal.device.queue.dealloca",
     "hal.fence.create",
     "hal.fence.join",
-    "hal.fence.await",
+    _AWAIT,
 )
-_NEEDS_THE_HOST = ("hal.device.queue.", "hal.fence.", "hal.allocator.", "hal.buffer.load", "hal.buffer.store")
+"""The ops that submit a command buffer, wait for it and clean up. The rewrite removes them."""
+_NEEDS_THE_HOST = (
+    "hal.device.queue.",
+    "hal.fence.",
+    "hal.allocator.",
+    "hal.buffer.load",
+    "hal.buffer.store",
+    "util.call",
+)
+"""The prefixes of ops that a recording would not repeat. Any that the rewrite does not remove rules it out."""
 _COMMANDS = tuple(f"hal.command_buffer.{kind}" for kind in ("dispatch", "copy_buffer", "fill_buffer", "update_buffer"))
 _MOST_COMMANDS_BETWEEN_BARRIERS = 32
 """IREE's limit in a CUDA graph."""
@@ -50,6 +60,7 @@ _DEVICE = """
   %device = hal.devices.get %first : !hal.device
   %any_queue = arith.constant -1 : i64
 """
+"""The lines that define `%device` and `%any_queue`."""
 _HELPERS = f"""
 util.func public @{REUSABLE_COMMANDS}() -> !hal.command_buffer {{
   {_DEVICE}
@@ -67,12 +78,14 @@ util.func public @{SUBSPAN}(%buffer: !hal.buffer, %offset: index, %length: index
   util.return %part : !hal.buffer
 }}
 """
+"""The public functions that stand in for the parts of IREE's API that its Python bindings lack."""
 
 
 def _reserve_function(name: str) -> str:
-    """(size) -> a buffer of at least that size. It is the last call's if that is large enough.
+    """Return the IR of a function that takes a size, and gives a buffer of at least that size.
 
-    Earlier recordings keep an outgrown buffer alive, so each new one has room to spare.
+    The buffer is the last call's if that is large enough. Earlier recordings keep an outgrown buffer alive, so each
+    new one has room to spare.
     """
     return f"""
 util.global private mutable @{name}_buffer : !hal.buffer
@@ -112,81 +125,102 @@ def compile_to_record(source: str, flags: Sequence[str], outputs: Sequence[str],
 
 
 def records_commands(vmfb: bytes) -> bool:
-    """Whether the rewrite could be made."""
-    return REUSABLE_COMMANDS in rt.VmModule.copy_buffer(rt.VmInstance(), vmfb).function_names
+    """Whether a compiled module has had the rewrite, which not every module allows."""
+    module = rt.VmModule.copy_buffer(rt.VmInstance(), vmfb)
+    return REUSABLE_COMMANDS in module.function_names
 
 
 def _rewritten(hal: str) -> str:
     """Return the rewritten IR, or the same if some function needs the host between its kernels."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(hal)
-        top_level = [each.operation for each in module.body.operations]
-        functions = [each for each in top_level if each.name == "util.func" and "iree.abi.stub" in each.attributes]
-        if not all(map(_can_be_recorded, functions)):
+        top_level = [op.operation for op in module.body.operations]
+        public_functions = [op for op in top_level if op.name == "util.func" and "iree.abi.stub" in op.attributes]
+        if not all(_can_be_recorded(function) for function in public_functions):
             return hal
-        for each in top_level:
-            if each.name in ("util.func", "util.initializer"):
-                _limit_concurrency(each)
-        reserve_names = [name for function in functions for name in _record(function)]
-        append_text(module, [_HELPERS, *map(_reserve_function, reserve_names)])
+        for op in top_level:
+            if op.name in ("util.func", "util.initializer"):
+                _limit_concurrency(op)
+        added_functions = [_HELPERS]
+        for function in public_functions:
+            reserve_names = _record(function)
+            added_functions += [_reserve_function(name) for name in reserve_names]
+        append_text(module, added_functions)
         return str(module)
 
 
-def _operations(function: Any) -> list[Any]:
-    return [each.operation for block in function.regions[0].blocks for each in block.operations]
+def _operations(function: IrOperation) -> list[IrOperation]:
+    """Return the ops of a function's body, but not those nested in them."""
+    return [op.operation for block in function.regions[0].blocks for op in block.operations]
 
 
-def _can_be_recorded(function: Any) -> bool:
-    others = [op for op in _operations(function) if op.name not in (_ALLOCATE, *_SUBMISSION)]
-    is_straight = len(function.regions[0].blocks) == 1 and not any(op.regions for op in others)
-    return is_straight and not any(op.name.startswith((*_NEEDS_THE_HOST, "util.call")) for op in others)
+def _can_be_recorded(function: IrOperation) -> bool:
+    """Whether a function would have no control flow after the rewrite, and nothing that needs the host."""
+    remaining = [op for op in _operations(function) if op.name not in (_ALLOCATE, *_SUBMISSION)]
+    has_control_flow = len(function.regions[0].blocks) != 1 or any(op.regions for op in remaining)
+    needs_the_host = any(op.name.startswith(_NEEDS_THE_HOST) for op in remaining)
+    return not has_control_flow and not needs_the_host
 
 
-def _limit_concurrency(function: Any) -> None:
-    """Add a barrier wherever too many commands follow the last one."""
+def _limit_concurrency(function: IrOperation) -> None:
+    """Add a barrier wherever too many commands follow the last one. It is a copy of the function's first."""
     operations = _operations(function)
     barrier = next((op for op in operations if op.name == _BARRIER), None)
-    count = 0
+    if barrier is None:
+        return
+    since_barrier = 0
     for op in operations:
         if op.name in (_BARRIER, _CREATE):
-            count = 0
-        elif barrier and op.name in _COMMANDS:
-            if count == _MOST_COMMANDS_BETWEEN_BARRIERS:
-                barrier.clone(ir.InsertionPoint(op)).operands[0] = op.operands[0]
-                count = 0
-            count += 1
+            since_barrier = 0
+        elif op.name in _COMMANDS:
+            if since_barrier == _MOST_COMMANDS_BETWEEN_BARRIERS:
+                command_buffer = op.operands[0]
+                added_barrier = barrier.clone(ir.InsertionPoint(op))
+                added_barrier.operands[0] = command_buffer
+                since_barrier = 0
+            since_barrier += 1
 
 
-def _record(function: Any) -> list[str]:
-    """Rewrite one function. Returns the names of the functions that it now calls for memory."""
+def _record(function: IrOperation) -> list[str]:
+    """Rewrite one function. Return the names of the functions that it now calls for memory."""
+    function_name = function.attributes["sym_name"].value
     commands = _add_argument(function, ir.Type.parse("!hal.command_buffer"))
     reserve_names: list[str] = []
     obsolete = []
     for op in _operations(function):
-        if op.name == _ALLOCATE:
-            reserve_names.append(f"{function.attributes['sym_name'].value}_reserve{len(reserve_names)}")
-            call = ir.Operation.create(
-                "util.call",
-                results=[op.result.type],
-                operands=[op.operands[len(op.operands) - 1]],
-                attributes={"callee": ir.FlatSymbolRefAttr.get(reserve_names[-1])},
-                ip=ir.InsertionPoint(op),
-            )
-            op.result.replace_all_uses_with(call.result)
-        elif op.name == _CREATE:
-            op.result.replace_all_uses_with(commands)
         if op.name in (_ALLOCATE, _CREATE, *_SUBMISSION):
             obsolete.append(op)
-        if op.name == "hal.fence.await":
+        if op.name == _ALLOCATE:
+            reserve_name = f"{function_name}_reserve{len(reserve_names)}"
+            reserve_names.append(reserve_name)
+            op.result.replace_all_uses_with(_call_in_place_of(op, reserve_name))
+        elif op.name == _CREATE:
+            op.result.replace_all_uses_with(commands)
+        elif op.name == _AWAIT:
             obsolete += [use.owner.operation for use in op.result.uses]  # The check of its status.
     for op in reversed(obsolete):
         op.erase()
     return reserve_names
 
 
-def _add_argument(function: Any, type: Any) -> Any:
-    old = ir.FunctionType(function.attributes["function_type"].value)
-    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([*old.inputs, type], old.results))
+def _call_in_place_of(allocation: IrOperation, reserve_name: str) -> IrValue:
+    """Insert a call that reserves as much memory as an allocation asks for, and return its buffer."""
+    *_, size = allocation.operands
+    call = ir.Operation.create(
+        "util.call",
+        results=[allocation.result.type],
+        operands=[size],
+        attributes={"callee": ir.FlatSymbolRefAttr.get(reserve_name)},
+        ip=ir.InsertionPoint(allocation),
+    )
+    return call.result
+
+
+def _add_argument(function: IrOperation, type: IrType) -> IrValue:
+    """Give a function one more, last argument, and drop the attributes that describe its old ones."""
+    old_type = ir.FunctionType(function.attributes["function_type"].value)
+    new_type = ir.FunctionType.get([*old_type.inputs, type], old_type.results)
+    function.attributes["function_type"] = ir.TypeAttr.get(new_type)
     for outdated in ("arg_attrs", "iree.reflection"):
         if outdated in function.attributes:
             del function.attributes[outdated]
