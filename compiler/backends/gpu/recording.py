@@ -26,7 +26,7 @@ from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.artifact.gpu_calls import BARRIER, REUSABLE_COMMANDS, SUBSPAN
 
 RECORDS_COMMANDS = "qcompile.records_commands"
-"""With this attribute on its entry point, a module asks for the rewrite."""
+"""The attribute on an entry point with which a module asks for the rewrite."""
 
 _ALLOCATE = "hal.device.queue.alloca"
 _CREATE = "hal.command_buffer.create"

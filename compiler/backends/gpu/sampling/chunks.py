@@ -12,7 +12,7 @@ _SHORTEST_CHUNK = 2 * THREADS
 """The sort gives each thread at least one pair."""
 _USUAL_CHUNK = 1024
 _LONGEST_CHUNK = 2048
-"""With its tokens, a chunk of this length fills workgroup memory."""
+"""The length at which a chunk's logits and tokens fill workgroup memory."""
 
 
 @dataclass(frozen=True)

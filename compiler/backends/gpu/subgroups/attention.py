@@ -37,10 +37,10 @@ _MOST_HEADS = 4
 _MOST_CHANNELS = 256
 """The most channels that a workgroup's heads may have together. The queries and the sums then take 64 registers."""
 _LARGEST_HEAD_IN_WIDE_WORKGROUP = 128
-"""With a larger head, the sums of all its clusters would not fit in workgroup memory."""
+"""The limit that keeps the sums of all clusters within workgroup memory."""
 _MOST_WORDS_PER_LOAD = 4
 _SPLIT_FIELDS = 2
-"""In a split's result, a head's channels are followed by its largest score and its total weight."""
+"""The floats that follow a head's channels in a split's result: its largest score and its total weight."""
 _WORKGROUPS_TO_FILL_A_CARD = 128
 
 

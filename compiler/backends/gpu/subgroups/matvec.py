@@ -41,7 +41,10 @@ _RUNS_IN_CHUNK = QUADS
 _ACTIVATION_BITS = 3
 """Activations in f16 lie under 2 to this power."""
 _MOST_PREFETCHED_BITS = 4
-"""With more bits to an input, over all projections, one chunk in flight is enough, and two would crowd registers."""
+"""The most bits to an input, over all projections, at which the next chunk is loaded early.
+
+With more, one chunk in flight is enough, and two would crowd the registers.
+"""
 
 
 def suits_subgroups(platform: Platform, outputs: Sequence[Output]) -> bool:
@@ -68,7 +71,7 @@ class _Activations:
     runs: list[list[Value]]
     """The four runs, each as 8 f32 or as 4 pairs of f16."""
     total: Value | None = None
-    """Their sum, which the zero points need. Only activations in f32 have it."""
+    """The sum of all four, which the zero points need. Only activations in f32 have it."""
     unit: Value | None = None
     """What a 1 stands for. Only activations in f16 have it."""
 

@@ -130,7 +130,7 @@ def attend_rows_kernel(
     scaled queries, and its first result is the cache. No two rows may then be of the same sequence.
     """
     occupancy = _row_occupancy(heads, is_one_row=rotation is not None)
-    kernel = WarpKernel(name, platform, leading, occupancy.warps, occupancy.resident_blocks)
+    kernel = WarpKernel(name, platform, leading, warps=occupancy.warps, resident_blocks=occupancy.resident_blocks)
     attend = _AttendRow(kernel, heads, rotation, bias, is_packed, occupancy.resident_blocks)
     with kernel.code.when(attend.split < attend.splits):
         attend.compute()
@@ -334,7 +334,7 @@ def attend_tiles_kernel(
     key_head = kernel.block(0) % heads.kv
     queries = kernel.input_rows(heads.queries, heads.size, item=QUERY_ITEM)
     cache = TensorCoreCache(kernel, heads, key_head)
-    softmax = RunningSoftmax(kernel, heads, cache, kernel.input(bias) if bias else None, tiles)
+    softmax = RunningSoftmax(kernel, heads, cache, bias=kernel.input(bias) if bias else None, tiles=tiles)
     output = _Output(kernel, heads, is_packed)
 
     all_queries = kernel.row_count * heads.shared

@@ -37,7 +37,7 @@ _TILE_BYTES = ptx.WARP * RUN_BYTES
 """The size of one chunk of one row tile, of which each lane reads a run."""
 _TILES_READ_AHEAD = 6
 _TILES_WRITTEN_TOGETHER = 4
-"""Their residuals are in flight at once. More would not fit in the registers."""
+"""The row tiles whose residuals are in flight at once. More would not fit in the registers."""
 
 
 def matmul_kernel(

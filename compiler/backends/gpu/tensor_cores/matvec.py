@@ -117,7 +117,7 @@ def matvec_kernel(
     then for each output its weights, biases and residual.
     Results: `[rows, width]` for each output.
     """
-    kernel = WarpKernel(name, platform, leading, shape.warps, shape.resident_blocks)
+    kernel = WarpKernel(name, platform, leading, warps=shape.warps, resident_blocks=shape.resident_blocks)
     matvec = _Matvec(kernel, outputs, epsilon, shape)
     for result in block_results(kernel, outputs, shape.panels, kernel.block(0)):
         matvec.compute(result)

@@ -25,7 +25,7 @@ TILE = 8
 POSITIONS = 16
 """The positions that a warp adds at a time."""
 LARGEST_NARROW_HEAD = 128
-"""A wider head leaves no registers for a second tile, or for loading keys and values together."""
+"""The limit past which a head leaves no registers for a second tile, or for loading keys and values together."""
 MASKED = -1e30
 """The score of a position that a query does not see."""
 PARTIAL_ITEM = F32 * 2
@@ -49,9 +49,9 @@ class QueryTile:
     """A lane's part of a tile of queries."""
 
     pairs: list[Value]
-    """Its channels of the query with the number of its quad, as pairs of f16."""
+    """The lane's channels of query g, as pairs of f16."""
     scales: list[Value]
-    """The scales of its two columns."""
+    """The scales of the lane's two columns."""
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ PREFILL_HEIGHT = 128
 _LOW_PREFILL_HEIGHT = 64
 _LEAST_PREFILL_WARPS_ACROSS = 4
 _PANELS_PER_WARP = 2
-"""Counted over all of an output's projections."""
+"""The panels that a warp usually takes, over all of an output's projections."""
 _MOST_WARPS = 16
 _MOST_WARPS_WITH_MANY_SUMS = 8
-"""With more, a warp has too few registers for the accumulators of a tall block."""
+"""The most warps that each have the registers for the accumulators of a tall block."""
 _LEAST_INPUT_STAGES = 3
 _USUAL_PREFILL_ROWS = 512
 _USUAL_ACTIVE_EXPERTS = 8
