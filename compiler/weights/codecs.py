@@ -1,26 +1,27 @@
-"""One codec for each weight format and each format of the KV cache.
+"""One codec for each weight format.
 
 A weight codec packs a matrix, decodes it in NumPy, and emits the load of one weight. That load is all that the
-reference bodies need, so a new codec runs on every target. The tuned kernels have faster decodes, which they
-choose by the codec's class and properties. `layout.py` has the geometry that all the codecs share.
+reference bodies and the portable GPU kernels need, so a new codec runs on every target. The tuned kernels have faster
+decodes, which they choose by the codec's class and properties. `layout.py` has the geometry that all the codecs share.
+
+A KV format is a number type, so its codec is in `numbers.py`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompile.compiler.mlir.builder import BF16, F32, I8, I16, I32, Index, Type, Value
-from qcompile.compiler.mlir.tensors import Tensor
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, QuantizedWeight, from_panels, to_panels
 from qcompile.compiler.weights.numbers import (
+    CACHE_CODECS,
     E4M3,
     FLOAT16,
-    FLOAT32,
     FLOAT_CODECS,
-    INT8,
     SCALE_CODECS,
     CacheCodec,
     Floats,
@@ -28,12 +29,19 @@ from qcompile.compiler.weights.numbers import (
     Stored,
 )
 from qcompile.runtime.artifact.formats import Precision, WeightFormat
-from qcompile.runtime.artifact.paging import CacheFormat, CacheShape
+from qcompile.runtime.artifact.paging import CacheShape
 
 Codes = NDArray[np.uint8]
 Words = NDArray[np.int32]
 
 LOW_NIBBLES = 0x0F0F0F0F
+
+
+class PackedTensor(Protocol):
+    """A packed matrix in generated code, with the type that `PackedMatrix.type` gives."""
+
+    def at(self, *indices: Index) -> Value:
+        """Emit the load of one element."""
 
 
 class WeightCodec(ABC):
@@ -44,7 +52,10 @@ class WeightCodec(ABC):
 
     @property
     def has_tuned_kernels(self) -> bool:
-        """Whether the tuned kernels can decode it. If not, its matrices use the reference bodies, with a note."""
+        """Whether the tuned kernels' own decodes can read it. A subclass that changes the layout must return False.
+
+        If not, a CPU uses the reference body, and a GPU's kernels call `load` for each weight.
+        """
         return False
 
     @property
@@ -62,7 +73,7 @@ class WeightCodec(ABC):
         """Return the `[outputs, inputs]` weights that a packed matrix's bytes stand for."""
 
     @abstractmethod
-    def load(self, matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) -> Value:
+    def load(self, matrix: PackedMatrix, weights: PackedTensor, row: Value, column: Value) -> Value:
         """Emit the load of one weight from a packed matrix, as an f32."""
 
 
@@ -85,7 +96,7 @@ class FloatCodec(WeightCodec):
         panels = self.column_number.to_numpy(packed).reshape(matrix.panels, matrix.inputs, PANEL)
         return from_panels(panels, matrix.outputs)
 
-    def load(self, matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) -> Value:
+    def load(self, matrix: PackedMatrix, weights: PackedTensor, row: Value, column: Value) -> Value:
         return self.column_number.decode(weights.at(row // PANEL, column, row % PANEL))
 
 
@@ -93,7 +104,7 @@ class FloatCodec(WeightCodec):
 class RowRecord:
     """Emits loads of one row's items in one record of a packed matrix."""
 
-    weights: Tensor
+    weights: PackedTensor
     row: Value
     group: Value
 
@@ -187,7 +198,7 @@ class QuantizedCodec(WeightCodec):
         groups: Floats = (values - weight.zero_point[..., None]) * weight.scale[..., None]
         return groups.reshape(matrix.outputs, -1)[:, : matrix.inputs]
 
-    def load(self, matrix: PackedMatrix, weights: Tensor, row: Value, column: Value) -> Value:
+    def load(self, matrix: PackedMatrix, weights: PackedTensor, row: Value, column: Value) -> Value:
         record = RowRecord(weights, row, group=column // self.format.group_size)
         input_in_group = column % self.format.group_size
         scale_bits = record.item(matrix.scale_offset, self.format.scale_bits)
@@ -313,7 +324,6 @@ QUANTIZED_CODECS: dict[Precision, type[QuantizedCodec]] = {
     "fp8": Fp8Codec,
     "nf4": Nf4Codec,
 }
-CACHE_CODECS: dict[CacheFormat, CacheCodec] = {"fp16": FLOAT16, "int8": INT8, "fp8": E4M3, "fp32": FLOAT32}
 
 
 def weight_codec(format: WeightFormat) -> WeightCodec:

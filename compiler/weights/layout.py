@@ -19,17 +19,11 @@ from numpy.typing import NDArray
 
 from qcompile.compiler.mlir.builder import I32
 from qcompile.compiler.mlir.tensors import TensorType
-from qcompile.compiler.weights.numbers import FLOAT_CODECS, Stored
-from qcompile.compiler.weights.numbers import LARGEST_FP8 as LARGEST_FP8
+from qcompile.compiler.weights.numbers import FLOAT_CODECS
 from qcompile.runtime.artifact.formats import WeightFormat
 
 PANEL = 16
 ROW_PADDING = 64
-
-NF4_VALUES = (
-    *(-1.0, -0.6961928010, -0.5250730515, -0.3949174881, -0.2844413817, -0.1847734302, -0.0910500363, 0.0),
-    *(0.0795802996, 0.1609302014, 0.2461123019, 0.3379152417, 0.4407098293, 0.5626170039, 0.7229568362, 1.0),
-)
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
 
@@ -111,15 +105,3 @@ def from_panels(panels: NDArray[_Scalar], rows: int) -> NDArray[_Scalar]:
     """Rearrange `[panels, ..., 16]` as `[rows, ...]`, without the padding."""
     padded = np.ascontiguousarray(np.moveaxis(panels, -1, 1))
     return padded.reshape(-1, *panels.shape[1:-1])[:rows]
-
-
-def pack_float(weight: NDArray[np.float32], format: WeightFormat) -> Stored:
-    from qcompile.compiler.weights.codecs import FloatCodec
-
-    return FloatCodec(format).pack(weight)
-
-
-def pack_quantized(weight: QuantizedWeight, format: WeightFormat) -> NDArray[np.int32]:
-    from qcompile.compiler.weights.codecs import quantized_codec
-
-    return quantized_codec(format).pack(weight)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from qcompile.compiler.mlir.builder import BF16, F16, F32, I8, I16, I32, Type, Value
 from qcompile.runtime.artifact.formats import Precision, ScaleType
-from qcompile.runtime.artifact.paging import CacheShape
+from qcompile.runtime.artifact.paging import CacheFormat, CacheShape
 
 Floats = NDArray[np.float32]
 Stored = NDArray[np.generic]
@@ -90,7 +90,8 @@ class CacheCodec(NumberCodec):
     """Also writes its numbers in a kernel, so a KV cache can hold them.
 
     In a quantized cache, a kernel divides a key or a value by `scale_for` its largest magnitude before it encodes
-    it, and multiplies by that scale after it decodes.
+    it, and multiplies by that scale after it decodes. Its `element` must be `I8`, since the scales lie in the same
+    tensor as bytes.
     """
 
     largest: float
@@ -233,6 +234,7 @@ INT8 = Int8Codec()
 
 FLOAT_CODECS: dict[Precision, NumberCodec] = {"fp16": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32}
 SCALE_CODECS: dict[ScaleType, NumberCodec] = {"fp16": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32, "e5m3": E5M3Codec()}
+CACHE_CODECS: dict[CacheFormat, CacheCodec] = {"fp16": FLOAT16, "int8": INT8, "fp8": E4M3, "fp32": FLOAT32}
 
 
 def round_to_fp8(value: Value) -> Value:
@@ -274,4 +276,5 @@ def _in_byte_order(even: list[Value], odd: list[Value]) -> list[Value]:
 
 
 def cache_element(cache: CacheShape) -> Type:
-    return I8 if cache.is_quantized else FLOAT_CODECS[cache.format].element
+    """Return the element of a KV cache's tensor."""
+    return CACHE_CODECS[cache.format].element

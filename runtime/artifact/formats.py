@@ -55,7 +55,6 @@ PRECISIONS: dict[Precision, PrecisionTraits] = {
     "bf16": PrecisionTraits(kind="float", bits=16),
     "fp32": PrecisionTraits(kind="float", bits=32),
 }
-PRECISION_BITS = {name: traits.bits for name, traits in PRECISIONS.items()}
 
 
 def check_precision(precision: Precision) -> None:

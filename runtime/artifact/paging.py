@@ -1,4 +1,4 @@
-"""The paged KV cache as the compiled model sees it. `compiler/weights/codecs.py` has each format's codec.
+"""The paged KV cache as the compiled model sees it. `compiler/weights/numbers.py` has each format's codec.
 
 Each layer has one tensor `[pages, kv_heads, 2, width]`. A page holds 64 consecutive positions of one sequence:
 first its keys as `[4, head_size, 16]`, in runs of 16 positions so that scores need no horizontal sums, then its

@@ -13,7 +13,8 @@ from qcompile.compiler.lowering.to_linalg import import_graph, lower_to_linalg, 
 from qcompile.compiler.options.recipe_options import RecipeOptions, make_recipe
 from qcompile.compiler.passes.assign_formats import pack_weights
 from qcompile.compiler.sources.parameters import Parameter
-from qcompile.compiler.weights.layout import PackedMatrix, pack_quantized
+from qcompile.compiler.weights.codecs import quantized_codec
+from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.compiler.weights.rounding import quantize
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.artifact.formats import WeightFormat
@@ -123,7 +124,7 @@ def test_our_lowering_agrees_with_torch_mlirs(tmp_path, shape):
 
     torch_ir = lower_to_torch_backend(imported(shape))
     linalg, _bytecode = link_reference(lower_to_linalg(torch_ir, {"weight": MATRIX}))
-    weights = {"weight": pack_quantized(weight, MATRIX.format)}
+    weights = {"weight": quantized_codec(MATRIX.format).pack(weight)}
     ours = run_linalg(linalg, "step", rows.astype(np.float32).reshape(shape), weights, tmp_path).reshape(5, 24)
 
     np.testing.assert_allclose(ours, theirs, atol=0.06)  # torch-mlir sums in f16.

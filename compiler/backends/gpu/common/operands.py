@@ -4,6 +4,7 @@ A thread takes a *quad*: four neighbouring rows of a panel. So four threads read
 and threads with consecutive runs read consecutive memory. `compiler/weights/` has the layout.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +19,9 @@ from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES, unpack_un
 RUN = 8
 QUAD = 4
 QUADS = PANEL // QUAD
+"""The number of quads in a panel."""
 _NIBBLE_OF_INPUT = (0, 2, 4, 6, 1, 3, 5, 7)
+"""Which nibble of a word holds each input of a run, with 4-bit codes."""
 PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
 """The inputs of a run that share a word of f16. One mask takes such a pair of codes from the weights."""
 BOTH_HALVES = 0x00010001
@@ -32,17 +35,23 @@ PAIR_OF_64 = 0x5400 * BOTH_HALVES
 def activation_run(rows: FlatArray, width: int, row: Index, run: Value) -> list[Value]:
     """Load a run of one row's activations. Inputs past the end of the row are zero."""
     lanes = rows.item.lanes or 1
-    items = width // lanes
-    start = rows.code.index(row) * items
+    items_per_row = width // lanes
+    items_per_run = RUN // lanes
+    row_start = rows.code.index(row) * items_per_row
     numbers = []
-    for item in range(RUN // lanes):
-        index = run * (RUN // lanes) + item
-        if item * lanes < (width % RUN or RUN):
-            numbers += rows[start + index].scalars()
+    for item in range(items_per_run):
+        index = run * items_per_run + item
+        if item * lanes < _inputs_in_last_run(width):
+            numbers += rows[row_start + index].scalars()
         else:
-            clamped = rows[start + index.min(items - 1)].scalars()
-            numbers += [(index < items).select(number, 0.0) for number in clamped]
+            clamped = rows[row_start + index.min(items_per_row - 1)].scalars()
+            numbers += [(index < items_per_row).select(number, 0.0) for number in clamped]
     return numbers
+
+
+def _inputs_in_last_run(inputs: int) -> int:
+    """Return how many inputs a row's last run has. Loads of those need no bounds check in any run."""
+    return inputs % RUN or RUN
 
 
 def pack_run(platform: Platform, numbers: Sequence[Value]) -> list[Value]:
@@ -59,26 +68,119 @@ class RowRun:
     zero_point: Value | None = None
 
     def weights(self) -> list[Value]:
+        """Return the eight weights, as f32."""
         centred = [value - self.zero_point for value in self.values] if self.zero_point else self.values
         return [value * self.scale for value in centred] if self.scale else centred
 
 
-class Weights:
-    """Declares a packed matrix as an operand, and reads it.
+class Weights(ABC):
+    """Reads a packed matrix, a run of a quad at a time. `declare_weights` makes one.
 
     Loading and decoding are separate, so that a kernel can issue many loads before it waits for any.
     """
 
-    def __init__(self, kernel: GpuKernel, matrix: PackedMatrix) -> None:
-        format = matrix.format
+    run_words: int
+    """How many words `load_run` gives."""
+    group_words = 0
+    """How many words `load_group` gives."""
+
+    def __init__(self, matrix: PackedMatrix) -> None:
         self.matrix = matrix
         self.runs = ceil_div(matrix.inputs, RUN)
-        self.runs_per_group = ceil_div(format.group_size, RUN) if format.is_quantized else self.runs
+        """The number of runs in a row."""
+        self.runs_per_group = self.runs
+        """How many runs share what `load_group` gives."""
+
+    @property
+    def has_half_codes(self) -> bool:
+        """Whether `half_codes` can be used."""
+        return False
+
+    def run(self, panel: Value, quad: Value, run: Value) -> list[RowRun]:
+        """Load and decode a run of each row of the quad. Past the last input, values are finite but meaningless."""
+        return self.decode(self.load_group(panel, quad, run), self.load_run(panel, quad, run), quad)
+
+    def decode(self, group: list[Value], words: list[Value], quad: Value) -> list[RowRun]:
+        """Decode what `load_group` and `load_run` gave, into a run of each row."""
+        values = self.values(words)
+        scales = self.scales(group)
+        zero_points = self.zero_points(group, quad)
+        return [RowRun(values=values[row], scale=scales[row], zero_point=zero_points[row]) for row in range(QUAD)]
+
+    @abstractmethod
+    def load_run(self, panel: Value, quad: Value, run: Value, later: int = 0) -> list[Value]:
+        """Load the words with the quad's codes or floats, in the run that is `later` after this one in its group.
+
+        Loads that differ only in `later` share the work on their addresses.
+        """
+
+    def load_group(self, panel: Value, quad: Value, run: Value) -> list[Value]:
+        """Load the words with the scales and then the zero points of the group that the run is in."""
+        return []
+
+    @abstractmethod
+    def values(self, words: list[Value]) -> list[list[Value]]:
+        """Return each row's 8 codes or floats, as f32."""
+
+    def scales(self, group: list[Value]) -> Sequence[Value | None]:
+        """Return the factor for each row's `values`, if they need one."""
+        return [None] * QUAD
+
+    def zero_points(self, group: list[Value], quad: Value) -> Sequence[Value | None]:
+        """Return the zero point of each row's `values` as an f32, if they have one."""
+        return [None] * QUAD
+
+    def half_codes(self, group: list[Value], words: list[Value], quad: Value) -> list[list[Value]]:
+        """Return each row's codes minus their zero point, as four pairs of f16 in the order of `PAIRS`."""
+        raise NotImplementedError
+
+
+def declare_weights(kernel: GpuKernel, matrix: PackedMatrix) -> Weights:
+    """Declare a packed matrix as the kernel's next operand, and return its reader."""
+    if weight_codec(matrix.format).has_tuned_kernels:
+        return _TunedWeights(kernel, matrix)
+    return _CodecWeights(kernel, matrix)
+
+
+class _CodecWeights(Weights):
+    """Reads any quantized format, slowly, with its codec's load of one weight. Its words are finished f32 weights."""
+
+    run_words = QUAD * RUN
+
+    def __init__(self, kernel: GpuKernel, matrix: PackedMatrix) -> None:
+        super().__init__(matrix)
+        self._codec = weight_codec(matrix.format)
+        self._words = kernel.input(matrix.type)
+
+    def at(self, *indices: Index) -> Value:
+        """Load one word of one record, for the codec."""
+        panel, group, word = map(self._words.code.index, indices)
+        return self._words[(panel * self.matrix.groups + group) * self.matrix.record_words + word]
+
+    def load_run(self, panel: Value, quad: Value, run: Value, later: int = 0) -> list[Value]:
+        first_row = panel * PANEL + quad * QUAD
+        first_input = (run + later) * RUN
+        words = []
+        for row in range(QUAD):
+            for input in range(RUN):
+                column = (first_input + input).min(self.matrix.inputs - 1)
+                words.append(self._codec.load(self.matrix, self, first_row + row, column).bitcast(I32))
+        return words
+
+    def values(self, words: list[Value]) -> list[list[Value]]:
+        weights = [word.bitcast(F32) for word in words]
+        return [weights[row * RUN : (row + 1) * RUN] for row in range(QUAD)]
+
+
+class _TunedWeights(Weights):
+    """Reads floats, integers of 4 or 8 bits, tables of 16 and 8-bit floats, a whole word of them at a time."""
+
+    def __init__(self, kernel: GpuKernel, matrix: PackedMatrix) -> None:
+        super().__init__(matrix)
+        format = matrix.format
         self.run_words = QUAD * RUN * format.bits // 32
-        """How many words `load_run` gives."""
-        self.group_words = 0
-        """How many words `load_group` gives."""
         if format.is_quantized:
+            self.runs_per_group = ceil_div(format.group_size, RUN)
             self.group_words = ceil_div(QUAD * format.scale_bits, 32) + ceil_div(QUAD * format.zero_point_bits, 32)
         self._format = format
         self._codec = weight_codec(format)
@@ -90,18 +192,10 @@ class Weights:
 
     @property
     def has_half_codes(self) -> bool:
-        """Whether `half_codes` can be used: the platform has f16, and zero points are whole numbers."""
+        """Whether the platform has f16, and codes and zero points are whole numbers."""
         return self._platform.has_half_arithmetic and self._format.is_integer and self._format.zero_point != "float"
 
-    def run(self, panel: Value, quad: Value, run: Value) -> list[RowRun]:
-        """Load and decode a run of each row of the quad. Past the last input, values are finite but meaningless."""
-        return self.decode(self.load_group(panel, quad, run), self.load_run(panel, quad, run), quad)
-
     def load_run(self, panel: Value, quad: Value, run: Value, later: int = 0) -> list[Value]:
-        """Load the words with the quad's codes or floats, in the run that is `later` after this one in its group.
-
-        Loads that differ only in `later` share the work on their addresses.
-        """
         format = self._format
         if not format.is_quantized:
             start = panel * (self.matrix.inputs * PANEL * format.bits // 32)
@@ -118,7 +212,6 @@ class Weights:
         return words
 
     def load_group(self, panel: Value, quad: Value, run: Value) -> list[Value]:
-        """Load the words with the scales and then the zero points of the group that the run is in."""
         format = self._format
         if not format.is_quantized:
             return []
@@ -128,21 +221,15 @@ class Weights:
             words += self._load(record, self.matrix.zero_point_offset, quad, format.zero_point_bits)
         return words
 
-    def decode(self, group: list[Value], words: list[Value], quad: Value) -> list[RowRun]:
-        """Decode what `load_group` and `load_run` gave, into a run of each row."""
-        return list(map(RowRun, self.values(words), self.scales(group), self.zero_points(group, quad)))
-
     def values(self, words: list[Value]) -> list[list[Value]]:
-        """Return each row's 8 codes or floats, as f32."""
         if self._table:
             return [_look_up(self._table, word) for word in words]
-        if number := self._codec.column_number:
-            numbers = number.unpack_words(words, self._platform.halves)
+        if self._codec.column_number:
+            numbers = self._codec.column_number.unpack_words(words, self._platform.halves)
             return [numbers[row::QUAD] for row in range(QUAD)]
         return [self._integer_codes(words[row::QUAD]) for row in range(QUAD)]
 
     def scales(self, group: list[Value]) -> Sequence[Value | None]:
-        """Return the factor for each row's `values`, if the format has one."""
         codec = self._codec
         if not isinstance(codec, QuantizedCodec):
             return [None] * QUAD
@@ -151,7 +238,6 @@ class Weights:
         return [codec.times_unit(scale) for scale in scales]
 
     def zero_points(self, group: list[Value], quad: Value) -> Sequence[Value | None]:
-        """Return each row's zero point as an f32, if the format has one."""
         if not self._format.is_integer:
             return [None] * QUAD
         if self._format.zero_point == "float":
@@ -159,23 +245,26 @@ class Weights:
         return unpack_unsigned(self._zero_point_word(group, quad), self._format.bits)[:QUAD]
 
     def half_codes(self, group: list[Value], words: list[Value], quad: Value) -> list[list[Value]]:
-        """Return each row's codes minus their zero point, as four pairs of f16 in the order of `PAIRS`.
-
-        A mask puts a code into the mantissa of 1024 or 64, where a unit in the last place is 1 or a sixteenth.
-        Subtracting the same number plus the zero point is exact.
-        """
+        # A mask puts a code into the mantissa of 1024 or 64, where a unit in the last place is 1 or a sixteenth.
+        # Subtracting the same number plus the zero point is exact.
         bits = self._format.bits
-        mask = (2**bits - 1) * BOTH_HALVES
+        largest_code = 2**bits - 1
+        mask = largest_code * BOTH_HALVES
         points = self._zero_point_word(group, quad)
         rows = []
         for row in range(QUAD):
-            point = ((points >> row * bits) & (2**bits - 1)) * BOTH_HALVES
-            sides = [side for word in words[row::QUAD] for side in (word, word >> 8)]
-            pairs = [as_halves((side & mask) | PAIR_OF_1024) - as_halves(point | PAIR_OF_1024) for side in sides]
+            point = ((points >> (row * bits)) & largest_code) * BOTH_HALVES
+            byte_pairs = []  # The mask sees a word's even bytes, and after a shift its odd ones.
+            for word in words[row::QUAD]:
+                byte_pairs += [word, word >> 8]
+            pairs = []
+            for byte_pair in byte_pairs:
+                low_codes = as_halves((byte_pair & mask) | PAIR_OF_1024)
+                pairs.append(low_codes - as_halves(point | PAIR_OF_1024))
             if bits == 4:
-                for side in sides:
-                    high_nibbles = as_halves((side & mask << 4) | PAIR_OF_64)
-                    pairs.append(high_nibbles - as_halves((point << 4) | PAIR_OF_64))
+                for byte_pair in byte_pairs:
+                    high_codes = as_halves((byte_pair & (mask << 4)) | PAIR_OF_64)
+                    pairs.append(high_codes - as_halves((point << 4) | PAIR_OF_64))
             rows.append(pairs)
         return rows
 
@@ -205,7 +294,7 @@ class Weights:
         words = []
         for input in range(RUN):
             offset = later * RUN + input
-            if input < (inputs % RUN or RUN):
+            if input < _inputs_in_last_run(inputs):
                 words += self._load(start + run * (RUN * stride), offset * stride, quad, bits)
             else:
                 clamped = (run * RUN + offset).min(inputs - 1)
@@ -236,4 +325,4 @@ def _shared_table(kernel: GpuKernel, values: Sequence[float]) -> FlatArray:
 
 def _look_up(table: FlatArray, word: Value) -> list[Value]:
     """Return the table's entries for a word's 8 nibbles, in the order of their inputs."""
-    return [table[(word >> 4 * nibble) & 15] for nibble in _NIBBLE_OF_INPUT]
+    return [table[(word >> (4 * nibble)) & 15] for nibble in _NIBBLE_OF_INPUT]

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from qcompile.compiler.backends.common.dispatch_groups import Output
 from qcompile.compiler.backends.gpu.common.experts import TILE_FIELDS, most_tiles
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
-from qcompile.compiler.backends.gpu.common.operands import Weights
+from qcompile.compiler.backends.gpu.common.operands import Weights, declare_weights
 from qcompile.compiler.mlir.builder import I32, INDEX, Value
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import TensorType
@@ -149,7 +149,7 @@ def _rows_of_block(kernel: GpuKernel, height: int, experts: int) -> _BlockRows:
 def _declare_operands(kernel: GpuKernel, output: Output) -> _Operands:
     bias_type = TensorType((output.width,))
     return _Operands(
-        weights=[Weights(kernel, projection.matrix) for projection in output.projections],
+        weights=[declare_weights(kernel, projection.matrix) for projection in output.projections],
         biases=[kernel.input(bias_type) if projection.has_bias else None for projection in output.projections],
         residual=kernel.input_rows(output.width) if output.has_residual else None,
     )

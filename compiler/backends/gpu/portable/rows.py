@@ -1,7 +1,7 @@
 """Kernels that give each row a workgroup: the embedding and RMS norm."""
 
 from qcompile.compiler.backends.gpu.common.kernel import THREADS, GpuKernel, widest_item
-from qcompile.compiler.backends.gpu.common.operands import QUAD, RUN, Weights
+from qcompile.compiler.backends.gpu.common.operands import QUAD, RUN, declare_weights
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.portable.matvec import Norm, dot
 from qcompile.compiler.mlir.builder import F32, I32, INDEX
@@ -16,7 +16,7 @@ def embedding_kernel(name: str, platform: Platform, leading: Shape, matrix: Pack
     """
     kernel = GpuKernel(name, platform, leading)
     tokens = kernel.input_rows(item=I32)
-    weights = Weights(kernel, matrix)
+    weights = declare_weights(kernel, matrix)
     result = kernel.output_rows(matrix.inputs)
     row = kernel.workgroup(0)
     token = tokens[row].to(INDEX)
