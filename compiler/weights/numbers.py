@@ -44,7 +44,7 @@ class NumberCodec(ABC):
     unit = 1.0
     """Emitted code handles a number as its value divided by this, so a scale must make up for it."""
     f16_shift: int | None = None
-    """If shifting a number's bits to the left gives the same value as an f16: by how much."""
+    """The left shift that turns a number's bits into an f16 of the same value, if there is one."""
 
     @property
     def bits(self) -> int:
@@ -95,7 +95,7 @@ class CacheCodec(NumberCodec):
     """
 
     largest: float
-    """In a quantized cache: the value that a key's or a value's largest magnitude is stored as."""
+    """The value that a quantized cache stores a key's or a value's largest magnitude as."""
 
     def scale_for(self, magnitude: Value) -> Value:
         """Emit the scale to store for a key or a value with that largest magnitude."""

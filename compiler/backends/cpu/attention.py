@@ -87,9 +87,9 @@ class _Attend:
         self._bias = kernel.input(bias) if bias else None
         self._partials = kernel.output_rows(*_partial_shape(heads))
         self._weights = kernel.scratch(self._tallest_tile, PAGE_SIZE)
-        """For each query of a tile: first its scores in a page, and then their weights."""
+        """The scores of each query of a tile in one page, which are then replaced by their weights."""
         self._decays = kernel.scratch(self._tallest_tile)
-        """For each query of a tile: the factor that rescales its earlier pages to the new largest score."""
+        """The factor, for each query of a tile, that rescales its earlier pages to the new largest score."""
 
     def emit(self) -> None:
         """Emit the kernel's body."""

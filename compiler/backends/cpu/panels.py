@@ -180,7 +180,7 @@ class StagedPanel:
 
     stage: Buffer
     index: Index
-    """Which of the stage's panels it is."""
+    """The index of this panel in the stage."""
 
     def fill(self, source: Panel, group_size: int) -> None:
         """Unpack `source` into the stage."""

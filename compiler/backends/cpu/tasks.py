@@ -22,7 +22,7 @@ class Task:
     is_slice: Value
     """Whether it is only a slice of that part."""
     slice: Value
-    """Which slice it is."""
+    """The index of that slice."""
 
 
 @dataclass(frozen=True, kw_only=True)

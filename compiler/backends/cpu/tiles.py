@@ -56,7 +56,7 @@ class PanelBlock:
     products: Buffer
     """The result, `[projections, rows, columns]`. Its rows and columns are counted from the block's first."""
     projection: int
-    """Which projection of `products` to write."""
+    """The projection of `products` to write."""
 
     @property
     def _code(self) -> Code:

@@ -37,7 +37,8 @@ def matvec_kernel(
         norm = Norm(weight=kernel.input(TensorType((inputs,)), rows.item), epsilon=epsilon)
     if on_subgroups:
         read = partial(activation_run, rows, inputs)
-        return finish_matmul(kernel, SubgroupMatvec(kernel, read, height, norm, outputs), outputs)
+        product = SubgroupMatvec(kernel, read, height=height, norm=norm, outputs=outputs)
+        return finish_matmul(kernel, product, outputs)
     return finish_matmul(kernel, Matvec(kernel, rows, height, norm), outputs)
 
 

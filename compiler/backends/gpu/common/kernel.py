@@ -24,15 +24,15 @@ class FlatArray:
     code: Code
     name: str
     type: str
-    """Its memref type."""
+    """The array's memref type."""
     item: Type
     """What one index holds: a scalar, or a vector that one instruction moves."""
     shape: Sequence[Index]
     """The shape of the tensor that it holds."""
     binding: str = ""
-    """In device memory: the kernel's argument that it views."""
+    """The kernel's argument that it views, if it is in device memory."""
     element: Type = F32
-    """In device memory: the element of its tensor."""
+    """The element of its tensor, if it is in device memory."""
 
     def __getitem__(self, index: Index) -> Value:
         return self.code.value(f"memref.load {self.name}[{self.code.index(index)}] : {self.type}", self.item)
@@ -100,7 +100,7 @@ class GpuKernel(Dispatch):
         self.platform = platform
         self.threads = threads
         self.thread = self.code.value("gpu.thread_id x", INDEX)
-        """This thread's index in its workgroup."""
+        """The index of this thread in its workgroup."""
         self._folded = _FoldedGrid(self) if platform.folds_grids else None
 
     def workgroup(self, axis: int) -> Value:

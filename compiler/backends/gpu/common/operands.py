@@ -21,7 +21,7 @@ QUAD = 4
 QUADS = PANEL // QUAD
 """The number of quads in a panel."""
 _NIBBLE_OF_INPUT = (0, 2, 4, 6, 1, 3, 5, 7)
-"""Which nibble of a word holds each input of a run, with 4-bit codes."""
+"""The nibble of a word that holds each input of a run, with 4-bit codes."""
 PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
 """The inputs of a run that share a word of f16. One mask takes such a pair of codes from the weights."""
 BOTH_HALVES = 0x00010001

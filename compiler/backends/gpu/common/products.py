@@ -25,11 +25,11 @@ class ResultBlock:
     """The rows and the weights of the block that a workgroup computes."""
 
     top: Value
-    """Its first row."""
+    """The block's first row."""
     end: Value
     """The row that it must stop before, even if it is taller."""
     first_panel: Value
-    """Its first panel of weights, counted through all the experts."""
+    """The block's first panel of weights, counted through all the experts."""
 
     def row(self, down: Value | int) -> Value:
         """Return the block's nth row, or the last row if that is past the end, so that it is always safe to read."""
