@@ -1,1 +1,1 @@
-"""Turns a checkpoint into an artifact. `pipeline.py` lists the stages."""
+"""Turns a checkpoint into an artifact. `pipelines/language_model.py` lists the stages."""

@@ -128,7 +128,7 @@ class Instance:
         vocabulary = shared_vocabulary(folder, self.manifest, draft, manifest)
         context = min(self.jobs.context, manifest.model.longest_context)
         if context < self.jobs.context:
-            _log.warning("the draft %s makes no guesses past %d tokens", draft, context)
+            _log.warning("the draft %s proposes no draft tokens past a context of %d", draft, context)
         instance = Instance(draft, threads=self.threads, context=context, cache_tokens=cache_tokens, device=device)
         return Draft(instance.engine, context, vocabulary)
 

@@ -151,7 +151,7 @@ class _WeightsVariant:
     """What was compiled for one set of weights and floats."""
 
     weights: list[Tensor]
-    """They are kept, so that no other tensor can take their identity."""
+    """The weight tensors, kept alive so that no other tensor can take their identity."""
     modules: list[Module] = field(default_factory=list)
 
 

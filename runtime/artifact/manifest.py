@@ -33,15 +33,15 @@ TENSOR_CORES_FROM = 80
 
 ENTRY_POINT = "step"
 DECODE_ENTRY_POINT = "decode"
-"""On a GPU: the same step, for one row."""
+"""A GPU build's variant of the step for one row."""
 PREFILL_ENTRY_POINT = "prefill"
-"""On a GPU: the same step, for many rows."""
+"""A GPU build's variant of the step for many rows."""
 ANY_ROWS = 2**31 - 1
 PARAMETER_SCOPE = "model"
 FORWARD = "forward"
 """The function with the model's ops, which an entry point calls."""
 IN_MEMORY = " (in memory)"
-"""Ends the name of a source that was a Python object."""
+"""The suffix of a source's name, if that source was a Python object."""
 
 
 def compute_capability(architecture: str) -> int:
@@ -87,7 +87,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     caches: list[CacheShape]
     layers: list[Layer]
     windows: list[int] = []
-    """For each cache, how many positions a token sees, or 0 for all."""
+    """The sliding window of each cache's attention, or 0 if it has none."""
     experts_per_token: int = 0
 
 
@@ -100,7 +100,7 @@ class TextInfo(msgspec.Struct, frozen=True):
     sampling: dict[str, int | float]
     """The model's own defaults for generation."""
     stop_strings: list[str] = []
-    """Like an EOS, they end any answer that has no format."""
+    """Texts that end an answer as an EOS does, unless the answer has a format."""
 
 
 class BuildOptions(msgspec.Struct, frozen=True):
@@ -110,7 +110,7 @@ class BuildOptions(msgspec.Struct, frozen=True):
     cpu: str
     """The CPU level, or nothing for a GPU."""
     architecture: str
-    """Such as x86_64, sm_80 or rdna3."""
+    """The processor's architecture, such as x86_64, sm_80 or rdna3."""
     cpu_features: list[str]
     """What the CPU must have, by LLVM's names."""
     kernels: Literal["tuned", "reference"]
@@ -149,7 +149,7 @@ class Build(msgspec.Struct, frozen=True):
     notes: list[str]
     """Why something missed the tuned kernels."""
     prefill_kernels: dict[str, int] = {}
-    """On a GPU: `tuned_kernels` of a step with many rows."""
+    """The same as `tuned_kernels`, for a GPU's step of many rows."""
     vulkan_features: list[str] = []
     """What a Vulkan device must have, by Vulkan's names."""
     entry_points: dict[str, int] = {}
@@ -179,7 +179,7 @@ class Manifest(msgspec.Struct, frozen=True):
     model: ModelInfo
     text: TextInfo
     builds: Annotated[list[Build], msgspec.Meta(min_length=1)]
-    """Those of one target go from the least demanding to the most."""
+    """The builds. Those of one target go from the least demanding to the most."""
     files: dict[str, int]
     """The size of each other file in the folder."""
     adapter: str | None = None
@@ -193,7 +193,7 @@ class Manifest(msgspec.Struct, frozen=True):
     checksums: dict[str, str] = {}
     """The SHA-256 of each of the `files`. Format 1 has none."""
     weights_modified_ns: int = 0
-    """While the weights file has this time of change, a compile trusts it unread."""
+    """The weights file's modification time. While that is unchanged, a compile does not check the file again."""
     sizes_checksum: str = ""
     """The checksum of `model`, `step` and `signature`, which size the memory that compiled code indexes unchecked."""
 

@@ -23,12 +23,12 @@ class Array(msgspec.Struct, frozen=True, tag="array"):
     """An argument or a result that is an array."""
 
     index: int
-    """Its place among the entry point's arguments, or its results."""
+    """The array's place among the entry point's arguments, or its results."""
     dtype: str
     shape: list[int | Size] = []
     """The shape of an argument. A result has none."""
     choices: int = 0
-    """If an argument picks rows of a table: how many there are."""
+    """The number of rows in the table, if the argument indexes one."""
     is_number: bool = False
     """Whether it is a result that the module gave as a Python number."""
 
@@ -66,7 +66,7 @@ class Signature(msgspec.Struct, frozen=True):
     result: Tree
     result_dtypes: list[str]
     updates: dict[int, int]
-    """For each argument that the module changes in place, the result with its new values."""
+    """The result that holds the new values of each argument that the module changes in place."""
 
 
 def is_tensor(value: object) -> bool:

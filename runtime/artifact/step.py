@@ -46,7 +46,7 @@ class OutputSpec(TensorSpec, frozen=True):
     """A result that the runtime reads."""
 
     result: int
-    """Its index among the entry point's results."""
+    """The index among the entry point's results."""
 
 
 class StateSpec(TensorSpec, frozen=True):

@@ -21,13 +21,13 @@ class Job:
     is_greedy = False
     """Whether it would only pick the largest logit."""
     lookup: PromptLookup | None = None
-    """Its proposer of draft tokens. A job without one does not speculate, even if there is a draft model."""
+    """The proposer of draft tokens. A job without one does not speculate, even if there is a draft model."""
     request: Hashable = None
-    """Jobs of one request divide that request's share of the rows and pages."""
+    """The request that the job belongs to. Its jobs divide its share of the rows and pages."""
     mask_cost = 0.0
     """The time that its last grammar mask took, in rows. It is 0 unless that mask was slow."""
     cache_salt = ""
-    """Only jobs with the same salt share the prefix cache."""
+    """A key to the prefix cache: only jobs with the same salt share pages."""
 
     def __init__(self, tokens: list[int], max_cached: int, shareable: int) -> None:
         self.tokens = tokens
@@ -37,7 +37,7 @@ class Job:
         self.error: QcompileError | None = None
 
         self.pages: list[int] = []
-        """Its pages of the KV cache, in order. A waiting job has none."""
+        """The job's pages of the KV cache, in order. A waiting job has none."""
         self.cached = 0
         """How many of its tokens are in the KV cache."""
         self.max_cached = max_cached
@@ -47,17 +47,17 @@ class Job:
         self.reused = 0
         """How many tokens the prefix cache had when the job first started."""
         self.horizon = sys.maxsize
-        """The job pauses, and keeps its pages, once this many tokens are cached."""
+        """The number of cached tokens at which the job pauses, and keeps its pages."""
 
         self.draft_tokens: list[int] = []
         """Tokens that may follow its own. The next step verifies those that it has room for."""
         self.drafted = 0
         """How many draft tokens have been verified."""
         self.accepted = 0
-        """How many of those were right."""
+        """How many draft tokens were accepted."""
 
         self.turn = 0
-        """Its place among the waiting jobs of other requests."""
+        """The job's place among the waiting jobs of other requests."""
         self.overtakers = 0
         """How many jobs have started ahead of it while it lacked pages."""
         self.preempted_at = 0

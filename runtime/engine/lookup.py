@@ -20,7 +20,7 @@ class PromptLookup:
         self._acceptance_rates = dict(_INITIAL_ACCEPTANCE_RATES)
         self._match_length, self._continuation = self._longest_match()
         self.acceptances: list[float] = []
-        """For each token of the last proposal, the probability that it and those before it are accepted."""
+        """The probability, for each token of the last proposal, that it and those before it are accepted."""
 
     def propose(self, tokens: Sequence[int], max_tokens: int, min_acceptance: float) -> list[int]:
         """Return draft tokens to follow `tokens`, all accepted with a probability of at least `min_acceptance`."""

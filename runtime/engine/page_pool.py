@@ -32,7 +32,7 @@ class Grant(NamedTuple):
     to_copy: int
     """How many more tokens can be had by copying the page `source`."""
     source: int
-    """It keeps those tokens only until a page is next written."""
+    """The page to copy from. It keeps those tokens only until a page is next written."""
 
 
 class _PartialMatch(NamedTuple):

@@ -16,7 +16,7 @@ MOST_SCORED_ROWS = 256
 SHORT_JOB = 4 * PAGE_SIZE
 """A job that can never have more tokens than this may go ahead of longer ones that want the same pages."""
 MOST_OVERTAKERS = 16
-"""After this many, short jobs too wait for a job that lacks pages."""
+"""How many short jobs may start ahead of a job that lacks pages. After that, they wait for it too."""
 
 
 class Scheduler:

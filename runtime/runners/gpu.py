@@ -53,7 +53,7 @@ class _Staging:
         self.arguments = memory.allocate(upload_bytes)
         self.download = memory.allocate_pinned(download_bytes)
         self.busy_until: int | None = 0
-        """When its last step ends. None if an interruption has left that unknown."""
+        """The timeline's value when the last step that uses this memory ends. None after an interruption."""
 
 
 class _RecordingKey(NamedTuple):

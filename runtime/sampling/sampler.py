@@ -16,7 +16,9 @@ from qcompile.runtime.sampling.settings import Settings
 Logits = NDArray[np.float32]
 
 _WEIGHT_FLOORS = (3e-4, 3e-6, LEAST_WEIGHT)
-"""Only the tokens above a floor are sorted. Nearly always, the few above the first or second decide the filters.
+"""The floors to try in turn. Only the tokens above a floor are sorted.
+
+Nearly always, the few above the first or second decide the filters.
 
 A token's weight is its probability divided by that of the likeliest token.
 """

@@ -40,7 +40,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How many of the likeliest tokens to list beside each chosen one."""
     speculate: bool = True
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
-    """Only generations with the same salt share the prefix cache."""
+    """A key to the prefix cache: only generations with the same salt share pages."""
 
     @property
     def changes_logits(self) -> bool:

@@ -48,7 +48,7 @@ _PAGE_COUNT = TensorSpec("pages", "int32", (PAGES,))
 """An argument that is there only for its length, from which the KV caches get theirs. They then take its place."""
 _ARGUMENTS = {**KNOWN_INPUTS, _PAGE_COUNT.name: _PAGE_COUNT}
 _EXAMPLE_SIZES = {"rows": 5, "sequences": 2, "table_width": 3, "logit_rows": 4, PAGES: 7}
-"""They differ from each other and from 1, or export would take them to be equal or constant."""
+"""The example's sizes. They differ from each other and from 1, or export would take them to be equal or constant."""
 
 
 class ExportedStep(NamedTuple):

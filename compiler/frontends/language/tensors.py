@@ -140,7 +140,7 @@ class _Conversion:
     target: str
     """The name of the first tensor that it makes."""
     patterns: dict[str, str]
-    """For each of the checkpoint's keys that it takes, the rule's source pattern that matched."""
+    """The rule's source pattern that matched each of the checkpoint's keys."""
 
     def results(self, checkpoint: Checkpoint) -> dict[str, _SavedTensor]:
         """Return the tensors that it makes, by name. Their shapes come from a run without data."""

@@ -18,7 +18,7 @@ from qcompile.errors import ModelError
 from qcompile.runtime.artifact.formats import PRECISIONS
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
-"""Where each of eight neighbouring outputs lies in its word."""
+"""The place of each of eight neighbouring outputs in their word."""
 
 
 @dataclass(frozen=True)

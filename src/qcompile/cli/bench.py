@@ -34,7 +34,7 @@ def _was_given(name: str) -> bool:
 @click.option("--prompts", type=PATH, metavar="FILE", help="Real prompts: JSONL with `text`, or one a line.")
 @click.option("--suite", type=PATH, metavar="FILE", help="Categories of prompts, in JSON.")
 @speculate_option
-@click.option("--draft", type=PATH, metavar="ARTIFACT", help="A smaller model, to guess.")
+@click.option("--draft", type=PATH, metavar="ARTIFACT", help="A smaller model, to propose draft tokens.")
 @click.option("--force", is_flag=True, help="Measure a suite's finished results again.")
 @click.option("--baseline", type=one_of("fp32", "bf16", "fp16", "8bit", "4bit"), help="Also time transformers.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: an object, or a list for several artifacts.")

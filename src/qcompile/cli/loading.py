@@ -21,7 +21,7 @@ device_option = click.option(
     "--device", metavar="DEVICE", help="cpu, cuda, vulkan, or one such as cuda:1.  [default: the best one present]"
 )
 speculate_option = click.option(
-    "--speculate/--no-speculate", default=True, help="Guess tokens ahead. It changes only the speed."
+    "--speculate/--no-speculate", default=True, help="Speculative decoding. It changes only the speed."
 )
 sampling_options = option_group(
     click.option("--system", metavar="TEXT", help="A system prompt."),
@@ -35,7 +35,7 @@ sampling_options = option_group(
 )
 loading_options = option_group(
     click.argument("artifact_or_model"),
-    click.option("--draft", metavar="ARTIFACT", help="A smaller model with the same tokenizer, to guess tokens ahead."),
+    click.option("--draft", metavar="ARTIFACT", help="A smaller model with the same tokenizer, for draft tokens."),
     speculate_option,
     click.option("--context", type=int, help="Tokens of prompt and answer.  [default: the model's, at most 4096]"),
     click.option("--cache-tokens", type=int, help="The KV cache that all sequences share.  [default: the context]"),

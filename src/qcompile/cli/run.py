@@ -78,7 +78,7 @@ def summary(result: Result) -> str:
         prefilled += f", {result.cached_tokens} of them cached"
     decoded = f"{len(result.tokens)} tokens"
     if result.guessed_tokens:
-        decoded += f", {result.accepted_tokens} of {result.guessed_tokens} guesses right"
+        decoded += f", {result.accepted_tokens} of {result.guessed_tokens} draft tokens accepted"
     timings = result.timings
     return (
         f"time to first token {timings.time_to_first_token_s * 1000:.0f} ms; "

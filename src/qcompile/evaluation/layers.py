@@ -28,7 +28,7 @@ class LayerError(TypedDict):
     bytes: int
     kl_divergence: float
     share: float
-    """Its part of all the matrices' divergence."""
+    """This matrix's fraction of the sum of all the matrices' divergences."""
 
 
 class StoredMatrices:
