@@ -28,21 +28,31 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has a core, and torch's i
     torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def quick_builds(tmp_path_factory, worker_id):
-    """Weights are not in the IR, so many tests build the same vmfb: IREE builds it once for all workers."""
-    own, compile_vmfb = tmp_path_factory.getbasetemp(), build.compile_vmfb
-    shared = own if worker_id == "master" else own.parent
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory, worker_id):
+    """A folder that all the workers of this run see, so that what one has built the other need not."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "shared"
+    folder.mkdir(exist_ok=True)
+    return folder
 
-    def remembered(source, flags, dump_to):
-        kept = shared / hashlib.sha256(repr((source, flags)).encode()).hexdigest()
-        with FileLock(kept.with_suffix(".lock")):
-            if dump_to or not kept.is_file():
-                write_whole(kept, pickle.dumps(compile_vmfb(source, flags, dump_to)))
-        return pickle.loads(kept.read_bytes())
+
+@pytest.fixture(scope="session", autouse=True)
+def cached_vmfbs(shared_folder):
+    """Run IREE once for each input. Weights are not in the IR, so many tests build the same vmfb."""
+    compile_vmfb = build.compile_vmfb
+
+    def compile_once(source, flags, dump_to):
+        digest = hashlib.sha256(repr((source, flags)).encode()).hexdigest()
+        path = shared_folder / "vmfbs" / digest
+        path.parent.mkdir(exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if dump_to or not path.is_file():
+                write_whole(path, pickle.dumps(compile_vmfb(source, flags, dump_to)))
+        return pickle.loads(path.read_bytes())
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(build, "compile_vmfb", remembered)
+        patches.setattr(build, "compile_vmfb", compile_once)
         yield
 
 
@@ -53,55 +63,66 @@ def text_file(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """A random Llama with a SentencePiece tokenizer, a chat template and two EOS ids."""
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    save_llama(folder, eos_token_id=[2, 7], max_position_embeddings=2048)
-    save_sentencepiece(folder)
+def tiny_model(shared_folder):
+    """A random Llama with a SentencePiece tokenizer, a chat template and two EOS ids. Change only `model_copy`."""
+    folder = shared_folder / "models/tiny"
+    with FileLock(shared_folder / "tiny.lock"):
+        if not folder.exists():
+            save_llama(folder, eos_token_id=[2, 7], max_position_embeddings=2048)
+            save_sentencepiece(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
-def tiny_artifact(tiny_model, tmp_path_factory):
-    """The default recipe. Shared by all tests: change only `artifact_copy`."""
-    return qcompile.compile(tiny_model, output=tmp_path_factory.mktemp("artifacts") / "tiny")
+def tiny_artifact(tiny_model, shared_folder):
+    """The tiny model in the default recipe. Change only `artifact_copy`.
+
+    An artifact is its own cache and has its own lock, so only the first worker to ask compiles it.
+    """
+    return qcompile.compile(tiny_model, output=shared_folder / "artifacts/tiny")
 
 
 @pytest.fixture(scope="session")
 def tiny(tiny_artifact):
+    """The tiny artifact, loaded."""
     return qcompile.load(tiny_artifact)
 
 
 @pytest.fixture(scope="session")
-def gpu_of(tmp_path_factory):
-    """Finds a target's GPU, or skips the test: in CI, that is a failure. Without an NVIDIA card, CUDA is emulated."""
+def gpu_of(tmp_path_factory, shared_folder):
+    """A function that finds a target's GPU, or skips the test: in CI, that is a failure.
+
+    Without an NVIDIA card, CUDA is emulated.
+    """
     try:
         find_gpus("cuda")
     except qcompile.DeviceError:
         with contextlib.suppress(FileNotFoundError):  # It needs a C compiler.
-            cuda_emulator.install(tmp_path_factory.mktemp("cuda"))
+            cuda_emulator.install(tmp_path_factory.mktemp("cuda"), shared_folder / "ptx")
 
     def find(target):
         try:
             return min(find_gpus(target), key=lambda gpu: gpu.rank)
         except qcompile.DeviceError as error:
-            (pytest.fail if os.environ.get("QCOMPILE_TEST_NEEDS_GPUS") else pytest.skip)(str(error))
+            if os.environ.get("QCOMPILE_TEST_NEEDS_GPUS"):
+                pytest.fail(str(error))
+            pytest.skip(str(error))
 
     return find
 
 
 @pytest.fixture(scope="session")
 def cuda_arch(gpu_of):
-    """With tensor cores, unless this machine's card is older."""
+    """The CUDA architecture to build for: one with tensor cores, unless this machine's card is older."""
     with contextlib.suppress(qcompile.DeviceError):
         return min("sm_80", find_gpus("cuda")[0].architecture, key=compute_capability)
     return "sm_80"
 
 
 @pytest.fixture(scope="session")
-def gpu_artifact(tiny_model, cuda_arch, tmp_path_factory):
-    """The default recipe, with one build for each of the three targets."""
-    folder = tmp_path_factory.mktemp("artifacts") / "everywhere"
+def gpu_artifact(tiny_model, cuda_arch, shared_folder):
+    """The tiny model in the default recipe, with one build for each of the three targets."""
+    folder = shared_folder / "artifacts/everywhere"
     architectures = f"{cuda_arch},generic"
     return qcompile.compile(tiny_model, target="llvm-cpu,cuda,vulkan", target_arch=architectures, output=folder)
 
@@ -118,7 +139,7 @@ def model_copy(tiny_model, tmp_path):
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
-    """Runs the command in an empty folder, and checks its exit status. A traceback fails the test."""
+    """A function that runs the command in an empty folder, and checks its exit status. A traceback fails the test."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0, stdin=None):
@@ -131,7 +152,7 @@ def cli(tmp_path, monkeypatch):
 
 @pytest.fixture
 def refusal(cli):
-    """Runs a command that must fail, and returns its message, which must be one line."""
+    """A function that runs a command that must fail, and returns its message, which must be one line."""
 
     def run(*arguments, stdin=None):
         result = cli(*arguments, status=1, stdin=stdin)

@@ -3,6 +3,7 @@
 It knows the instructions that LLVM emits for our kernels, and fails on any other.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -253,9 +254,16 @@ class Kernel:
 
 def translate(ptx):
     kernels = re.findall(r"\.entry (\w+)\(.*?^{$(.*?)^}$", re.sub("//.*", "", ptx), re.DOTALL | re.MULTILINE)
-    return "\n".join(['#include "threads.h"', *(str(Kernel(*each)) for each in kernels)])
+    return "\n".join(['#include "threads.h"', *(str(Kernel(name, body)) for name, body in kernels)])
+
+
+def build_library(ptx, library):
+    """Compile `ptx` to a shared library, which appears whole: another process may be about to load it."""
+    partial = library.with_suffix(f".{os.getpid()}")
+    flags = ["-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", f"-I{Path(__file__).parent}", "-o", partial]
+    subprocess.run(["cc", *flags, "-xc", "-", "-lm"], input=translate(ptx), text=True, check=True)
+    partial.replace(library)
 
 
 if __name__ == "__main__":
-    flags = ["-shared", "-fPIC", "-fwrapv", "-ffp-contract=off", f"-I{Path(__file__).parent}", "-o", sys.argv[1]]
-    subprocess.run(["cc", *flags, "-xc", "-", "-lm"], input=translate(sys.stdin.read()), text=True, check=True)
+    build_library(sys.stdin.read(), Path(sys.argv[1]))
