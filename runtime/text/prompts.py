@@ -109,16 +109,21 @@ class PromptEncoder:
         """Encode text without the chat template, and without the special tokens that the tokenizer would add."""
         return self.checked(self._encoding(text, add_special_tokens=False).ids)
 
-    def _encoding(self, text: str, add_special_tokens: bool) -> Encoding:
+    def require_tokenizer(self) -> Tokenizer:
+        """Return the tokenizer, or refuse a model that has none."""
         if self.tokenizer is None:
             raise InputError("this model has no tokenizer, so it takes only token ids. Add one, and compile again")
+        return self.tokenizer
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Encoding:
+        tokenizer = self.require_tokenizer()
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid UTF-8 (character {error.start}). Convert it") from error
         if len(text) > _LONG_TEXT:  # Unlike `encode`, this lets other threads run meanwhile.
-            return self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            return tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _tokenize(self, text: str, is_chat: bool) -> list[int]:
         """Encode a rendered chat as it is, or plain text with what the tokenizer adds, but never a second BOS."""

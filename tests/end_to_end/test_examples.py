@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tiny import further
+from tiers import exhaustive
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -31,7 +31,7 @@ def values(printed):
     return re.findall(r": +(.*)", printed)
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", further("openai-community/gpt2")])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", exhaustive("openai-community/gpt2")])
 def test_generate_gives_transformers_greedy_text(example, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The history of the bicycle", return_tensors="pt")

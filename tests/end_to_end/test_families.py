@@ -9,9 +9,11 @@ import torch
 import qcompile
 from families import FAMILIES, random_model, save_family, tiny_config
 from qcompile.compiler.frontends.language import check
+from qcompile.compiler.graph.nodes import argument, set_argument
 from qcompile.compiler.passes import fusion
 from qcompile.runtime.artifact.manifest import GPU_TARGETS, read_manifest
-from tiny import expected_logits, further, logits_in_chunks, offsets, random_tokens, save_sentencepiece, worst_error
+from tiers import exhaustive, slow
+from tiny import expected_logits, logits_in_chunks, offsets, random_tokens, save_sentencepiece, worst_error
 
 TOKENS = random_tokens(150)
 """Past two pages, so that the window leaves a whole one behind."""
@@ -22,7 +24,7 @@ def assert_matches(model, expected, tolerance=1e-4):
     assert worst_error(logits_in_chunks(model, TOKENS, 1), expected) < tolerance
 
 
-@pytest.mark.parametrize("family", [further(each) if each == "deepseek_v3" else each for each in FAMILIES])
+@pytest.mark.parametrize("family", [exhaustive(each) if each == "deepseek_v3" else each for each in FAMILIES])
 def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     folder, source = save_family(tmp_path, family)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out")
@@ -33,25 +35,20 @@ def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     )
 
 
-@pytest.mark.parametrize(
-    "family", ["mixtral", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("gemma2", "gpt_neox"))]
-)
+@pytest.mark.parametrize("family", ["mixtral", *(exhaustive(each) for each in ("gemma2", "gpt_neox"))])
 def test_the_reference_path(tmp_path, family):
     folder, source = save_family(tmp_path, family, num_hidden_layers=2)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out", kernels="reference")
     assert_matches(qcompile.load(artifact), expected_logits(source, TOKENS))
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", [slow("qwen3_moe"), *map(exhaustive, ["gemma2", "gpt2", "gpt_neox"])])
 def test_on_gpus(tmp_path, gpu_of, family):
-    folder, source = save_family(
-        tmp_path, family, **{"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}
-    )
-    artifact, expected = (
-        qcompile.compile(folder, "fp32", "cuda,vulkan", tmp_path / "out"),
-        expected_logits(source, TOKENS),
-    )
+    """Each GPU target is built for its default architectures."""
+    one_block_of_experts = {"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}
+    folder, source = save_family(tmp_path, family, **one_block_of_experts)
+    artifact = qcompile.compile(folder, "fp32", "cuda,vulkan", tmp_path / "out")
+    expected = expected_logits(source, TOKENS)
     for target in GPU_TARGETS:
         model = qcompile.load(artifact, device=gpu_of(target).name)
         for rows, length in ((256, 70), (1, 3)):
@@ -109,7 +106,7 @@ def test_a_wrong_rewrite_is_caught_in_one_block_of_each_kind(tmp_path, refusal, 
 
     def narrow_the_windows(graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.qcompile.paged_attention.default):
-            node.update_arg(len(node.args) - 3, node.args[-3] // 4)
+            set_argument(node, "window", argument(node, "window") // 4)
 
     monkeypatch.setattr(fusion, "_REWRITES", (*fusion._REWRITES, narrow_the_windows))
     monkeypatch.setattr(check, "_repeated_blocks", lambda *given: skipped.append(repeated_blocks(*given)) or skipped[0])

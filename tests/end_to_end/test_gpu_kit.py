@@ -28,7 +28,7 @@ from on_card.weights import random_artifact, random_gguf
 from on_card.worker import Worker
 from on_card.workloads import LARGE, SMALL, MeasurementError, Workload, goals_by_row
 from qcompile.runtime.artifact.manifest import read_manifest
-from tiny import further
+from tiers import exhaustive
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def run(kit, *arguments, status=0, **environment):
     return done
 
 
-@pytest.mark.parametrize("target", ["cuda", further("vulkan")])
+@pytest.mark.parametrize("target", ["cuda", exhaustive("vulkan")])
 def test_check_runs_each_build(kit, gpu_artifact, gpu_of, target):
     gpu = gpu_of(target)
     builds = [each for each in read_manifest(gpu_artifact).build_options if each.target == target]
@@ -104,7 +104,7 @@ def test_a_real_model_arrives_in_parts(kit, gpu_artifact, gpu_of, tmp_path, monk
     assert "missing or damaged" in run(kit, "real", tmp_path / "parts", status=1).stderr
 
 
-@pytest.mark.parametrize("rows", [["decode", "prefill-512"], further(list(goals_by_row()))], ids=["two", "all"])
+@pytest.mark.parametrize("rows", [["decode", "prefill-512"], exhaustive(list(goals_by_row()))], ids=["two", "all"])
 def test_compare(kit, gpu_of, tmp_path, rows):
     gpu = gpu_of("cuda")
     peer = stand_in.install(tmp_path / "bin")

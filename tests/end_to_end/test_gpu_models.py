@@ -17,6 +17,7 @@ from qcompile.bench.workload import Workload
 from qcompile.runtime.artifact.manifest import GPU_TARGETS, read_manifest
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.runners.gpu import GpuStep
+from tiers import exhaustive
 from tiny import expected_logits, logits_in_chunks, offsets, random_tokens, save_llama, with_stored_weights, worst_error
 
 TOKENS = random_tokens(90)
@@ -90,7 +91,7 @@ def test_a_seed_repeats_its_text_beside_a_job_that_fetches_logits(model):
     assert biased.tokens == [33] * 5
 
 
-def test_formats_are_enforced_on_the_device_even_on_guesses(model):
+def test_formats_are_enforced_on_the_device_even_on_draft_tokens(model):
     requests = [{"prompt": "x", "regex": "(ab-){3}[0-9]"}, {"prompt": "y", "regex": "[A-F]{4}", "temperature": 1}]
     results = model.generate(requests, 20, raw=True, seed=0)
     for request, result in zip(requests, results, strict=True):
@@ -181,7 +182,7 @@ MIXED = {"gate_proj": "fp8", "o_proj": "w8a8", "q_proj": "bf16", "k_proj": "fp16
     ("options", "shown"),
     [
         ({"precision": "nf4", "layers": MIXED, "kernels": "reference"}, "reference linalg"),
-        pytest.param({"precision": "fp32"}, "8 of 8 matmuls but not in attention", marks=pytest.mark.exhaustive),
+        exhaustive({"precision": "fp32"}, "8 of 8 matmuls but not in attention"),
     ],
     ids=["reference", "tuned"],
 )

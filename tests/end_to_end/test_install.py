@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tiers import exhaustive
+
 ROOT = Path(__file__).parents[2]
 COMPILER_PACKAGES = ["torch", "transformers", "brevitas", "torch_mlir", "iree.compiler"]
 
@@ -53,7 +55,7 @@ def test_the_wheel_holds_all_three_packages(wheel):
     assert {f"qcompile/{name}" for name in wanted} <= set(zipfile.ZipFile(wheel).namelist())
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("origin", ["wheel", exhaustive("git")])
 def test_an_installed_copy_does_the_main_job(origin, wheel, repository, tiny, tiny_model, tmp_path):
     folder = tmp_path / "venv"
     qcompile = environment_with(folder, "--no-deps", wheel if origin == "wheel" else f"git+file://{repository}")

@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 import qcompile
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.artifact.paging import cache_bytes
+from tiers import exhaustive
 from tiny import (
     edit_json,
     edit_weights,
     expected_logits,
-    further,
     load_transformers,
     logits_in_chunks,
     random_llama,
@@ -48,7 +48,8 @@ TIED = {"tie_word_embeddings": True, "num_key_value_heads": 4, "hidden_act": "ge
 
 
 @pytest.mark.parametrize(
-    ("settings", "kernels"), [(AWKWARD, "tuned"), further(AWKWARD, "reference"), (TIED, "tuned"), (TIED, "reference")]
+    ("settings", "kernels"),
+    [(AWKWARD, "tuned"), exhaustive(AWKWARD, "reference"), (TIED, "tuned"), (TIED, "reference")],
 )
 def test_fp32_logits(tmp_path, settings, kernels):
     folder = save_llama(tmp_path / "model", **settings)
@@ -62,16 +63,16 @@ def test_fp32_logits(tmp_path, settings, kernels):
     ("options", "tolerance"),
     [
         ({}, 0.06),
-        further({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
-        further({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
-        further({"kernels": "reference"}, 0.005),
-        further({"kernels": "reference", "precision": "int8", "zero_point": "float"}, 0.005),
-        further({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
-        further({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
-        further({"precision": "fp8", "lm_head": "fp8"}, 0.005),
+        exhaustive({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
+        exhaustive({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
+        exhaustive({"kernels": "reference"}, 0.005),
+        exhaustive({"kernels": "reference", "precision": "int8", "zero_point": "float"}, 0.005),
+        exhaustive({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
+        exhaustive({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
+        exhaustive({"precision": "fp8", "lm_head": "fp8"}, 0.005),
         ({"kernels": "reference", "precision": "nf4", "lm_head": "nf4", "layers": ["mlp=fp8", "o_proj=w8a8"]}, 0.005),
-        further({"precision": "fp16"}, 0.005),
-        further({"precision": "bf16"}, 0.03),
+        exhaustive({"precision": "fp16"}, 0.005),
+        exhaustive({"precision": "bf16"}, 0.03),
     ],
     ids=str,
 )
@@ -84,7 +85,7 @@ def test_precisions_at_awkward_widths(tmp_path, options, tolerance):
     assert readers == {"reference"} if "kernels" in options else "reference" not in readers
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.04), further("fp8", 0.2)])
+@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.04), exhaustive("fp8", 0.2)])
 def test_a_quantized_cache_is_half_the_size_on_both_paths(tmp_path, format, tolerance):
     folder, found = save_llama(tmp_path / "model", head_dim=64), []
     for kernels in ("tuned", "reference"):
@@ -135,7 +136,7 @@ ROPES = {
         *((rope, "new") for rope in ("dynamic", "yarn", "longrope")),
         ("linear", "old"),
         ("llama3", "old"),
-        further("proportional", "new"),
+        exhaustive("proportional", "new"),
     ],
 )
 def test_rope_types(tmp_path, rope, layout):
@@ -174,7 +175,7 @@ def test_sharded_bin_in_fp16_with_leftover_tensors(tmp_path):
     assert_matches(qcompile.compile(folder, "fp32", output=tmp_path / "out"), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.005), further("int8", 0.1)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.005), exhaustive("int8", 0.1)])
 def test_a_residual_stream_of_1e5_from_sharded_bf16(tmp_path, precision, tolerance):
     model = random_llama().bfloat16()
     for name, tensor in model.named_parameters():

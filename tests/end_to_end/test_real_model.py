@@ -32,9 +32,10 @@ def text(source, tokenizer):
     return tokens, expected_logits(source, tokens)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_fp32_gives_transformers_logits_and_text(tmp_path, source, tokenizer, text):
-    (tokens, expected), model = text, qcompile.load(qcompile.compile(MODEL, "fp32", output=tmp_path / "out"))
+    tokens, expected = text
+    model = qcompile.load(qcompile.compile(MODEL, "fp32", output=tmp_path / "out"))
     assert worst_error(model.logits(tokens), expected) < 0.005
     assert worst_error(logits_in_chunks(model, tokens[:130], 1), expected[:130]) < 0.005
 

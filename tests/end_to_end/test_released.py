@@ -12,7 +12,8 @@ import qcompile
 from qcompile.runtime.artifact.manifest import ANY_ROWS, FORMAT_VERSION, read_language_model, read_manifest
 from qcompile.runtime.devices import host
 from released.interface import describe, differences
-from tiny import further, worst_error
+from tiers import exhaustive
+from tiny import worst_error
 
 RELEASED = Path(__file__).parents[1] / "released"
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in RELEASED.glob("*.tar.xz"))
@@ -109,7 +110,7 @@ def test_inspect(release, cli, name):
     assert cli("inspect", release / name, "--ir", "linalg").stdout == (release / name / "ir/linalg.mlir").read_text()
 
 
-@pytest.mark.parametrize("targets", [further(()), ("--target", "llvm-cpu")], ids=["all", "cpu"])
+@pytest.mark.parametrize("targets", [exhaustive(()), ("--target", "llvm-cpu")], ids=["all", "cpu"])
 def test_rebuild_gives_the_model_todays_format_and_kernels(release, cli, gpu_of, tmp_path, targets):
     artifact = shutil.copytree(release / "model", tmp_path / "model")
     cli("rebuild", artifact, *targets)
@@ -125,7 +126,7 @@ def test_rebuild_gives_the_model_todays_format_and_kernels(release, cli, gpu_of,
             assert error < (ACTIVATION_ROUNDING if device == "cpu" else SAME_SUMS)
 
 
-@pytest.mark.parametrize("targets", [further(()), ("--target", "llvm-cpu,vulkan")], ids=["all", "cpu-and-vulkan"])
+@pytest.mark.parametrize("targets", [exhaustive(()), ("--target", "llvm-cpu,vulkan")], ids=["all", "cpu-and-vulkan"])
 def test_rebuild_of_the_module(release, cli, gpu_of, tmp_path, targets):
     artifact = shutil.copytree(release / "module", tmp_path / "module")
     cli("rebuild", artifact, *targets)

@@ -12,11 +12,11 @@ from qcompile.compiler.backends.gpu.common.platforms import VulkanWithMatrices
 from qcompile.compiler.backends.gpu.subgroups.notes import missed_subgroups
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.artifact.vulkan_levels import VULKAN_LEVELS
+from tiers import exhaustive
 from tiny import expected_logits, random_tokens, save_llama, with_stored_weights, worst_error
 
 TOKENS = random_tokens(71)
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-further = pytest.mark.exhaustive
 
 
 def compiled(folder, architecture, output, **options):
@@ -43,7 +43,7 @@ def check_each_entry_point(artifact, build, source, gpu_of):
 
 @pytest.mark.parametrize(
     "architecture",
-    ["coopmat8", *(pytest.param(each, marks=further) for each in ("subgroups", "coopmat", "sm_60"))],
+    ["coopmat8", *(exhaustive(each) for each in ("subgroups", "coopmat", "sm_60"))],
 )
 def test_llama(tmp_path, gpu_of, architecture):
     folder = save_llama(tmp_path / "model", **SMALL)
@@ -55,7 +55,7 @@ def test_llama(tmp_path, gpu_of, architecture):
     check_each_entry_point(artifact, build, with_stored_weights(folder, artifact), gpu_of)
 
 
-@further
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("architecture", ["subgroups", "coopmat8"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt_neox"])
 def test_family(tmp_path, gpu_of, family, architecture):

@@ -6,7 +6,8 @@ import pytest
 import qcompile
 from families import random_model, tiny_config
 from qcompile.runtime.artifact.manifest import read_manifest
-from tiny import expected_logits, further, logits_in_chunks, random_llama, random_tokens
+from tiers import exhaustive
+from tiny import expected_logits, logits_in_chunks, random_llama, random_tokens
 
 TOKENS = random_tokens(70)
 
@@ -50,10 +51,10 @@ def test_experts_are_multiplied_in_groups(on_tensor_cores):
 @pytest.mark.parametrize(
     ("family", "options", "tolerance"),
     [
-        further("gemma2", {}, 0.005),
-        further("gpt2", {}, 0.005),
-        further("gpt_neox", {"kv_cache": "int8"}, 0.03),
-        further(
+        exhaustive("gemma2", {}, 0.005),
+        exhaustive("gpt2", {}, 0.005),
+        exhaustive("gpt_neox", {"kv_cache": "int8"}, 0.03),
+        exhaustive(
             "qwen2", {"layers": {"q_proj": "bf16", "gate_proj": "bf16", "o_proj": "bf16", "down_proj": "fp32"}}, 0.02
         ),
     ],

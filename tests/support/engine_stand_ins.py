@@ -111,9 +111,9 @@ class NoSteps:
     def forbidden(self, size):
         return np.arange(size) == (self.last + 2) % VOCABULARY
 
-    def masks(self, guesses):
+    def masks(self, drafts):
         masks = []
-        for last in (self.last, *guesses):
+        for last in (self.last, *drafts):
             if masks and not masks[-1][0] >> last & 1:
                 break
             masks.append(bytes([0b1111 ^ 1 << (last + 2) % VOCABULARY]))

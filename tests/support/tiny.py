@@ -5,7 +5,6 @@ from pydoc_data.topics import topics
 
 import iree.runtime as rt
 import numpy as np
-import pytest
 import sentencepiece
 import torch
 import transformers
@@ -42,11 +41,6 @@ SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
 }
-
-
-def further(*values):
-    """A case that only `make test-all` runs."""
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def random_llama(**settings):

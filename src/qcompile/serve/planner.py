@@ -52,7 +52,7 @@ class Planner:
             encoded = encoder.encode(prompt, raw=True, system=None)
             echo = ""
             if request.echo:
-                echo = prompt if isinstance(prompt, str) else encoder.tokenizer.decode(prompt)
+                echo = prompt if isinstance(prompt, str) else encoder.require_tokenizer().decode(prompt)
             for settings in all_settings:
                 job = self._maker.continuation(encoded, settings, grammar)
                 choices.append(AnswerChoice(job, settings, echo=echo))
@@ -120,7 +120,7 @@ class Planner:
         with located("tools"):
             grammar = call_format.grammar(functions, self._maker.token_table, is_required, is_single)
             self._maker.constraint(grammar, cache_salt)  # Compiling it finds a bad schema.
-        triggers = [] if is_required else call_format.triggers(functions, self._maker.encoder.tokenizer)
+        triggers = [] if is_required else call_format.triggers(functions, self._maker.encoder.require_tokenizer())
         return ToolCalling(
             maker=self._maker,
             conversation=conversation,

@@ -17,7 +17,8 @@ from torch.export import Dim
 import qcompile
 from qcompile.evaluation.layers import StoredMatrices
 from qcompile.runtime.artifact.manifest import read_manifest
-from tiny import further, worst_error
+from tiers import exhaustive
+from tiny import worst_error
 
 
 @pytest.fixture(autouse=True)
@@ -234,7 +235,7 @@ class ManyReaders(nn.ModuleList):
         return [layer(rows) for layer in self]
 
 
-@pytest.mark.parametrize(("target", "architecture"), [("llvm-cpu", None), further("cuda", "sm_60")])
+@pytest.mark.parametrize(("target", "architecture"), [("llvm-cpu", None), exhaustive("cuda", "sm_60")])
 def test_more_layers_on_one_input_than_a_dispatch_can_bind(target, architecture, request):
     if architecture:
         request.getfixturevalue("gpu_of")(target)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import qcompile
-from tiny import further
+from tiers import exhaustive
 
 WIDTHS = (8, 20, 32)
 ROWS = 5
@@ -125,7 +125,7 @@ def draw_modules(seed, count):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("seed", "count"), [(0, 10), further(1, 30), further(2, 30)])
+@pytest.mark.parametrize(("seed", "count"), [(0, 10), exhaustive(1, 30), exhaustive(2, 30)])
 def test_random_modules_compute_what_pytorch_does(seed, count, tmp_path):
     modules, draw_inputs = draw_modules(seed, count)
     compiled = qcompile.compile_module(modules, (draw_inputs(),), "fp32", output=tmp_path / "modules")

@@ -16,6 +16,7 @@ from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.weights.rounding import dequantize, fit_grid, in_groups
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.artifact.manifest import read_manifest
+from tiers import exhaustive
 from tiny import (
     PROSE,
     expected_logits,
@@ -82,7 +83,7 @@ def test_gptq_is_the_papers_recurrence():
     assert np.isclose(found, expected, atol=1e-4).mean() > 0.99
 
 
-@pytest.mark.parametrize("precision", ["int4", pytest.param("nf4", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("precision", ["int4", exhaustive("nf4")])
 def test_awq_and_gptq_beat_rounding(error_of, text_file, precision):
     rounding = error_of(precision=precision)
     assert error_of(precision=precision, method="awq", calibration=text_file) < 0.85 * rounding
@@ -175,7 +176,7 @@ def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
     assert 6.6 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 6.9
 
 
-@pytest.mark.parametrize("kernels", ["tuned", pytest.param("reference", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("kernels", ["tuned", exhaustive("reference")])
 def test_fp8_activations_are_rounded_with_the_calibrated_peaks(
     model, tokens, text_file, tmp_path, monkeypatch, kernels
 ):

@@ -16,6 +16,7 @@ from qcompile.compiler.sources.prequantized.schemes import read_scheme
 from qcompile.evaluation.layers import StoredMatrices
 from qcompile.files import read_json_object
 from qcompile.runtime.artifact.manifest import read_manifest
+from tiers import exhaustive
 from tiny import edit_json, edit_weights, expected_logits, worst_error
 
 IMPORTED = Path(__file__).parents[2] / "imported"
@@ -64,9 +65,7 @@ def test_the_checkpoints_hold_the_zero_points_0_8_and_15(name):
     assert {0, 8, 15} <= {point for matrix, _ in imported_matrices(name) for point in matrix.read().zero_point.flat}
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.exhaustive) for name in NAMES]
-)
+@pytest.mark.parametrize("name", [name if name in ONE_OF_EACH_KIND else exhaustive(name) for name in NAMES])
 def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
     artifact = qcompile.compile(IMPORTED / name, output=tmp_path / "out")
     assert "left in floats, as in the checkpoint: model.embed_tokens.weight, lm_head.weight" in caplog.text
@@ -85,10 +84,7 @@ def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
     "name",
     [
         "gptq-act-order",
-        *(
-            pytest.param(each, marks=pytest.mark.exhaustive)
-            for each in ("ct-fp8-blocks", "bnb-nf4-nested", "quark-asymmetric")
-        ),
+        *(exhaustive(each) for each in ("ct-fp8-blocks", "bnb-nf4-nested", "quark-asymmetric")),
     ],
 )
 def test_logits_on_the_reference_path(name, tmp_path):

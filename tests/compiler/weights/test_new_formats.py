@@ -20,7 +20,8 @@ from qcompile.runtime.artifact.formats import PRECISIONS, PrecisionTraits, Weigh
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.artifact.paging import CACHE_FORMATS, CacheTraits
 from qcompile.runtime.artifact.vulkan_levels import VULKAN_LEVELS
-from tiny import expected_logits, further, logits_in_chunks, random_tokens, with_stored_weights, worst_error
+from tiers import exhaustive
+from tiny import expected_logits, logits_in_chunks, random_tokens, with_stored_weights, worst_error
 
 
 class Squares4(TableCodec):
@@ -134,7 +135,9 @@ def untuned_case(script, platform, random):
     return kernels
 
 
-@pytest.mark.parametrize("architecture", ["generic", further("subgroups"), further("coopmat8"), further("sm_60")])
+@pytest.mark.parametrize(
+    "architecture", ["generic", exhaustive("subgroups"), exhaustive("coopmat8"), exhaustive("sm_60")]
+)
 def test_gpu_kernels_read_an_untuned_format(gpu_of, architecture):
     target = GpuTarget("vulkan" if architecture in VULKAN_LEVELS else "cuda", architecture)
     vmfb, script = compile_case("untuned", target, cases={"untuned": untuned_case})

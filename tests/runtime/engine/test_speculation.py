@@ -34,7 +34,7 @@ def draft(tiny_model, tmp_path_factory):
         {"regex": "(the |an object ){30}x"},
     ],
 )
-def test_guesses_change_no_answer(tiny_artifact, draft, has_draft, settings):
+def test_draft_tokens_change_no_answer(tiny_artifact, draft, has_draft, settings):
     settings = {"ignore_eos": True, "logit_bias": dict.fromkeys(REPEATING[:3], 4)} | settings
     plain = qcompile.load(tiny_artifact).generate(REPEATING, 200, speculate=False, **settings)
     found = qcompile.load(tiny_artifact, draft=draft if has_draft else None).generate(REPEATING, 200, **settings)
@@ -45,7 +45,7 @@ def test_guesses_change_no_answer(tiny_artifact, draft, has_draft, settings):
 
 
 def test_sampling_keeps_the_targets_distribution(tiny, tiny_artifact, draft):
-    """The second token is the first that is guessed, and the third has its logits from the guess's row."""
+    """The second token is the first that is drafted, and the third has its logits from the draft token's row."""
     prompt, expected = random_tokens(6, 3), {(): 1.0}
     for _ in range(3):
         for start in list(expected):
@@ -54,8 +54,8 @@ def test_sampling_keeps_the_targets_distribution(tiny, tiny_artifact, draft):
             chances = special.softmax(logits[best] / 0.7)
             expected |= {(*start, token): chance * own for token, own in zip(best, chances, strict=True)}
     model = qcompile.load(tiny_artifact, draft=draft)
-    guess = model._instance.engine.draft
-    model._instance.engine.draft = lambda jobs, _: guess(jobs, 0)  # However busy the step.
+    add_drafts = model._instance.engine.draft
+    model._instance.engine.draft = lambda jobs, _: add_drafts(jobs, 0)  # However busy the step.
     requests = [{"prompt": prompt, "seed": seed} for seed in range(2000)]
     results = model.generate(requests, 3, temperature=0.7, top_k=3, ignore_eos=True)
     assert 200 < sum(each.accepted_tokens for each in results) < 1800
@@ -90,7 +90,7 @@ def test_a_copied_page_gives_the_same_logits(tiny_artifact):
     assert [each.logprobs for each in results] == [each.logprobs for each in alone]
 
 
-def test_bench_says_whether_it_guessed(cli, tiny_artifact, draft, tmp_path):
+def test_bench_says_whether_it_speculated(cli, tiny_artifact, draft, tmp_path):
     (tmp_path / "prompts.txt").write_text("What is an object?")
     flags = ["bench", tiny_artifact, "--runs", 1, "--new-tokens", 20, "--draft", draft]
     report = json.loads(cli(*flags, "--prompts", "prompts.txt", "--json").stdout)

@@ -11,7 +11,7 @@ from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kern
 from qcompile.compiler.backends.cpu.cache import store_kernel
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.runtime.artifact.paging import CacheShape
-from tiny import further
+from tiers import exhaustive
 
 LENGTHS = (1100, 1, 70)
 """The first is long enough for one split to get a second segment."""
@@ -28,7 +28,7 @@ HEADS = [
     [
         (level, heads)
         if level == FIRST_LEVEL or (level not in SIBLINGS and heads in HEADS[::2])
-        else further(level, heads)
+        else exhaustive(level, heads)
         for level in INSTRUCTION_SETS
         for heads in HEADS
     ],

@@ -17,7 +17,7 @@ from qcompile.compiler.backends.cpu.panels import activation_group_size
 from qcompile.compiler.weights.codecs import Nf4Codec
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
-from tiny import further
+from tiers import exhaustive
 
 INT4, INT8 = WeightFormat("int4", 64, "int"), WeightFormat("int8", 64, "int")
 OUTPUTS, INPUTS, ROWS = 100, 200, (None,)
@@ -67,7 +67,7 @@ def level(request):
 
 
 on_the_first_level = pytest.mark.parametrize(
-    "level", [each if each == FIRST_LEVEL else further(each) for each in INSTRUCTION_SETS]
+    "level", [each if each == FIRST_LEVEL else exhaustive(each) for each in INSTRUCTION_SETS]
 )
 
 
@@ -136,7 +136,7 @@ def test_rounding_to_fp8_at_every_value_and_tie(level):
 
 @pytest.mark.parametrize(
     ("activation", "hidden", "group"),
-    [pytest.param("silu", 192, 64, marks=pytest.mark.exhaustive), ("gelu_tanh", 160, 32)],
+    [exhaustive("silu", 192, 64), ("gelu_tanh", 160, 32)],
 )
 def test_fused_mlp(level, activation, hidden, group):
     """norm + quantize | gate, up, biases, activation + quantize | down + residual

@@ -19,7 +19,7 @@ from qcompile.compiler.backends.gpu.tensor_cores.warps import MOST_SHARED_BYTES
 from qcompile.compiler.weights.layout import PackedMatrix, ceil_div
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.artifact.paging import CacheShape
-from tiny import further
+from tiers import exhaustive
 
 TARGET = GpuTarget("cuda", "sm_80")
 HEIGHTS = (8, 32, PREFILL_HEIGHT)
@@ -68,9 +68,9 @@ def test_llama_7b(tmp_path):
 @pytest.mark.parametrize(
     "block",
     [
-        further((INT4, 4096, 11008, Heads(32, CacheShape(32, 128, "fp16")))),
-        further((INT8, 4096, 11008, Heads(32, CacheShape(8, 128, "fp16")))),
-        further((INT4, 2048, 8192, Heads(32, CacheShape(32, 64, "fp16")))),
+        exhaustive((INT4, 4096, 11008, Heads(32, CacheShape(32, 128, "fp16")))),
+        exhaustive((INT8, 4096, 11008, Heads(32, CacheShape(8, 128, "fp16")))),
+        exhaustive((INT4, 2048, 8192, Heads(32, CacheShape(32, 64, "fp16")))),
     ],
     ids=["7B", "int8 with shared keys", "1.7B"],
 )
