@@ -87,7 +87,7 @@ class NumberCodec(ABC):
 
 
 class CacheCodec(NumberCodec):
-    """Also writes its numbers in a kernel, so a KV cache can hold them.
+    """A number type that a kernel can also write, so that a KV cache can hold it.
 
     In a quantized cache, a kernel divides a key or a value by `scale_for` its largest magnitude before it encodes
     it, and multiplies by that scale after it decodes. Its `element` must be `I8`, since the scales lie in the same

@@ -107,7 +107,7 @@ class GpuKernel(Dispatch):
         return self._folded.place[axis] if self._folded else super().workgroup(axis)
 
     def keep_resident(self, blocks: int) -> None:
-        """On CUDA, let a thread have the registers that leave room for so many workgroups on a multiprocessor.
+        """Limit a CUDA thread's registers to those that leave room for so many workgroups on a multiprocessor.
 
         Even 1 is worth saying. Otherwise ptxas aims at an occupancy of its own choice, and spills to reach it.
         """

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.sampling.chunks import SUMMARY_WORDS, Chunks, Summary, merge_in_workgroup
-from qcompile.compiler.backends.gpu.sampling.settings import Settings
+from qcompile.compiler.backends.gpu.sampling.settings import RowSettings
 from qcompile.compiler.mlir.builder import F32, I32, INDEX, Code, Value
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.runtime.artifact.gpu_calls import LEAST_WEIGHT, SETTING_WORDS
@@ -42,7 +42,7 @@ def pick_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
     counts = kernel.shared(kernel.threads, I32)
 
     row = kernel.workgroup(0)
-    settings = Settings.load(settings_table, row)
+    settings = RowSettings.load(settings_table, row)
     chunk = thread.min(chunks.count - 1)  # Spare threads repeat the last chunk, with a count of 0.
     chunk_start = (row * chunks.count + chunk) * chunks.length
     own = Summary.load(summaries, row * chunks.count + chunk)
@@ -146,7 +146,7 @@ class _SortedChunk:
 
 
 def _apply_filters(
-    chunk: _SortedChunk, chunks: Chunks, settings: Settings, whole: Summary, counts: FlatArray, zero: Value
+    chunk: _SortedChunk, chunks: Chunks, settings: RowSettings, whole: Summary, counts: FlatArray, zero: Value
 ) -> Value:
     """Return this thread's count after top-k, top-p and min-p. It passes through `counts`, out of each branch."""
     code = chunk.kernel.code

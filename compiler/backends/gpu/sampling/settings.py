@@ -11,7 +11,7 @@ _LARGEST_EXPONENT = 80.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class RowSettings:
     """One row of `ROW_SETTINGS`."""
 
     temperature: Value
@@ -22,7 +22,7 @@ class Settings:
     mask_start: Value
 
     @classmethod
-    def load(cls, table: FlatArray, row: Value) -> "Settings":
+    def load(cls, table: FlatArray, row: Value) -> "RowSettings":
         """Load a row's settings from an array of words."""
         fields = {}
         for offset, name in enumerate(ROW_SETTINGS.names or ()):

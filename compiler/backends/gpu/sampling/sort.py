@@ -11,7 +11,7 @@ from qcompile.compiler.backends.gpu.sampling.chunks import (
     comes_first,
     merge_in_workgroup,
 )
-from qcompile.compiler.backends.gpu.sampling.settings import Settings
+from qcompile.compiler.backends.gpu.sampling.settings import RowSettings
 from qcompile.compiler.mlir.builder import F32, I32, Value
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.runtime.artifact.gpu_calls import NO_MASK, SETTING_WORDS
@@ -43,7 +43,7 @@ def chunks_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
     shared = kernel.shared(2 * length, I32)
     chunk = kernel.workgroup(0)
     row = kernel.workgroup(1)
-    settings = Settings.load(settings_table, row)
+    settings = RowSettings.load(settings_table, row)
 
     def summary_of(token: Value) -> Summary:
         """Return the summary of one token, which may be masked, or be padding."""
@@ -77,7 +77,7 @@ def chunks_kernel(name: str, platform: Platform, chunks: Chunks) -> str:
     return kernel.finish(chunks.count, kernel.host_rows())
 
 
-def _mask_allows(masks: FlatArray, settings: Settings, token: Value) -> Value:
+def _mask_allows(masks: FlatArray, settings: RowSettings, token: Value) -> Value:
     """Whether a token's bit is set in the row's mask, or the row has no mask."""
     has_mask = settings.mask_start > NO_MASK
     index = has_mask.select(settings.mask_start + token.to(I32) // _TOKENS_PER_MASK_WORD, 0)
@@ -117,7 +117,7 @@ def _write_running_sums(
     kernel: GpuKernel,
     shared: FlatArray,
     length: int,
-    settings: Settings,
+    settings: RowSettings,
     largest: Value,
     running_sums: FlatArray,
     start: Value,

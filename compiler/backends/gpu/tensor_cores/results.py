@@ -97,7 +97,7 @@ class MatmulResult:
 
 @dataclass(frozen=True)
 class _OperandAddresses:
-    """Where one output's operands are. Each projection has weights, and may have a bias."""
+    """The addresses of one output's operands. Each projection has weights, and may have a bias."""
 
     weights: list[Value]
     biases: list[Value | None]

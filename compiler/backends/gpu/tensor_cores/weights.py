@@ -64,7 +64,7 @@ def fp8_pair(word: Value) -> Value:
 
 @dataclass(frozen=True)
 class _Place:
-    """Where a chunk starts. What is known at compile time is kept apart, since a load adds a constant for free."""
+    """The start of a chunk. What is known at compile time is kept apart, since a load adds a constant for free."""
 
     record: Value
     """The address of the record that holds the chunk."""
