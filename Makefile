@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test test-all lint
+.PHONY: demo install test test-slow test-all lint
 
 demo: install
 	$(BIN)/qcompile run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
@@ -10,6 +10,9 @@ install: .venv/installed
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "slow and not exhaustive"
 
 test-all: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m ""
