@@ -31,6 +31,7 @@ def values(printed):
     return re.findall(r": +(.*)", printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", exhaustive("openai-community/gpt2")])
 def test_generate_gives_transformers_greedy_text(example, name):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -48,21 +49,25 @@ def test_mlp(example):
     assert 0 < float(*values(example("mlp.py"))) < 0.02
 
 
+@pytest.mark.slow
 def test_sentence_embeddings(example):
     short, long = map(float, values(example("sentence_embeddings.py")))
     assert min(short, long) >= 0.995
 
 
+@pytest.mark.slow
 def test_image_classes(example):
     assert values(example("image_classes.py")) == ["military uniform"] * 2
 
 
+@pytest.mark.slow
 def test_torch_compile(example, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     eager, compiled = values(example("torch_compile.py"))
     assert eager == compiled and 2 <= len(list(tmp_path.glob("qcompile/graphs/*/model.vmfb"))) <= 3
 
 
+@pytest.mark.slow
 def test_edit_ir(tiny_model, tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = subprocess.check_output([EXAMPLES / "edit_ir.sh", tiny_model], cwd=tmp_path, env=environment, text=True)

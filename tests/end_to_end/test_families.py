@@ -19,12 +19,19 @@ TOKENS = random_tokens(150)
 """Past two pages, so that the window leaves a whole one behind."""
 
 
+def family_case(family):
+    """Put a family in its tier. `make test` has one with windows, one with LayerNorm and one with experts."""
+    if family in ("gemma2", "gpt2", "mixtral"):
+        return family
+    return exhaustive(family) if family == "deepseek_v3" else slow(family)
+
+
 def assert_matches(model, expected, tolerance=1e-4):
     assert worst_error(model.logits(TOKENS), expected) < tolerance
     assert worst_error(logits_in_chunks(model, TOKENS, 1), expected) < tolerance
 
 
-@pytest.mark.parametrize("family", [exhaustive(each) if each == "deepseek_v3" else each for each in FAMILIES])
+@pytest.mark.parametrize("family", [family_case(each) for each in FAMILIES])
 def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     folder, source = save_family(tmp_path, family)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out")
@@ -35,6 +42,7 @@ def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", *(exhaustive(each) for each in ("gemma2", "gpt_neox"))])
 def test_the_reference_path(tmp_path, family):
     folder, source = save_family(tmp_path, family, num_hidden_layers=2)

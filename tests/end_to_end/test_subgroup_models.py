@@ -41,6 +41,7 @@ def check_each_entry_point(artifact, build, source, gpu_of):
         assert worst_error(found, expected[start:end]) < 0.007
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "architecture",
     ["coopmat8", *(exhaustive(each) for each in ("subgroups", "coopmat", "sm_60"))],

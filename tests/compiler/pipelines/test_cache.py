@@ -128,6 +128,7 @@ def test_a_full_disk_keeps_the_old_artifact(refusal, tiny_model, artifact_copy, 
     assert [path for path in artifact_copy.parent.iterdir() if path.is_dir()] == [artifact_copy]
 
 
+@pytest.mark.slow
 def test_a_killed_compile_keeps_the_old_artifact_and_two_at_once_make_one(tiny_model, artifact_copy):
     before, staging = contents(artifact_copy), store._sibling(artifact_copy, "new")
     with start_compile(tiny_model, artifact_copy, "--precision", "fp32") as killed:

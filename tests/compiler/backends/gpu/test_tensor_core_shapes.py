@@ -50,6 +50,7 @@ def compiled_ptx(folder, *block):
     return dict(re.findall(r"\.entry (\w+)\((.*?)^}$", text, re.DOTALL | re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_llama_7b(tmp_path):
     kernels = compiled_ptx(tmp_path, INT4, 4096, 11008, Heads(32, CacheShape(32, 128, "fp16")))
     assert not spilled_bytes(tmp_path, "sm_90")
