@@ -79,7 +79,7 @@ def tiny_artifact(tiny_model, shared_folder):
 
     An artifact is its own cache and has its own lock, so only the first worker to ask compiles it.
     """
-    return qcompile.compile(tiny_model, output=shared_folder / "artifacts/tiny")
+    return qcompile.compile(tiny_model, output=shared_folder / "default/tiny")
 
 
 @pytest.fixture(scope="session")
@@ -122,7 +122,7 @@ def cuda_arch(gpu_of):
 @pytest.fixture(scope="session")
 def gpu_artifact(tiny_model, cuda_arch, shared_folder):
     """The tiny model in the default recipe, with one build for each of the three targets."""
-    folder = shared_folder / "artifacts/everywhere"
+    folder = shared_folder / "all-targets/tiny"
     architectures = f"{cuda_arch},generic"
     return qcompile.compile(tiny_model, target="llvm-cpu,cuda,vulkan", target_arch=architectures, output=folder)
 

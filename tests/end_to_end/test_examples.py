@@ -40,6 +40,7 @@ def test_generate_gives_transformers_greedy_text(example, name):
     assert example("generate.py", name) == tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :]) + "\n"
 
 
+@pytest.mark.slow
 def test_lora(example):
     from_base, from_merged = map(float, values(example("lora.py")))
     assert from_base > 0.1 and from_merged < 1e-4

@@ -11,7 +11,7 @@ from families import FAMILIES, random_model, save_family, tiny_config
 from qcompile.compiler.frontends.language import check
 from qcompile.compiler.graph.nodes import argument, set_argument
 from qcompile.compiler.passes import fusion
-from qcompile.runtime.artifact.manifest import GPU_TARGETS, read_manifest
+from qcompile.runtime.artifact.manifest import read_manifest
 from tiers import exhaustive, slow
 from tiny import expected_logits, logits_in_chunks, offsets, random_tokens, save_sentencepiece, worst_error
 
@@ -23,7 +23,7 @@ def family_case(family):
     """Put a family in its tier. `make test` has one with windows, one with LayerNorm and one with experts."""
     if family in ("gemma2", "gpt2", "mixtral"):
         return family
-    return exhaustive(family) if family == "deepseek_v3" else slow(family)
+    return slow(family) if family in ("qwen3", "gpt_neox") else exhaustive(family)
 
 
 def assert_matches(model, expected, tolerance=1e-4):
@@ -42,27 +42,28 @@ def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["mixtral", *(exhaustive(each) for each in ("gemma2", "gpt_neox"))])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["mixtral", "gemma2", "gpt_neox"])
 def test_the_reference_path(tmp_path, family):
     folder, source = save_family(tmp_path, family, num_hidden_layers=2)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out", kernels="reference")
     assert_matches(qcompile.load(artifact), expected_logits(source, TOKENS))
 
 
-@pytest.mark.parametrize("family", [slow("qwen3_moe"), *map(exhaustive, ["gemma2", "gpt2", "gpt_neox"])])
-def test_on_gpus(tmp_path, gpu_of, family):
-    """Each GPU target is built for its default architectures."""
+@pytest.mark.parametrize("target", [slow("cuda"), exhaustive("vulkan")])
+@pytest.mark.parametrize("family", ["qwen3_moe", *map(exhaustive, ["gemma2", "gpt2", "gpt_neox"])])
+def test_on_gpus(tmp_path, gpu_of, family, target):
+    """The target is built for its default architectures."""
     one_block_of_experts = {"num_hidden_layers": 1, "mlp_only_layers": []} if "moe" in family else {}
     folder, source = save_family(tmp_path, family, **one_block_of_experts)
-    artifact = qcompile.compile(folder, "fp32", "cuda,vulkan", tmp_path / "out")
+    artifact = qcompile.compile(folder, "fp32", target, tmp_path / "out")
     expected = expected_logits(source, TOKENS)
-    for target in GPU_TARGETS:
-        model = qcompile.load(artifact, device=gpu_of(target).name)
-        for rows, length in ((256, 70), (1, 3)):
-            assert worst_error(logits_in_chunks(model, TOKENS[:length], rows), expected[:length]) < 1e-4
+    model = qcompile.load(artifact, device=gpu_of(target).name)
+    for rows, length in ((256, 70), (1, 3)):
+        assert worst_error(logits_in_chunks(model, TOKENS[:length], rows), expected[:length]) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_token_reads_only_its_own_quantized_experts(tmp_path, caplog):
     """No token chooses the last expert, so its stored bytes can all be NaN scales."""
     source = random_model(tiny_config("mixtral", num_hidden_layers=1))
@@ -82,6 +83,7 @@ def test_a_token_reads_only_its_own_quantized_experts(tmp_path, caplog):
     )
 
 
+@pytest.mark.slow
 def test_calibration_and_eval_with_conv1d_and_layer_norm(tmp_path, cli, text_file, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     folder, source = save_family(tmp_path, "gpt2", n_layer=1)
@@ -107,6 +109,7 @@ def test_what_cannot_be_done_is_refused(tmp_path, refusal, family, changes, caus
     assert cause in refusal(save_family(tmp_path, family, **changes)[0])
 
 
+@pytest.mark.slow
 def test_a_wrong_rewrite_is_caught_in_one_block_of_each_kind(tmp_path, refusal, monkeypatch):
     kinds = ["full_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"]
     folder, _ = save_family(tmp_path, "qwen2", num_hidden_layers=5, layer_types=kinds)

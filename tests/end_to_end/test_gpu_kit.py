@@ -52,6 +52,7 @@ def run(kit, *arguments, status=0, **environment):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cuda", exhaustive("vulkan")])
 def test_check_runs_each_build(kit, gpu_artifact, gpu_of, target):
     gpu = gpu_of(target)
@@ -77,6 +78,7 @@ def test_check_goes_on_after_wrong_values(kit, gpu_of, tmp_path):
     assert "logits in steps of 11" in done.stderr and "a greedy answer" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hazards", "status"), [(0, 0), (2, 1)])
 def test_sanitize_runs_the_checks_under_both_tools(kit, gpu_of, tmp_path, hazards, status):
     gpu_of("cuda")
@@ -104,6 +106,7 @@ def test_a_real_model_arrives_in_parts(kit, gpu_artifact, gpu_of, tmp_path, monk
     assert "missing or damaged" in run(kit, "real", tmp_path / "parts", status=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [["decode", "prefill-512"], exhaustive(list(goals_by_row()))], ids=["two", "all"])
 def test_compare(kit, gpu_of, tmp_path, rows):
     gpu = gpu_of("cuda")

@@ -17,7 +17,6 @@ from qcompile.bench.workload import Workload
 from qcompile.runtime.artifact.manifest import GPU_TARGETS, read_manifest
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.runners.gpu import GpuStep
-from tiers import exhaustive
 from tiny import expected_logits, logits_in_chunks, offsets, random_tokens, save_llama, with_stored_weights, worst_error
 
 TOKENS = random_tokens(90)
@@ -178,11 +177,12 @@ ODD = {"hidden_size": 72, "intermediate_size": 100, "head_dim": 22, "num_hidden_
 MIXED = {"gate_proj": "fp8", "o_proj": "w8a8", "q_proj": "bf16", "k_proj": "fp16", "v_proj": "int4"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("options", "shown"),
     [
         ({"precision": "nf4", "layers": MIXED, "kernels": "reference"}, "reference linalg"),
-        exhaustive({"precision": "fp32"}, "8 of 8 matmuls but not in attention"),
+        ({"precision": "fp32"}, "8 of 8 matmuls but not in attention"),
     ],
     ids=["reference", "tuned"],
 )

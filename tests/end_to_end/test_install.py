@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tiers import exhaustive
-
 ROOT = Path(__file__).parents[2]
 COMPILER_PACKAGES = ["torch", "transformers", "brevitas", "torch_mlir", "iree.compiler"]
 
@@ -50,12 +48,14 @@ def environment_with(folder, *requirements):
     return folder / "bin/qcompile"
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_all_three_packages(wheel):
     wanted = {"compiler/backends/cpu/matmul.py", "runtime/engine/loop.py", "shape_libs/custom_ops.mlir", "py.typed"}
     assert {f"qcompile/{name}" for name in wanted} <= set(zipfile.ZipFile(wheel).namelist())
 
 
-@pytest.mark.parametrize("origin", ["wheel", exhaustive("git")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_does_the_main_job(origin, wheel, repository, tiny, tiny_model, tmp_path):
     folder = tmp_path / "venv"
     qcompile = environment_with(folder, "--no-deps", wheel if origin == "wheel" else f"git+file://{repository}")
@@ -67,6 +67,7 @@ def test_an_installed_copy_does_the_main_job(origin, wheel, repository, tiny, ti
     assert str(tiny.generate("The", 5).tokens) in answer.stdout
 
 
+@pytest.mark.slow
 def test_the_deployment_install_runs_without_the_compiler(wheel, tiny, tiny_model, tiny_artifact, tmp_path):
     folder = tmp_path / "venv"
     environment_with(folder, "-r", ROOT / "requirements-runtime.txt")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import qcompile
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.artifact.paging import cache_bytes
-from tiers import exhaustive
+from tiers import exhaustive, slow
 from tiny import (
     edit_json,
     edit_weights,
@@ -49,7 +49,7 @@ TIED = {"tie_word_embeddings": True, "num_key_value_heads": 4, "hidden_act": "ge
 
 @pytest.mark.parametrize(
     ("settings", "kernels"),
-    [(AWKWARD, "tuned"), exhaustive(AWKWARD, "reference"), (TIED, "tuned"), (TIED, "reference")],
+    [(AWKWARD, "tuned"), exhaustive(AWKWARD, "reference"), (TIED, "tuned"), slow(TIED, "reference")],
 )
 def test_fp32_logits(tmp_path, settings, kernels):
     folder = save_llama(tmp_path / "model", **settings)
@@ -62,7 +62,7 @@ def test_fp32_logits(tmp_path, settings, kernels):
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        ({}, 0.06),
+        slow({}, 0.06),
         exhaustive({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
         exhaustive({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
         exhaustive({"kernels": "reference"}, 0.005),
@@ -70,7 +70,9 @@ def test_fp32_logits(tmp_path, settings, kernels):
         exhaustive({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
         exhaustive({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
         exhaustive({"precision": "fp8", "lm_head": "fp8"}, 0.005),
-        ({"kernels": "reference", "precision": "nf4", "lm_head": "nf4", "layers": ["mlp=fp8", "o_proj=w8a8"]}, 0.005),
+        exhaustive(
+            {"kernels": "reference", "precision": "nf4", "lm_head": "nf4", "layers": ["mlp=fp8", "o_proj=w8a8"]}, 0.005
+        ),
         exhaustive({"precision": "fp16"}, 0.005),
         exhaustive({"precision": "bf16"}, 0.03),
     ],
@@ -85,7 +87,8 @@ def test_precisions_at_awkward_widths(tmp_path, options, tolerance):
     assert readers == {"reference"} if "kernels" in options else "reference" not in readers
 
 
-@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.04), exhaustive("fp8", 0.2)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("format", "tolerance"), [("int8", 0.04), ("fp8", 0.2)])
 def test_a_quantized_cache_is_half_the_size_on_both_paths(tmp_path, format, tolerance):
     folder, found = save_llama(tmp_path / "model", head_dim=64), []
     for kernels in ("tuned", "reference"):
@@ -97,6 +100,7 @@ def test_a_quantized_cache_is_half_the_size_on_both_paths(tmp_path, format, tole
     assert cache_bytes(read_manifest(artifact).model.caches, 1) == layers * heads * positions * 2 * (64 + 4)
 
 
+@pytest.mark.slow
 def test_an_untuned_group_size_works_and_is_announced(tiny_model, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "qcompile"):
         artifact = qcompile.compile(tiny_model, output=tmp_path / "out", group_size=48)
@@ -110,6 +114,7 @@ def test_matrices_that_the_config_leaves_out_are_announced(model_copy, tmp_path,
     assert "no use for 7 matrices of the checkpoint, such as model.layers.1." in caplog.text
 
 
+@pytest.mark.slow
 def test_what_fusion_misses_still_compiles_and_shows(tmp_path, cli):
     folder = save_llama(tmp_path / "model", hidden_act="mish", num_hidden_layers=1)
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out")
@@ -133,10 +138,10 @@ ROPES = {
 @pytest.mark.parametrize(
     ("rope", "layout"),
     [
-        *((rope, "new") for rope in ("dynamic", "yarn", "longrope")),
-        ("linear", "old"),
         ("llama3", "old"),
-        exhaustive("proportional", "new"),
+        slow("dynamic", "new"),
+        exhaustive("linear", "old"),
+        *(exhaustive(rope, "new") for rope in ("yarn", "longrope", "proportional")),
     ],
 )
 def test_rope_types(tmp_path, rope, layout):
@@ -175,6 +180,7 @@ def test_sharded_bin_in_fp16_with_leftover_tensors(tmp_path):
     assert_matches(qcompile.compile(folder, "fp32", output=tmp_path / "out"), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.005), exhaustive("int8", 0.1)])
 def test_a_residual_stream_of_1e5_from_sharded_bf16(tmp_path, precision, tolerance):
     model = random_llama().bfloat16()

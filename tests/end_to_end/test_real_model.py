@@ -52,6 +52,7 @@ def test_int8_gives_the_same_top_token(tmp_path, text):
     assert (logits.argmax(-1) == expected.argmax(-1)).mean() >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("source", "tokenizer")  # They fetch the files by name, which works where a mirror lists none.
 def test_the_main_job(cli):
     compiled = cli(MODEL, "--precision", "int4", "--target", "llvm-cpu")

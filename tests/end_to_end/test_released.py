@@ -12,12 +12,13 @@ import qcompile
 from qcompile.runtime.artifact.manifest import ANY_ROWS, FORMAT_VERSION, read_language_model, read_manifest
 from qcompile.runtime.devices import host
 from released.interface import describe, differences
-from tiers import exhaustive
+from tiers import exhaustive, slow
 from tiny import worst_error
 
 RELEASED = Path(__file__).parents[1] / "released"
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in RELEASED.glob("*.tar.xz"))
 DEVICES = ("cpu", "cuda", "vulkan")
+DEVICE_CASES = ("cpu", slow("cuda"), slow("vulkan"))
 SAME_SUMS = 0.005
 ACTIVATION_ROUNDING = 0.08
 
@@ -67,7 +68,7 @@ def load(release, request):
     return load_on
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICE_CASES)
 def test_the_model_gives_its_logits_for_one_row_few_and_many(release, load, device):
     model = load("model", device)
     stored = np.load(release / "logits.npz")
@@ -76,7 +77,7 @@ def test_the_model_gives_its_logits_for_one_row_few_and_many(release, load, devi
         assert worst_error(model.logits(stored["tokens"][:rows].tolist()), expected[:rows]) < SAME_SUMS
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICE_CASES)
 def test_the_model_gives_its_greedy_and_seeded_answers(release, load, device):
     stored = read_json(release / "answers.json")
     expected = stored["answers"][device]
@@ -89,7 +90,7 @@ def test_the_model_gives_its_greedy_and_seeded_answers(release, load, device):
     assert [result.tokens for result in together] == [answer["tokens"] for answer in expected.values()]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", DEVICE_CASES)
 def test_the_module_gives_its_outputs(release, load, device):
     module = load("module", device)
     stored = np.load(release / "module.npz")
@@ -154,6 +155,7 @@ def test_the_models_step_is_described_as_a_fresh_compile_describes_it(release, t
     assert read_manifest(release / "module").step is None
 
 
+@pytest.mark.slow
 def test_bench_keeps_its_keys_and_reuses_a_finished_result(release, load, cli, tmp_path):
     """A result's file is named for the machine and the artifact's path, so the stored one takes a new one's place."""
     load("model", "cpu")

@@ -39,6 +39,7 @@ def test_a_block_of_one_row_is_five_launches(gpu_artifact, cuda_arch):
     assert sum(in_blocks.values()) == 2 * 5 + 1 and all("mma" in name for name in in_blocks)  # One is the head.
 
 
+@pytest.mark.exhaustive
 def test_experts_are_multiplied_in_groups(on_tensor_cores):
     source = random_model(tiny_config("qwen3_moe", num_hidden_layers=1, mlp_only_layers=[]))
     model, build = on_tensor_cores(source, "fp16")

@@ -19,6 +19,7 @@ def no_artifact_appears(tmp_path):
     assert not [path for path in tmp_path.glob("artifacts/*") if path.is_dir()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
 def test_a_non_finite_weight_is_named(refusal, model_copy, name, value):

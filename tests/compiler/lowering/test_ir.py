@@ -46,7 +46,7 @@ def test_stop_after(cli, tiny_model, stage, mark, later):
     assert not list(Path().rglob("*.vmfb"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_edited_body_is_compiled_as_written(cli, tiny_model, plain_artifact):
     """The edit turns the gate into x / (1 + exp(|x|)). Compiling again then undoes it."""
     artifact = shutil.copytree(plain_artifact, Path("artifact"))

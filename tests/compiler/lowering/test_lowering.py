@@ -115,6 +115,7 @@ def torch_mlir_lowering(weight):
     return run_tool("torch-mlir-opt", source, [f"--pass-pipeline={pipeline}"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(5, 64), (1, 5, 64)])
 def test_our_lowering_agrees_with_torch_mlirs(tmp_path, shape):
     random = np.random.default_rng(0)

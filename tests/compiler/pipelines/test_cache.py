@@ -63,6 +63,7 @@ def test_another_compiler_or_a_damaged_file_rebuilds(cli, tiny_model, artifact_c
     assert "qcompile's version changed from 0.0.1" in cli(tiny_model, "-o", artifact_copy).stderr
 
 
+@pytest.mark.slow
 def test_changed_weights_rebuild_and_the_users_files_stay(cli, model_copy):
     artifact, tokens = Path(cli(model_copy).stdout.strip()), random_tokens(4)
     assert artifact == Path("artifacts/model-int4-llvm-cpu")
@@ -128,7 +129,7 @@ def test_a_full_disk_keeps_the_old_artifact(refusal, tiny_model, artifact_copy, 
     assert [path for path in artifact_copy.parent.iterdir() if path.is_dir()] == [artifact_copy]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_compile_keeps_the_old_artifact_and_two_at_once_make_one(tiny_model, artifact_copy):
     before, staging = contents(artifact_copy), store._sibling(artifact_copy, "new")
     with start_compile(tiny_model, artifact_copy, "--precision", "fp32") as killed:

@@ -124,6 +124,7 @@ def draw_modules(seed, count):
     return modules, lambda: [torch.randn(ROWS, module.input_width) for module in modules]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize(("seed", "count"), [(0, 10), exhaustive(1, 30), exhaustive(2, 30)])
 def test_random_modules_compute_what_pytorch_does(seed, count, tmp_path):

@@ -83,6 +83,7 @@ def test_gptq_is_the_papers_recurrence():
     assert np.isclose(found, expected, atol=1e-4).mean() > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int4", exhaustive("nf4")])
 def test_awq_and_gptq_beat_rounding(error_of, text_file, precision):
     rounding = error_of(precision=precision)
@@ -90,10 +91,12 @@ def test_awq_and_gptq_beat_rounding(error_of, text_file, precision):
     assert error_of(precision=precision, method="gptq", calibration=text_file) < 0.8 * rounding
 
 
+@pytest.mark.slow
 def test_smoothquant_beats_plain_w8a8(error_of, text_file):
     assert error_of(precision="w8a8", calibration=text_file) < 0.8 * error_of(precision="w8a8")
 
 
+@pytest.mark.exhaustive
 def test_folded_scales_leave_the_model_the_same(model, tokens, text_file, tmp_path):
     artifact = qcompile.compile(
         model, output=tmp_path / "out", method="awq", calibration=text_file, kernels="reference"
@@ -102,6 +105,7 @@ def test_folded_scales_leave_the_model_the_same(model, tokens, text_file, tmp_pa
     assert worst_error(qcompile.load(artifact).logits(tokens), expected) < 0.005
 
 
+@pytest.mark.exhaustive
 def test_without_a_file_the_model_writes_the_same_text_each_time(cli, model):
     first, second = (cli(model, "--method", "gptq", "-o", name) for name in "ab")
     assert "an int8 build of the model writes the text" in first.stderr and second.stdout == "b\n"
@@ -109,6 +113,7 @@ def test_without_a_file_the_model_writes_the_same_text_each_time(cli, model):
     assert sorted(path.name for path in Path().iterdir() if path.is_dir()) == ["a", "b"]
 
 
+@pytest.mark.exhaustive
 def test_an_interrupted_calibration_resumes_with_the_same_result(cli, model, text_file, monkeypatch):
     flags, save_block, calls = ["--method", "gptq", "--calibration", text_file], SavedWork.save_block, []
     cli(model, *flags, "-o", "whole")
@@ -130,6 +135,7 @@ def test_an_interrupted_calibration_resumes_with_the_same_result(cli, model, tex
     assert Path("resumed/weights.irpa").read_bytes() == Path("whole/weights.irpa").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_same_text_saved_another_way_is_the_same_recipe(cli, model, text_file):
     artifact = cli(model, "--method", "awq", "--calibration", text_file).stdout
     Path("windows.TXT").write_bytes(b"\xef\xbb\xbf" + PROSE.replace("\n", "\r\n").encode())
@@ -152,6 +158,7 @@ def test_text_that_cannot_calibrate(refusal, model, name, content, cause):
     assert cause in refusal(model, "--method", "awq", "--calibration", name)
 
 
+@pytest.mark.exhaustive
 def test_layer_patterns_match_whole_names_and_the_last_wins(cli, model):
     flags = ["--layer", "MLP=int8", "--layer", "layers.1.*.down_proj = fp16", "--layer", "v_proj=int4"]
     found = precisions(Path(cli(model, *flags).stdout.strip()))
@@ -163,6 +170,7 @@ def test_layer_patterns_match_whole_names_and_the_last_wins(cli, model):
     }
 
 
+@pytest.mark.slow
 def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
     llama = random_llama(max_position_embeddings=128)
     for name, tensor in llama.named_parameters():
@@ -176,6 +184,7 @@ def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
     assert 6.6 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 6.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["tuned", exhaustive("reference")])
 def test_fp8_activations_are_rounded_with_the_calibrated_peaks(
     model, tokens, text_file, tmp_path, monkeypatch, kernels

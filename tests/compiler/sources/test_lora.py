@@ -29,6 +29,7 @@ def save_adapter(base, folder, **settings):
     return expected_logits(tuned if base.config.tie_word_embeddings else tuned.merge_and_unload(), TOKENS)
 
 
+@pytest.mark.exhaustive
 def test_the_command_matches_pefts_merged_model(cli, tiny_model, text_file, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     expected = save_adapter(load_transformers(tiny_model), "adapter", target_modules="all-linear")
@@ -133,6 +134,7 @@ def test_an_adapter_that_does_not_fit(refusal, tiny_model, tmp_path, sizes, chan
     assert cause in refusal(tiny_model, "--lora", "adapter")
 
 
+@pytest.mark.slow
 def test_a_model_in_memory_is_cached_by_its_weights(tiny_model, tmp_path):
     model, options = load_transformers(tiny_model), {"precision": "fp32", "output": tmp_path / "out"}
     before = (qcompile.compile(model, **options) / "model.vmfb").stat().st_ino

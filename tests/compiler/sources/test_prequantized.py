@@ -80,6 +80,7 @@ def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
         assert (matrix.order is not None) == (name == "gptq-act-order")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -54,10 +54,8 @@ def test_a_file_of_zeros_is_refused(refusal, artifact_copy, name):
     assert remedy in refusal("run", artifact_copy, "-p", "The")
 
 
-@pytest.mark.parametrize(
-    "level",
-    [pytest.param(each, marks=[] if each == "avx2" else pytest.mark.exhaustive) for each in INSTRUCTION_SETS],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("level", INSTRUCTION_SETS)
 def test_rebuild_moves_an_artifact_to_another_cpu(cli, refusal, tiny, artifact_copy, level):
     edit_json(artifact_copy / "manifest.json", lambda manifest: manifest["source"].update(model="/gone"))
     weights = (artifact_copy / "weights.irpa").read_bytes()
@@ -69,6 +67,7 @@ def test_rebuild_moves_an_artifact_to_another_cpu(cli, refusal, tiny, artifact_c
         assert "qcompile rebuild" in refusal("run", artifact_copy, "-p", "The")
 
 
+@pytest.mark.slow
 def test_any_other_cpu_gets_the_reference_path_and_is_told(cli, tiny, artifact_copy):
     assert "has no tuned kernels" in cli("rebuild", artifact_copy, "--target-cpu", "generic").stderr
     assert "reference path" in cli("run", artifact_copy, "-p", "The", "-n", 2).stderr
@@ -84,6 +83,7 @@ def test_the_best_level_follows_the_hosts_features(monkeypatch):
     assert named == ["avx512-vnni", "avx-vnni", "avx2", "x86-64"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ir/linalg.mlir", exhaustive("ir/linalg.mlirbc")])
 def test_the_linalg_ir_compiles_as_it_stands_and_runs_with_the_weights(tiny, artifact_copy, name):
     vmfb = artifact_copy / "model.vmfb"
@@ -107,6 +107,7 @@ def test_the_cache_is_updated_in_place(tiny_artifact):
     assert np.count_nonzero(memory) == 3 * 2 * 2 * 32  # Tokens, heads, key and value, channels.
 
 
+@pytest.mark.exhaustive
 def test_dump_executables(cli, artifact_copy):
     cli("rebuild", artifact_copy, "--dump-executables")
     dumped = [path.name for path in (artifact_copy / "ir/executables").iterdir()]

@@ -166,6 +166,7 @@ def test_a_rebuild_keeps_the_architectures_that_it_does_not_name(changes, expect
     assert [each.processor for each in BuildRequest(**changes).after(old).options()] == expected
 
 
+@pytest.mark.slow
 def test_plain_cuda_has_a_build_for_old_cards_and_one_for_new(cli, refusal, tiny_model, machine_with, tmp_path, caplog):
     artifact = tmp_path / cli(tiny_model, "--target", "cuda").stdout.strip()
     assert artifact.name == "tiny-int4-cuda"
@@ -211,6 +212,7 @@ def test_vulkan_gets_the_best_build_that_it_has_the_features_for(gpu_artifact, m
     assert note.endswith("--target-arch generic,coopmat`")
 
 
+@pytest.mark.slow
 def test_rebuild_adds_and_drops_targets(cli, gpu_of, artifact_copy):
     cli("rebuild", artifact_copy, "--target", "vulkan", "--target-arch", "generic")
     assert [each.processor for each in read_manifest(artifact_copy).build_options] == ["vulkan generic"]

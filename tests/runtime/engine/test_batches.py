@@ -21,6 +21,7 @@ def test_logits_are_bit_identical_whatever_the_threads_and_chunks(tiny, tiny_art
     np.testing.assert_array_equal(found, tiny.logits(LONG)[:length])
 
 
+@pytest.mark.exhaustive
 def test_that_also_holds_at_awkward_widths_with_biases(tmp_path):
     sizes = {"vocab_size": 1001, "hidden_size": 72, "intermediate_size": 100, "head_dim": 18}
     folder = save_llama(tmp_path / "model", **sizes, attention_bias=True, mlp_bias=True, num_hidden_layers=1)

@@ -6,6 +6,7 @@ from gpu_runner import run_script
 from kernel_harness import spilled_bytes
 from qcompile.compiler.backends.gpu.targets import GpuTarget
 from tensor_core_cases import CASES, compile_case
+from tiers import exhaustive, slow
 
 FURTHER = (
     *("groups of 128", "subnormal", "fp16 x 192", "groups of 224", "siblings by 8", "siblings in prefill"),
@@ -14,10 +15,13 @@ FURTHER = (
 """The other cases take the same code with other sizes."""
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.exhaustive] * any(part in name for part in FURTHER)) for name in CASES],
-)
+def kernel_case(name):
+    if any(part in name for part in FURTHER):
+        return exhaustive(name)
+    return name if name.startswith(("int4, groups of 64", "mlp")) else slow(name)
+
+
+@pytest.mark.parametrize("name", [kernel_case(name) for name in CASES])
 def test_kernel(gpu_of, cuda_arch, tmp_path, name):
     target = GpuTarget("cuda", cuda_arch)
     if not target.platform.has_tensor_cores:
