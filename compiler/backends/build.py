@@ -13,22 +13,23 @@ import msgspec
 from iree.compiler import ir, passmanager
 
 from qcompile.compiler.backends.common.call_graph import CallGraph
+from qcompile.compiler.backends.common.recording import ALSO_RUNS, RECORDS_COMMANDS, compile_to_record, records_commands
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.backends.cpu.schedule import use_tuned_kernels
 from qcompile.compiler.backends.cpu.targets import CPU_LEVELS, CpuLevel
 from qcompile.compiler.backends.gpu.entry_points import add_entry_points
 from qcompile.compiler.backends.gpu.memory_model import with_vulkan_memory_model
-from qcompile.compiler.backends.gpu.recording import RECORDS_COMMANDS, compile_to_record, records_commands
 from qcompile.compiler.backends.gpu.subgroups.notes import missed_subgroups
 from qcompile.compiler.backends.gpu.targets import GpuTarget, uses_cooperative_matrices, vulkan_features
 from qcompile.compiler.backends.gpu.tensor_cores.schedule import missed_tensor_cores
 from qcompile.compiler.backends.gpu.variants import most_rows, use_gpu_kernels, use_tiled_kernels
+from qcompile.compiler.mlir.bindings import IrFunction
 from qcompile.compiler.mlir.text import located_text
 from qcompile.compiler.ops.calls import EDITED, functions, updated_results
 from qcompile.compiler.workspace.stages import Stages
 from qcompile.compiler.workspace.tools import run_tool
-from qcompile.runtime.artifact.gpu_calls import RECORDS, RUNS
+from qcompile.runtime.artifact.conventions import RECORDS, RUNS, RUNS_OR_RECORDS
 from qcompile.runtime.artifact.manifest import ANY_ROWS, ENTRY_POINT, PREFILL_ENTRY_POINT, Build, BuildOptions
 from qcompile.runtime.devices import host
 
@@ -98,7 +99,6 @@ def _choose_kernels(linalg: str, options: BuildOptions, suffix: str) -> tuple[Bu
             notes.append(f"{edited} ops with an edited body are compiled as written, without the tuned kernels")
         row_limits = most_rows(_gpu_target(options).platform) if len(graphs) > 1 else {}
         prefill = graphs.get(PREFILL_ENTRY_POINT)
-        wants_recording = RECORDS_COMMANDS in functions(module)[ENTRY_POINT].attributes
         build = Build(
             options=options,
             vmfb=f"model{suffix}.vmfb",
@@ -111,10 +111,21 @@ def _choose_kernels(linalg: str, options: BuildOptions, suffix: str) -> tuple[Bu
             notes=notes,
             prefill_kernels={} if prefill is None else dict(prefill.launches()),
             entry_points={name: row_limits.get(name, ANY_ROWS) for name in graphs},
-            calling_convention=RECORDS if wants_recording else RUNS,
+            calling_convention=_wanted_convention(functions(module)[ENTRY_POINT]),
         )
         passmanager.PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
         return build, located_text(module)
+
+
+def _wanted_convention(entry_point: IrFunction) -> int:
+    if RECORDS_COMMANDS not in entry_point.attributes:
+        return RUNS
+    return RUNS_OR_RECORDS if ALSO_RUNS in entry_point.attributes else RECORDS
+
+
+def _has_state(graph: CallGraph) -> bool:
+    """Whether this is a language model's step, and not a module."""
+    return any(result is not None for result in updated_results(graph.function))
 
 
 def _gpu_target(options: BuildOptions) -> GpuTarget:
@@ -133,12 +144,15 @@ def _schedule_for_cpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
         if missed := graph.generated_ops()["matmul"]:
             need = f"tuned kernels need a group size that is a multiple of {TUNED_GROUP_STEP}"
             notes.append(f"{missed} layers use the much slower reference path: {need}")
+    if _has_state(graph):
+        for wish in (RECORDS_COMMANDS, ALSO_RUNS):
+            functions(graph.module)[ENTRY_POINT].attributes[wish] = ir.UnitAttr.get()
     return _Schedule({ENTRY_POINT: graph}, notes)
 
 
 def _schedule_for_gpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
     platform = _gpu_target(options).platform
-    has_state = any(result is not None for result in updated_results(graph.function))
+    has_state = _has_state(graph)
     graphs = {ENTRY_POINT: graph}
     if options.kernels != "tuned":
         if has_state:
@@ -209,11 +223,9 @@ def _count_dispatches(statistics: str) -> Counter[str]:
 def _completed(build: Build, vmfb: bytes, dispatches: Counter[str]) -> Build:
     """Add to a build's description what only IREE's output can tell."""
     options = build.options
-    if build.calling_convention == RECORDS and not records_commands(vmfb):
-        note = (
-            f"on {options.target}, this model's step is not one command buffer: "
-            "steps are not queued or replayed, and the host picks each token"
-        )
+    if build.calling_convention != RUNS and not records_commands(vmfb):
+        loss = "not replayed" if options.cpu else "not queued or replayed, and the host picks each token"
+        note = f"on {options.target}, this model's step is not one command buffer: steps are {loss}"
         build = msgspec.structs.replace(build, calling_convention=RUNS, notes=[*build.notes, note])
     return msgspec.structs.replace(
         build,

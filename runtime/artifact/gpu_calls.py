@@ -2,22 +2,9 @@
 
 import numpy as np
 
-# The values of `Build.calling_convention`.
-RUNS_AND_CHOOSES = 1
-"""An entry point runs the step, and gives each row's greedy token as one more, last result."""
-RUNS = 2
-"""An entry point runs the step."""
-RECORDS = 3
-"""An entry point records the step into a command buffer, which is one more, last argument."""
-
 # The functions that are recorded before and after an entry point.
 FEED = "feed"
 SAMPLE = "sample"
-
-# The functions that stand in for the parts of IREE's API that its Python bindings lack.
-REUSABLE_COMMANDS = "reusable_commands"
-BARRIER = "barrier"
-SUBSPAN = "subspan"
 
 NO_MASK = -1
 ROW_SETTINGS = np.dtype(

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from qcompile.runtime.devices.bindings import Buffer, BufferView, CommandBuffer, HalDevice
 from qcompile.runtime.devices.program import ELEMENTS
+from qcompile.runtime.devices.timeline import Timeline
 
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _DEVICE_USAGE = int(rt.BufferUsage.DEFAULT)
@@ -24,17 +25,14 @@ def mapped_bytes(pinned: Buffer, size: int) -> NDArray[np.uint8]:
     return mapped
 
 
-class GpuMemory:
-    """Allocates and copies a GPU's buffers, and runs command buffers in order on a timeline semaphore.
+class GpuMemory(Timeline):
+    """Allocates and copies a GPU's buffers, in order with the other work on its timeline.
 
     Copies pass through one staging buffer of host memory, which is kept because pinning it is slow.
     """
 
     def __init__(self, device: HalDevice) -> None:
-        self.device = device
-        self._semaphore = device.create_semaphore(0)
-        self._time = 0
-        """The value that the last submission signals when it ends."""
+        super().__init__(device)
         self._staging: Buffer = None
 
     def allocate(self, size: int) -> Buffer:
@@ -48,22 +46,6 @@ class GpuMemory:
     def commands(self) -> CommandBuffer:
         """Begin a command buffer for one use. Room for a binding table keeps IREE from making a CUDA graph of it."""
         return rt.HalCommandBuffer(self.device, binding_capacity=1)
-
-    def submit(self, commands: CommandBuffer) -> int:
-        """Queue a finished command buffer behind the earlier ones, and return the time to `wait` for."""
-        after = [(self._semaphore, self._time)]
-        signal = [(self._semaphore, self._time + 1)]
-        self._time += 1  # First, since Ctrl-C may strike as the call returns, and a time must be signalled only once.
-        try:
-            self.device.queue_execute(commands, after, signal)
-        except Exception:
-            self._time -= 1
-            raise
-        return self._time
-
-    def wait(self, time: int | None = None) -> None:
-        """Wait for one submission, or for all."""
-        self._semaphore.wait(self._time if time is None else time)
 
     def write(self, copies: Sequence[tuple[Buffer, np.ndarray]]) -> None:
         """Copy each array to the start of its buffer, and wait for that."""

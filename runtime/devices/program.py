@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import iree.runtime as rt
 
+from qcompile.runtime.artifact.conventions import REUSABLE_COMMANDS
 from qcompile.runtime.artifact.manifest import PARAMETER_SCOPE
 from qcompile.runtime.devices.bindings import Buffer, BufferView, CommandBuffer, HalDevice, VmFunction, VmVariantList
 
@@ -46,6 +47,10 @@ class Program:
         """Call a function, and return its results at the given indices. A negative index counts from the end."""
         outputs = self.invoke(name, arguments)
         return [outputs.get_as_object(index % len(outputs), rt.HalBufferView) for index in results]
+
+    def reusable_commands(self) -> CommandBuffer:
+        """Begin a command buffer that can be submitted many times. Only a module that records its steps can."""
+        return self.invoke(REUSABLE_COMMANDS, []).get_as_object(0, rt.HalCommandBuffer)
 
     def invoke(self, name: str, arguments: Sequence[VmArgument]) -> VmVariantList:
         """Call a function, and return IREE's list of all its results."""

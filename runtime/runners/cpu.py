@@ -1,23 +1,31 @@
 """Runs a step on the CPU, and owns the memory of its state."""
 
 import contextlib
+import math
 import mmap
+import os
 import threading
+import weakref
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import iree.runtime as rt
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from qcompile.runtime.artifact.conventions import recorder_of
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Build
-from qcompile.runtime.artifact.step import LOGITS, StateSpec, StepDescription
-from qcompile.runtime.devices.bindings import BufferView
+from qcompile.runtime.artifact.step import LOGITS, StepDescription
+from qcompile.runtime.devices.bindings import BufferView, CommandBuffer
 from qcompile.runtime.devices.forks import ForkGuard
 from qcompile.runtime.devices.program import ELEMENTS, Program
+from qcompile.runtime.devices.timeline import Timeline
 from qcompile.runtime.runners.inputs import InputOrder
 
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
+_MOST_RECORDINGS = 32
 _flags_lock = threading.Lock()
 
 
@@ -71,7 +79,9 @@ class CpuStep:
         """The memory of each state, by its name. IREE only borrows it."""
         self._paged = [(self.state_memory[state.name], state.bytes_with(1)) for state in step.state if state.is_paged]
         """The memory of each paged state, with the bytes of one page."""
-        self._state_views = [self._state_view(state, pages) for state in step.state]
+        self._state_views = [
+            self._borrow(self.state_memory[state.name], state.shape_with(pages), state.dtype) for state in step.state
+        ]
         self._context = self._integers([context])
 
     def __call__(self, *batch: ArrayLike) -> NDArray[np.float32]:
@@ -93,6 +103,72 @@ class CpuStep:
         array = np.ascontiguousarray(values, np.int32)
         return self._device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self._device, array, ELEMENTS["int32"])
 
-    def _state_view(self, state: StateSpec, pages: int) -> BufferView:
-        buffer = self._device.allocator.import_host_allocation(self.state_memory[state.name], _MEMORY, _USAGE)
-        return rt.HalBufferView(buffer, state.shape_with(pages), ELEMENTS[state.dtype])
+    def _borrow(self, memory: mmap.mmap | np.ndarray, shape: Sequence[int], dtype: str) -> BufferView:
+        """Return a view of our own memory, with no copy."""
+        buffer = self._device.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
+        return rt.HalBufferView(buffer, shape, ELEMENTS[dtype])
+
+
+class _Recording(NamedTuple):
+    """A step of certain sizes as a command buffer, with the memory that it reads and writes."""
+
+    commands: CommandBuffer
+    batch: list[NDArray[np.int32]]
+    """The memory of each field of the `Batch`."""
+    logits: BufferView
+
+
+_Recordings = dict[tuple[tuple[int, ...], ...], _Recording]
+
+
+class ReplayingCpuStep(CpuStep):
+    """A step that is recorded once for each size, for a build with the calling convention `RUNS_OR_RECORDS`."""
+
+    def __init__(
+        self, *, threads: int, folder: Path, build: Build, step: StepDescription, pages: int, context: int
+    ) -> None:
+        super().__init__(threads=threads, folder=folder, build=build, step=step, pages=pages, context=context)
+        self._timeline = Timeline(self._device)
+        self._recordings: _Recordings = {}
+        """By the shapes of the batch's fields, with the least recently used first."""
+        weakref.finalize(self, _release, self._timeline, self._recordings, os.getpid())
+
+    def __call__(self, *batch: ArrayLike) -> NDArray[np.float32]:
+        self._timeline.wait()  # An interrupted step may still be running.
+        fields = [np.asarray(field, np.int32) for field in batch]
+        shapes = tuple(field.shape for field in fields)
+        recording = self._recordings.pop(shapes, None) or self._record(shapes)
+        self._recordings[shapes] = recording
+        if len(self._recordings) > _MOST_RECORDINGS:
+            del self._recordings[next(iter(self._recordings))]
+        for memory, field in zip(recording.batch, fields, strict=True):
+            memory[...] = field
+        self._timeline.wait(self._timeline.submit(recording.commands))
+        logits: NDArray[np.float32] = self._memory.read(recording.logits, np.float32)[0]
+        return logits
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._timeline.wait()
+        super().copy_page(source, target)
+
+    def _record(self, shapes: Sequence[tuple[int, ...]]) -> _Recording:
+        batch = [_aligned_integers(shape) for shape in shapes]
+        views = [self._borrow(memory, memory.shape, "int32") for memory in batch]
+        commands = self._program.reusable_commands()
+        arguments = [*self._input_order.arrange(views, self._context), *self._state_views, commands]
+        (logits,) = self._program(recorder_of(ENTRY_POINT), arguments, self._logits_result)
+        commands.end()
+        return _Recording(commands=commands, batch=batch, logits=logits)
+
+
+def _aligned_integers(shape: tuple[int, ...]) -> NDArray[np.int32]:
+    """Allocate an array at the start of a page: IREE borrows only aligned memory."""
+    size = math.prod(shape) * np.dtype(np.int32).itemsize
+    return np.ndarray(shape, np.int32, mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+
+
+def _release(timeline: Timeline, recordings: _Recordings, process: int) -> None:
+    """Let an interrupted step end, and free the recordings before their device."""
+    if os.getpid() == process:  # A forked child has no threads that would end the step.
+        timeline.finish()
+        recordings.clear()

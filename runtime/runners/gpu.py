@@ -4,7 +4,6 @@ A step is one command buffer: upload the arguments, feed in the last step's toke
 download the results. Only its sizes are recorded in it, so a later step of the same sizes replays it.
 """
 
-import contextlib
 import os
 import weakref
 from collections import OrderedDict
@@ -17,7 +16,8 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qcompile.runtime.artifact.gpu_calls import BARRIER, FEED, REUSABLE_COMMANDS, SAMPLE, SUBSPAN
+from qcompile.runtime.artifact.conventions import BARRIER, SUBSPAN
+from qcompile.runtime.artifact.gpu_calls import FEED, SAMPLE
 from qcompile.runtime.artifact.manifest import DECODE_ENTRY_POINT, Build
 from qcompile.runtime.artifact.step import LOGITS, StepDescription
 from qcompile.runtime.devices.bindings import Buffer, BufferView, CommandBuffer
@@ -70,12 +70,6 @@ def _integer_view(buffer: Buffer, shape: Sequence[int]) -> BufferView:
     return rt.HalBufferView(buffer, shape, ELEMENTS["int32"])
 
 
-def _finish_queue(memory: GpuMemory) -> None:
-    """Wait for every queued step: no kernel may be running while its program is freed, or while Python exits."""
-    with contextlib.suppress(RuntimeError, ValueError):  # Whoever waited for a failed step has been told.
-        memory.wait()
-
-
 class GpuStep:
     """A `QueueingStep`, for a build with the calling convention `RECORDS`."""
 
@@ -85,7 +79,7 @@ class GpuStep:
         device = gpu.open(with_graphs=os.environ.get("QCOMPILE_CUDA_GRAPHS") != "0")
         self._gpu = gpu
         self._memory = GpuMemory(device)
-        weakref.finalize(self, _finish_queue, self._memory)
+        weakref.finalize(self, self._memory.finish)
         self._program = Program(device, (folder / build.vmfb).read_bytes(), folder / build.weights)
         self._build = build
         self._reads_whole_table = build.has_reference_op("paged_attention")
@@ -197,8 +191,7 @@ class GpuStep:
         if key in self._recordings:
             self._recordings.move_to_end(key)
             if self._recordings[key] is None:
-                reusable = self._program.invoke(REUSABLE_COMMANDS, []).get_as_object(0, rt.HalCommandBuffer)
-                self._recordings[key] = self._record(key, reusable)
+                self._recordings[key] = self._record(key, self._program.reusable_commands())
             return self._recordings[key]
         if key.shape.rows == key.shape.logit_rows:  # A step with a prompt in it seldom comes again.
             self._recordings[key] = None

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from iree.compiler import ir
 
 from qcompile.compiler.backends.common.call_graph import CallGraph
+from qcompile.compiler.backends.common.recording import RECORDS_COMMANDS
 from qcompile.compiler.backends.gpu.common.platforms import Platform
-from qcompile.compiler.backends.gpu.recording import RECORDS_COMMANDS
 from qcompile.compiler.backends.gpu.sampling.chunks import Chunks
 from qcompile.compiler.backends.gpu.sampling.functions import sampling_functions
 from qcompile.compiler.lowering.linking import entry_point

@@ -11,8 +11,8 @@ from iree.compiler import ir
 import qcompile
 from qcompile.bench.profile import profile
 from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
+from qcompile.compiler.backends.common.recording import RECORDS_COMMANDS
 from qcompile.compiler.backends.cpu.targets import cpu_level
-from qcompile.compiler.backends.gpu.recording import RECORDS_COMMANDS
 from qcompile.compiler.backends.gpu.sampling.chunks import Chunks
 from qcompile.compiler.backends.gpu.sampling.functions import sampling_functions
 from qcompile.compiler.backends.gpu.targets import ANY_GPU, GpuTarget

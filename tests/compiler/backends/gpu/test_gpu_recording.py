@@ -1,13 +1,11 @@
 """The rewrite that makes a compiled function record its kernels, on small modules."""
 
-import iree.runtime as rt
 import numpy as np
 import pytest
 
 from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
-from qcompile.compiler.backends.gpu.recording import RECORDS_COMMANDS, records_commands
+from qcompile.compiler.backends.common.recording import RECORDS_COMMANDS, records_commands
 from qcompile.compiler.backends.gpu.targets import ANY_GPU, GpuTarget
-from qcompile.runtime.artifact.gpu_calls import REUSABLE_COMMANDS
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.program import Program
 
@@ -20,7 +18,7 @@ def compiled(target, results, body):
 
 
 def recorded(program, view, *results):
-    commands = program.invoke(REUSABLE_COMMANDS, []).get_as_object(0, rt.HalCommandBuffer)
+    commands = program.reusable_commands()
     views = program("step", [view, commands], *results)
     commands.end()
     return commands, views

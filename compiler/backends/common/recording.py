@@ -1,8 +1,9 @@
 """Makes a module's public functions record their kernels, and leaves it to the runtime to run them.
 
-As IREE compiles it, a function allocates its temporaries, records a command buffer, submits it and waits. On CUDA each
-allocation blocks the host, and a command buffer is a graph only if it has no binding table, in which case IREE's
-compiler uses it once. So this rewrites IREE's own IR, after the phase `hal`::
+As IREE compiles it, a function allocates its temporaries, records a command buffer, submits it and waits. On a CPU that
+recording is a tenth of a small model's step. On CUDA each allocation blocks the host, and a command buffer is a graph
+only if it has no binding table, in which case IREE's compiler uses it once. So this rewrites IREE's own IR, after the
+phase `hal`::
 
     func @step(%tokens, ...)                         func @step(%tokens, ..., %commands)
       %memory = hal.device.queue.alloca %size          %memory = call @reserve0(%size)
@@ -21,12 +22,15 @@ import iree.runtime as rt
 from iree.compiler import ir
 
 from qcompile.compiler.mlir.bindings import IrOperation, IrType, IrValue
+from qcompile.compiler.mlir.builder import comma_separated
 from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.workspace.tools import run_tool
-from qcompile.runtime.artifact.gpu_calls import BARRIER, REUSABLE_COMMANDS, SUBSPAN
+from qcompile.runtime.artifact.conventions import BARRIER, REUSABLE_COMMANDS, SUBSPAN, recorder_of
 
 RECORDS_COMMANDS = "qcompile.records_commands"
 """The attribute on an entry point with which a module asks for the rewrite."""
+ALSO_RUNS = "qcompile.also_runs"
+"""The attribute with which it also asks that its functions can still be called as before, as IREE's tools do."""
 
 _ALLOCATE = "hal.device.queue.alloca"
 _CREATE = "hal.command_buffer.create"
@@ -117,11 +121,40 @@ util.func private @{name}(%size: index) -> !hal.buffer {{
 """
 
 
+def _running_function(name: str, type: IrType) -> str:
+    """Return the IR of a function of that name and type, which records into a new command buffer and runs it."""
+    arguments = [f"%argument{number}" for number in range(len(type.inputs))]
+    declared = comma_separated(f"{argument}: {kind}" for argument, kind in zip(arguments, type.inputs, strict=True))
+    results = comma_separated(f"%results#{number}" for number in range(len(type.results)))
+    result_types = comma_separated(type.results)
+    recorder_inputs = comma_separated([*type.inputs, "!hal.command_buffer"])
+    return f"""
+util.func private @{recorder_of(name)}({recorder_inputs}) -> ({result_types})
+util.func public @{name}({declared}) -> ({result_types}) {{
+  {_DEVICE}
+  %commands = {_CREATE} device(%device : !hal.device) mode("OneShot") categories("Transfer|Dispatch")
+      affinity(%any_queue) : !hal.command_buffer
+  %results:{len(type.results)} = util.call @{recorder_of(name)}({comma_separated([*arguments, "%commands"])})
+      : ({recorder_inputs}) -> ({result_types})
+  hal.command_buffer.finalize<%commands : !hal.command_buffer>
+  %at_once = util.null : !hal.fence
+  %done = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
+  hal.device.queue.execute<%device : !hal.device> affinity(%any_queue) wait(%at_once) signal(%done)
+      commands(%commands) flags("None")
+  %forever = arith.constant -1 : i32
+  %status = {_AWAIT} until([%done]) timeout_millis(%forever) flags("None") : i32
+  util.status.check_ok %status, "the step failed"
+  util.return {results} : {result_types}
+}}
+"""
+
+
 def compile_to_record(source: str, flags: Sequence[str], outputs: Sequence[str], vmfb: Path) -> None:
     """Run `iree-compile` in two halves, with the rewrite between them. `outputs` are flags for the first half."""
     first_half = ["--iree-hal-indirect-command-buffers=false", *flags, "--compile-to=hal"]
     hal = run_tool("iree-compile", source, first_half, outputs)
-    run_tool("iree-compile", _rewritten(hal), [*flags, "--compile-from=hal"], [f"-o={vmfb}"])
+    rewritten = _rewritten(hal, also_runs=ALSO_RUNS in source)
+    run_tool("iree-compile", rewritten, [*flags, "--compile-from=hal"], [f"-o={vmfb}"])
 
 
 def records_commands(vmfb: bytes) -> bool:
@@ -130,7 +163,7 @@ def records_commands(vmfb: bytes) -> bool:
     return REUSABLE_COMMANDS in module.function_names
 
 
-def _rewritten(hal: str) -> str:
+def _rewritten(hal: str, *, also_runs: bool) -> str:
     """Return the rewritten IR, or the same if some function needs the host between its kernels."""
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(hal)
@@ -143,8 +176,13 @@ def _rewritten(hal: str) -> str:
                 _limit_concurrency(op)
         added_functions = [_HELPERS]
         for function in public_functions:
+            name = function.attributes["sym_name"].value
+            type = ir.FunctionType(function.attributes["function_type"].value)
             reserve_names = _record(function)
             added_functions += [_reserve_function(name) for name in reserve_names]
+            if also_runs:
+                function.attributes["sym_name"] = ir.StringAttr.get(recorder_of(name))
+                added_functions.append(_running_function(name, type))
         append_text(module, added_functions)
         return str(module)
 
