@@ -8,13 +8,23 @@ from pathlib import Path
 import psutil
 
 from qcompile.errors import InputError, QcompileError
-from qcompile.runtime.devices import cgroups
+from qcompile.runtime.devices import amx, cgroups
 
 MOST_THREADS = 256
 """IREE's limit for one queue."""
 
+AMX_FEATURES = ("amx-int8", "amx-tile")
+
 _CPUINFO = Path("/proc/cpuinfo")
-_LLVM_NAMES = {"abm": "lzcnt", "asimddp": "dotprod", "avx512_vnni": "avx512vnni", "avx_vnni": "avxvnni", "bmi1": "bmi"}
+_LLVM_NAMES = {
+    "abm": "lzcnt",
+    "amx_int8": "amx-int8",
+    "amx_tile": "amx-tile",
+    "asimddp": "dotprod",
+    "avx512_vnni": "avx512vnni",
+    "avx_vnni": "avxvnni",
+    "bmi1": "bmi",
+}
 """The CPU features that LLVM names differently from Linux."""
 
 
@@ -41,7 +51,10 @@ def model() -> str:
 def cpu_features() -> frozenset[str]:
     """Return the CPU's instruction set extensions, by LLVM's names."""
     flags = cpuinfo().get("flags") or cpuinfo().get("Features", "")
-    return frozenset(_LLVM_NAMES.get(flag, flag) for flag in flags.split())
+    features = frozenset(_LLVM_NAMES.get(flag, flag) for flag in flags.split())
+    if features.issuperset(AMX_FEATURES) and amx.is_faulty():
+        return features.difference(AMX_FEATURES)
+    return features
 
 
 def default_threads() -> int:

@@ -12,7 +12,7 @@ from qcompile.runtime.artifact.integrity import find_damage, shared_files
 from qcompile.runtime.artifact.manifest import CPU_TARGET, TENSOR_CORES_FROM, Build, Manifest, compute_capability
 from qcompile.runtime.artifact.paging import PAGE_SIZE, cache_bytes
 from qcompile.runtime.artifact.vulkan_levels import VULKAN_LEVELS, best_level
-from qcompile.runtime.devices import host
+from qcompile.runtime.devices import amx, host
 from qcompile.runtime.devices.gpus import Gpu, cause_of, find_gpus
 
 _log = logging.getLogger("qcompile")
@@ -47,6 +47,8 @@ class Placement:
         notes = list(self.build.notes)
         gpu = self.gpu
         if not gpu:
+            if self.build.options.cpu == "amx" and amx.is_refused():
+                notes.append("this system gives no permission to use AMX, so the slower VNNI kernels take its place")
             return notes
         built_for = self.build.options.architecture
         if gpu.is_software:
@@ -165,8 +167,11 @@ def _host_mismatch(build: Build) -> str | None:
         return None
     if options.architecture != host.architecture():
         return f"was built for {options.architecture}, and this CPU is {host.architecture()}"
-    if missing := sorted(set(options.cpu_features) - host.cpu_features()):
-        return f"was built for {options.cpu}, and this CPU lacks {', '.join(missing)}"
+    missing = set(options.cpu_features) - host.cpu_features()
+    if missing and missing.issubset(host.AMX_FEATURES) and amx.is_refused():  # Its kernels then use VNNI.
+        return None
+    if missing:
+        return f"was built for {options.cpu}, and this CPU lacks {', '.join(sorted(missing))}"
     return None
 
 

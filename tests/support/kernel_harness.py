@@ -16,23 +16,25 @@ from iree.compiler import ir
 
 from qcompile.compiler.backends.build import iree_flags_for
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
-from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
-from qcompile.compiler.backends.cpu.targets import CPU_LEVELS
+from qcompile.compiler.backends.cpu.schedule import initializers
+from qcompile.compiler.backends.cpu.targets import CPU_LEVELS, cpu_level
 from qcompile.compiler.ops.calls import append_text, functions
 from qcompile.compiler.workspace.tools import run_tool
-from qcompile.runtime.devices import host
+from qcompile.runtime.devices import amx, host
 
 ARM_RUNNER = shlex.split(os.environ.get("QCOMPILE_TEST_ARM_RUNNER", ""))
 """A command that runs an aarch64 `iree-run-module` under emulation. `.ci/run` sets one up."""
 
 
 def host_runs(level):
+    if level == "amx" and host_runs("avx512-vnni") and amx.is_refused():  # Its kernels then use VNNI.
+        return True
     level = CPU_LEVELS[level]
     return level.architecture == host.architecture() and host.cpu_features() >= set(level.features)
 
 
-FIRST_LEVEL = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
-SIBLINGS = ("avx-vnni", "arm-dotprod")
+FIRST_LEVEL = cpu_level("host").name if any(map(host_runs, INSTRUCTION_SETS)) else "avx2"
+SIBLINGS = ("amx", "avx-vnni", "arm-dotprod")
 """The levels that differ from another in little but one instruction."""
 LEVELS = [pytest.param(level, marks=pytest.mark.exhaustive if level in SIBLINGS else []) for level in INSTRUCTION_SETS]
 
@@ -83,7 +85,7 @@ class Kernels:
     """CPU kernels, compiled with the flags of a real build. A call skips the test if nothing here can run it."""
 
     def __init__(self, level, texts):
-        self._source = kernel_module([WORKERS_INITIALIZER, *texts])
+        self._source = kernel_module([*initializers(INSTRUCTION_SETS[level]), *texts])
         self._folder = tempfile.TemporaryDirectory()
         self._compile(level)
         if level == "avx-vnni" and not host_runs(level) and host_runs("avx512-vnni"):

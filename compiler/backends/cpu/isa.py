@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qcompile.compiler.mlir.builder import I8, I16, I32, I64, Code, Value, concatenate
@@ -171,6 +171,8 @@ class InstructionSet:
     """The number of positions, or of value channels, in the tallest tile of attention."""
     byte_shuffle: str
     """The intrinsic that looks each byte up in a table of 16."""
+    has_tiles: bool = False
+    """Whether many rows are multiplied by AMX, where the system permits it."""
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """Replace each byte in a vector of words by that entry of a table of 16."""
@@ -208,16 +210,19 @@ def _neon(dot: type[Dot]) -> InstructionSet:
     )
 
 
+_AVX512_VNNI = InstructionSet(
+    lanes=16,
+    dot=Vnni,
+    matmul_tiles={8: 2, 4: 4, 2: 4, 1: 4},
+    staged_tile=MatmulTile(rows=4, panels=4),
+    attention_heights=(6, 4, 3, 2, 1),
+    attention_width=64,
+    byte_shuffle="x86.avx512.pshuf.b.512",
+)
+
 INSTRUCTION_SETS = {
-    "avx512-vnni": InstructionSet(
-        lanes=16,
-        dot=Vnni,
-        matmul_tiles={8: 2, 4: 4, 2: 4, 1: 4},
-        staged_tile=MatmulTile(rows=4, panels=4),
-        attention_heights=(6, 4, 3, 2, 1),
-        attention_width=64,
-        byte_shuffle="x86.avx512.pshuf.b.512",
-    ),
+    "amx": replace(_AVX512_VNNI, has_tiles=True),
+    "avx512-vnni": _AVX512_VNNI,
     "avx-vnni": _x86_256_bits(Vnni),
     "avx2": _x86_256_bits(Avx2),
     "arm-i8mm": _neon(Smmla),

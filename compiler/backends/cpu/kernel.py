@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
-from qcompile.compiler.mlir.builder import F32, I1, INDEX, Code, Index, Type, Value
+from qcompile.compiler.mlir.builder import F32, I1, I64, INDEX, Code, Index, Type, Value
 from qcompile.compiler.mlir.dispatch import Dispatch
 from qcompile.compiler.mlir.tensors import Shape, TensorType, shape_of, shape_text
 
@@ -93,6 +93,14 @@ class Buffer:
         """Ask the CPU to fetch a cache line. It is only a hint, so it may point past the end of the buffer."""
         self.code.emit(f"memref.prefetch {self._address(indices)}, read, locality<3>, data : {self.type}")
 
+    def pointer(self, indices: Sequence[Index]) -> Value:
+        """Return an element's address in scratch memory, as an i64. An operand's would miss its binding's offset."""
+        start = self.code.value(f"memref.extract_aligned_pointer_as_index {self.name} : {self.type} -> index", INDEX)
+        offset = self.code.index(0)
+        for size, index in zip(self.sizes, indices, strict=True):
+            offset = offset * size + index
+        return (start + offset * (self.element.bits // 8)).to(I64)
+
     def _address(self, indices: Sequence[Index]) -> str:
         return f"{self.name}[{self.code.indices(indices)}]"
 
@@ -110,9 +118,18 @@ class CpuKernel(Dispatch):
 
     def __init__(self, name: str, leading: Shape) -> None:
         super().__init__(name, leading)
-        self._host_workers = self.host.value("util.global.load @workers : index", INDEX)
+        self._globals: list[str] = []
+        self._host_workers = self._load_global("workers")
         self._workers = self.pass_size(self._host_workers)
         self._grid = TaskGrid(parts=1, most_rows=1)
+
+    def read_global(self, name: str) -> Value:
+        """Return the kernel's value for an index that one of the module's initializers has set."""
+        return self.pass_size(self._load_global(name))
+
+    def _load_global(self, name: str) -> Value:
+        self._globals.append(f"util.global private @{name} : index")
+        return self.host.value(f"util.global.load @{name} : index", INDEX)
 
     def input_rows(self, *shape: int, element: Type = F32) -> Buffer:
         """Declare an operand that the kernel sees as `[rows, *shape]`."""
@@ -163,7 +180,7 @@ class CpuKernel(Dispatch):
         has_few_tasks = tasks < workers * _PLENTY_OF_TASKS_PER_WORKER
         limit = has_few_tasks.select(workers * _FEW_WORKGROUPS_PER_WORKER, workers * _MANY_WORKGROUPS_PER_WORKER)
         workgroups = tasks.min(limit)
-        return "util.global private @workers : index" + self.text([workgroups])
+        return "\n".join(self._globals) + self.text([workgroups])
 
     def _bind(self, binding: str, sizes: tuple[Index, ...], element: Type) -> Buffer:
         name = self.subspan(binding, _memref_type(sizes, element), sizes)

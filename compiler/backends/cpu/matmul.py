@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
 from qcompile.compiler.backends.cpu.activations import RowWriter, quantized_shape
+from qcompile.compiler.backends.cpu.amx import TileUnit
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size, make_stage, takes_integers
@@ -93,6 +94,7 @@ class _Matmul:
         self._most_rows = _PRODUCTS_PER_TASK // (most_projections * self._widest_block)
         self._products = kernel.scratch(most_projections, self._most_rows, self._widest_block)
         self._stage = make_stage(kernel, self._widest_block // PANEL, self._group_size)
+        self._tile_unit = TileUnit(kernel, self._group_size) if isa.has_tiles and self._group_size else None
 
     def _declare_operands(self, output: Output) -> _Operands:
         kernel = self._kernel
@@ -166,7 +168,7 @@ class _Matmul:
                 products=self._products,
                 projection=index,
             )
-            block.multiply(self._stage)
+            block.multiply(self._stage, self._tile_unit)
 
         lanes = min(result.writer.chunk, columns)
         columns_inside: Index = columns

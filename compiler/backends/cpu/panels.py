@@ -192,6 +192,10 @@ class StagedPanel:
             for half, quad in enumerate(source.codes(step)):
                 self.stage.store([self.index, step * 2 + _FIRST_STAGED_QUAD + half, 0], quad)
 
+    def place_of_quad(self, quad: int) -> list[Index]:
+        """Return where in the stage the nth four inputs start. The next four follow them."""
+        return [self.index, _FIRST_STAGED_QUAD + quad, 0]
+
     def codes(self, step: Value) -> Quads:
         first = self._load(step * 2 + _FIRST_STAGED_QUAD)
         second = self._load(step * 2 + (_FIRST_STAGED_QUAD + 1))

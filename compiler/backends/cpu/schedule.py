@@ -27,6 +27,7 @@ from qcompile.compiler.backends.cpu.activations import (
     quantize_kernel,
     rms_norm_kernel,
 )
+from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel
 from qcompile.compiler.backends.cpu.cache import store_kernel
 from qcompile.compiler.backends.cpu.isa import InstructionSet
@@ -41,9 +42,14 @@ from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.rows import LayerNorm, RmsNorm
 
 
+def initializers(isa: InstructionSet) -> list[str]:
+    """Return the IR that a module with kernels for `isa` needs once."""
+    return [WORKERS_INITIALIZER, permission_initializer()] if isa.has_tiles else [WORKERS_INITIALIZER]
+
+
 def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     """Put a kernel for `isa` in the place of each call that has one. The others keep their reference bodies."""
-    append_text(graph.module, [WORKERS_INITIALIZER])
+    append_text(graph.module, initializers(isa))
     _CpuScheduler(graph, isa).run()
     graph.remove_dead_calls()
 

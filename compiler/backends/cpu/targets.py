@@ -12,7 +12,7 @@ from qcompile.errors import InputError
 from qcompile.runtime.devices import host
 
 _DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
-_STACK_FLAG = "--iree-llvmcpu-stack-allocation-limit=128kib"  # A worker's stack. A matmul uses up to 82 KiB.
+_STACK_FLAG = "--iree-llvmcpu-stack-allocation-limit=128kib"  # A worker's stack. A matmul uses up to 94 KiB.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +43,13 @@ def _target_flags(architecture: str, llvm_cpu: str) -> list[str]:
 
 _X86_V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_X86_VNNI = (*_X86_V4, "avx512vnni")
 
 # The best of each architecture comes first. Its last has no tuned kernels.
 _LEVELS = (
-    CpuLevel(name="avx512-vnni", architecture="x86_64", llvm_cpu="x86-64-v4", features=(*_X86_V4, "avx512vnni")),
+    CpuLevel(name="avx512-vnni", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI),
+    # It comes second, and so is used only when named, since it has not been timed on a CPU with AMX.
+    CpuLevel(name="amx", architecture="x86_64", llvm_cpu="x86-64-v4", features=(*_X86_VNNI, *host.AMX_FEATURES)),
     CpuLevel(name="avx-vnni", architecture="x86_64", llvm_cpu="x86-64-v3", features=(*_X86_V3, "avxvnni")),
     CpuLevel(name="avx2", architecture="x86_64", llvm_cpu="x86-64-v3", features=_X86_V3),
     CpuLevel(name="x86-64", architecture="x86_64", llvm_cpu="x86-64"),

@@ -6,9 +6,11 @@ A list that has an item for each row and panel of a tile goes row by row.
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from qcompile.compiler.backends.cpu.amx import TILE_PANELS, TILE_ROWS, TileUnit
 from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, tiles
 from qcompile.compiler.backends.cpu.panels import (
@@ -39,6 +41,11 @@ class _GroupProduct(NamedTuple):
         return self.unscaled.fma(self.scale, total)
 
 
+def _factors(panels: Sequence[Panel]) -> list[tuple[Value, Value]]:
+    """Load each panel's scales and negated zero points."""
+    return [(panel.scale(), panel.minus_zero_point()) for panel in panels]
+
+
 @dataclass(frozen=True, kw_only=True)
 class PanelBlock:
     """Emits the product of some rows of activations with some neighbouring panels of one matrix."""
@@ -67,7 +74,7 @@ class PanelBlock:
         """The number of groups in a row of quantized activations."""
         return ceil_div(self.matrix.inputs, self.group_size)
 
-    def multiply(self, stage: Buffer) -> None:
+    def multiply(self, stage: Buffer, tile_unit: TileUnit | None) -> None:
         """Emit the whole product. If there are many rows of quantized activations, they go through `stage`."""
         code = self._code
         staged_rows = code.index(0)
@@ -78,6 +85,12 @@ class PanelBlock:
             has_many_rows = self.row_count > _MOST_UNSTAGED_ROWS
             rows_in_whole_tiles = self.row_count - self.row_count % self.isa.staged_tile.rows
             staged_rows = has_many_rows.select(rows_in_whole_tiles, 0)
+            if tile_unit:
+                takes_tiles = has_many_rows & tile_unit.is_permitted
+                with code.when(takes_tiles):
+                    self._multiply_on_tiles(stage, tile_unit)
+                staged_rows = takes_tiles.select(self.row_count, staged_rows)
+                has_many_rows ^= takes_tiles
             with code.when(has_many_rows):
                 self._multiply_staged(stage, staged_rows)
         self._multiply_directly(staged_rows, self.isa.matmul_tiles)
@@ -110,19 +123,64 @@ class PanelBlock:
         """
         code = self._code
         height, width = self.isa.staged_tile
+        with (
+            self._staged_groups(stage, row_count) as group,
+            code.loop(0, self.panel_count, step=width) as panel,
+            code.loop(0, row_count, step=height) as row,
+        ):
+            rows = self._tile_rows(row, height)
+            self._prefetch_next_rows(rows, group)
+            panels = [StagedPanel(stage, panel + across) for across in range(width)]
+            self._accumulate(self._result_places(row, height, panel, width), self._group_products(rows, panels, group))
+
+    def _multiply_on_tiles(self, stage: Buffer, unit: TileUnit) -> None:
+        """Multiply all the block's rows as `_multiply_staged` does, but with AMX for the integers.
+
+        A turn of the loop gathers one tile's rows, multiplies the tile before, and scales the one before that. So no
+        load waits for a store that has only just been made.
+        """
+        code = self._code
+        tile_count = self.row_count.ceil_div(TILE_ROWS)
+        unit.configure()
+        with (
+            self._staged_groups(stage, self.row_count) as group,
+            code.loop(0, self.panel_count, step=TILE_PANELS) as panel,
+        ):
+            panels = [StagedPanel(stage, panel + across) for across in range(TILE_PANELS)]
+            factors = _factors(panels)
+            with code.loop(0, tile_count + 2) as turn:
+                with self._rows_of_tile(turn) as (row, row_in_tile):
+                    (source_row,) = self._tile_rows(row, 1)
+                    unit.set_row(turn, row_in_tile, self.activations.load([source_row, group, 0], self.group_size // 4))
+                with code.when((turn > 0) & (turn <= tile_count)):
+                    unit.multiply(turn - 1, panels)
+                with code.when(turn > 1), self._rows_of_tile(turn - 2) as (row, row_in_tile):
+                    products = self._scaled(unit.dots(turn - 2, row_in_tile), self._tile_rows(row, 1), factors, group)
+                    self._accumulate(self._result_places(row, 1, panel, TILE_PANELS), products)
+        unit.release()
+
+    @contextmanager
+    def _rows_of_tile(self, tile: Value) -> Iterator[tuple[Value, Value]]:
+        """Emit a loop over the rows that the block has in AMX's nth tile. Yield a row's place in each of the two."""
+        first = tile * TILE_ROWS
+        with self._code.loop(first, (first + TILE_ROWS).min(self.row_count)) as row:
+            yield row, row - first
+
+    @contextmanager
+    def _staged_groups(self, stage: Buffer, row_count: Value) -> Iterator[Value]:
+        """Clear the products of that many rows, and emit a loop that unpacks each group into the stage."""
+        code = self._code
         with code.loop(0, row_count) as row:
             self.products.store([self.projection, row, 0], code.constant(0.0, F32 * (self.panel_count * PANEL)))
         with code.loop(0, self._groups) as group:
             with code.loop(0, self.panel_count) as panel:
                 packed = self._packed_panel(panel, group, side_by_side=self.panel_count)
                 StagedPanel(stage, panel).fill(packed, self.group_size)
-            with code.loop(0, self.panel_count, step=width) as panel, code.loop(0, row_count, step=height) as row:
-                rows = self._tile_rows(row, height)
-                self._prefetch_next_rows(rows, group)
-                panels = [StagedPanel(stage, panel + across) for across in range(width)]
-                places = self._result_places(row, height, panel, width)
-                for place, product in zip(places, self._group_products(rows, panels, group), strict=True):
-                    self.products.store(place, product.add_to(self.products.load(place, PANEL)))
+            yield group
+
+    def _accumulate(self, places: Sequence[list[Index]], products: Iterator[_GroupProduct]) -> None:
+        for place, product in zip(places, products, strict=True):
+            self.products.store(place, product.add_to(self.products.load(place, PANEL)))
 
     def _tile_rows(self, row: Value, height: int) -> list[Value]:
         """Return the rows of `activations` in the tile that starts at that row of the block."""
@@ -206,15 +264,21 @@ class PanelBlock:
         )
 
     def _group_products(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> Iterator[_GroupProduct]:
-        """Yield a tile's products over one group. Each is emitted only when it is asked for, beside its use."""
-        dots = iter(self._integer_dots(rows, panels, group))
-        factors = [(panel.scale(), panel.minus_zero_point()) for panel in panels]
+        """Return a tile's products over one group."""
+        dots = self._integer_dots(rows, panels, group)
+        return self._scaled(dots, rows, _factors(panels), group)
+
+    def _scaled(
+        self, dots: Sequence[Value], rows: Sequence[Value], factors: Sequence[tuple[Value, Value]], group: Value
+    ) -> Iterator[_GroupProduct]:
+        """Yield the products for a tile's dot products. Each is emitted only when it is asked for, beside its use."""
+        remaining = iter(dots)
         code_words = self.group_size // 4
         for row in rows:
             row_scale = self.activations.load([row, group, code_words]).bitcast(F32)
             row_sum = self.activations.load([row, group, code_words + 1]).bitcast(F32)
             for scale, minus_zero_point in factors:
-                unscaled = minus_zero_point.fma(row_sum, next(dots).to(F32))
+                unscaled = minus_zero_point.fma(row_sum, next(remaining).to(F32))
                 yield _GroupProduct(unscaled=unscaled, scale=scale * row_scale)
 
     def _integer_dots(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> list[Value]:

@@ -79,8 +79,8 @@ def test_the_best_level_follows_the_hosts_features(monkeypatch):
     for features, level in [("fp asimd", "aarch64"), ("asimddp", "arm-dotprod"), ("asimddp i8mm", "arm-i8mm")]:
         monkeypatch.setattr(host, "cpuinfo", lambda features=features: {"Features": features})
         assert cpu_level("host").name == level
-    named = [cpu_level(name).name for name in ("znver4", "alderlake", "haswell", "nehalem")]
-    assert named == ["avx512-vnni", "avx-vnni", "avx2", "x86-64"]
+    named = [cpu_level(name).name for name in ("sapphirerapids", "znver4", "alderlake", "haswell", "nehalem")]
+    assert named == ["avx512-vnni", "avx512-vnni", "avx-vnni", "avx2", "x86-64"]
 
 
 @pytest.mark.slow

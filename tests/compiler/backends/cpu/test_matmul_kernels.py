@@ -76,6 +76,7 @@ def matmul_cases():
     for level in INSTRUCTION_SETS:
         for format in FORMATS:
             usual = level == FIRST_LEVEL or format in (INT4, INT8) or (format == NF4 and level not in SIBLINGS)
+            usual &= level != "amx"  # test_amx.py has its usual cases.
             yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
 
 
