@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qcompile.errors import ArtifactError, InputError
-from qcompile.runtime.artifact.conventions import RECORDS, RUNS_AND_CHOOSES, RUNS_OR_RECORDS
+from qcompile.runtime.artifact.conventions import RECORDS, RUNS_AND_CHOOSES
 from qcompile.runtime.artifact.integrity import load_one_version
 from qcompile.runtime.artifact.manifest import Manifest, read_language_model
 from qcompile.runtime.artifact.paging import pages_for
@@ -19,7 +19,7 @@ from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.loop import Engine, StepLimits
 from qcompile.runtime.engine.queueing import QueueingEngine
 from qcompile.runtime.runners.blocking_gpu import BlockingGpuStep
-from qcompile.runtime.runners.cpu import CpuStep, ReplayingCpuStep
+from qcompile.runtime.runners.cpu import CpuStep
 from qcompile.runtime.runners.gpu import MOST_ROWS, GpuStep
 from qcompile.runtime.text.prompts import PromptEncoder
 
@@ -111,8 +111,7 @@ class Instance:
         build = self.build
         gpu = self.placement.gpu
         if not gpu:
-            on_cpu = ReplayingCpuStep if build.calling_convention == RUNS_OR_RECORDS else CpuStep
-            return on_cpu(threads=self.threads, folder=folder, build=build, step=step, pages=pages, context=context)
+            return CpuStep(threads=self.threads, folder=folder, build=build, step=step, pages=pages, context=context)
         runner = GpuStep if build.calling_convention == RECORDS else BlockingGpuStep
         return runner(gpu=gpu, folder=folder, build=build, step=step, pages=pages, context=context)
 

@@ -64,8 +64,24 @@ def _untouched_memory(size: int) -> mmap.mmap:
     return memory
 
 
+class _Recording(NamedTuple):
+    """A step of certain sizes as a command buffer, with the memory that it reads and writes."""
+
+    commands: CommandBuffer
+    batch: list[NDArray[np.int32]]
+    """The memory of each field of the `Batch`."""
+    logits: BufferView
+
+
+_Recordings = dict[tuple[tuple[int, ...], ...], _Recording]
+
+
 class CpuStep:
-    """A language model's compiled step on the CPU, with its state."""
+    """A language model's compiled step on the CPU, with its state.
+
+    The step is recorded once for each size, and replayed. An older vmfb, or one compiled by hand, has no function for
+    that, and records it anew in each call.
+    """
 
     def __init__(
         self, *, threads: int, folder: Path, build: Build, step: StepDescription, pages: int, context: int
@@ -83,57 +99,33 @@ class CpuStep:
             self._borrow(self.state_memory[state.name], state.shape_with(pages), state.dtype) for state in step.state
         ]
         self._context = self._integers([context])
-
-    def __call__(self, *batch: ArrayLike) -> NDArray[np.float32]:
-        """Run a step on the fields of a `Batch`, and return the logits of its `logit_rows`.
-
-        Each row is appended to its sequence's KV cache.
-        """
-        inputs = self._input_order.arrange([self._integers(field) for field in batch], self._context)
-        (view,) = self._program(ENTRY_POINT, inputs + self._state_views, self._logits_result)
-        logits: NDArray[np.float32] = self._memory.read(view, np.float32)[0]
-        return logits
-
-    def copy_page(self, source: int, target: int) -> None:
-        """Copy one page onto another, in every paged state."""
-        for memory, page_bytes in self._paged:
-            memory.move(target * page_bytes, source * page_bytes, page_bytes)
-
-    def _integers(self, values: ArrayLike) -> BufferView:
-        array = np.ascontiguousarray(values, np.int32)
-        return self._device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self._device, array, ELEMENTS["int32"])
-
-    def _borrow(self, memory: mmap.mmap | np.ndarray, shape: Sequence[int], dtype: str) -> BufferView:
-        """Return a view of our own memory, with no copy."""
-        buffer = self._device.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
-        return rt.HalBufferView(buffer, shape, ELEMENTS[dtype])
-
-
-class _Recording(NamedTuple):
-    """A step of certain sizes as a command buffer, with the memory that it reads and writes."""
-
-    commands: CommandBuffer
-    batch: list[NDArray[np.int32]]
-    """The memory of each field of the `Batch`."""
-    logits: BufferView
-
-
-_Recordings = dict[tuple[tuple[int, ...], ...], _Recording]
-
-
-class ReplayingCpuStep(CpuStep):
-    """A step that is recorded once for each size, for a build with the calling convention `RUNS_OR_RECORDS`."""
-
-    def __init__(
-        self, *, threads: int, folder: Path, build: Build, step: StepDescription, pages: int, context: int
-    ) -> None:
-        super().__init__(threads=threads, folder=folder, build=build, step=step, pages=pages, context=context)
+        self._can_replay = recorder_of(ENTRY_POINT) in self._program.functions
         self._timeline = Timeline(self._device)
         self._recordings: _Recordings = {}
         """By the shapes of the batch's fields, with the least recently used first."""
         weakref.finalize(self, _release, self._timeline, self._recordings, os.getpid())
 
     def __call__(self, *batch: ArrayLike) -> NDArray[np.float32]:
+        """Run a step on the fields of a `Batch`, and return the logits of its `logit_rows`.
+
+        Each row is appended to its sequence's KV cache.
+        """
+        view = self._replay(batch) if self._can_replay else self._run(batch)
+        logits: NDArray[np.float32] = self._memory.read(view, np.float32)[0]
+        return logits
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy one page onto another, in every paged state."""
+        self._timeline.wait()
+        for memory, page_bytes in self._paged:
+            memory.move(target * page_bytes, source * page_bytes, page_bytes)
+
+    def _run(self, batch: Sequence[ArrayLike]) -> BufferView:
+        inputs = self._input_order.arrange([self._integers(field) for field in batch], self._context)
+        (logits,) = self._program(ENTRY_POINT, inputs + self._state_views, self._logits_result)
+        return logits
+
+    def _replay(self, batch: Sequence[ArrayLike]) -> BufferView:
         self._timeline.wait()  # An interrupted step may still be running.
         fields = [np.asarray(field, np.int32) for field in batch]
         shapes = tuple(field.shape for field in fields)
@@ -144,12 +136,7 @@ class ReplayingCpuStep(CpuStep):
         for memory, field in zip(recording.batch, fields, strict=True):
             memory[...] = field
         self._timeline.wait(self._timeline.submit(recording.commands))
-        logits: NDArray[np.float32] = self._memory.read(recording.logits, np.float32)[0]
-        return logits
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._timeline.wait()
-        super().copy_page(source, target)
+        return recording.logits
 
     def _record(self, shapes: Sequence[tuple[int, ...]]) -> _Recording:
         batch = [_aligned_integers(shape) for shape in shapes]
@@ -159,6 +146,15 @@ class ReplayingCpuStep(CpuStep):
         (logits,) = self._program(recorder_of(ENTRY_POINT), arguments, self._logits_result)
         commands.end()
         return _Recording(commands=commands, batch=batch, logits=logits)
+
+    def _integers(self, values: ArrayLike) -> BufferView:
+        array = np.ascontiguousarray(values, np.int32)
+        return self._device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self._device, array, ELEMENTS["int32"])
+
+    def _borrow(self, memory: mmap.mmap | np.ndarray, shape: Sequence[int], dtype: str) -> BufferView:
+        """Return a view of our own memory, with no copy."""
+        buffer = self._device.allocator.import_host_allocation(memory, _MEMORY, _USAGE)
+        return rt.HalBufferView(buffer, shape, ELEMENTS[dtype])
 
 
 def _aligned_integers(shape: tuple[int, ...]) -> NDArray[np.int32]:

@@ -13,15 +13,14 @@ PAGES = [[1, 0]]
 
 @pytest.fixture
 def step(tiny_artifact):
-    step = qcompile.load(tiny_artifact)._instance.step
-    assert isinstance(step, cpu.ReplayingCpuStep)
-    return step
+    return qcompile.load(tiny_artifact)._instance.step
 
 
 @pytest.fixture
 def plain_step(tiny_artifact):
     step = qcompile.load(tiny_artifact)._instance.step
-    return lambda *batch: cpu.CpuStep.__call__(step, *batch)
+    step._can_replay = False
+    return step
 
 
 def batches(sizes):
