@@ -159,7 +159,7 @@ def test_what_cannot_work_is_refused_before_measuring(refusal, tiny_artifact):
     assert "exceed this model's 2048" in refusal("profile", tiny_artifact, "--depth", 2048)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_baseline_is_reported_beside_the_artifact(cli, tiny_model, tiny_artifact):
     baseline = json.loads(cli("bench", tiny_artifact, *SMALL, "--baseline", "bf16", "--json").stdout)["baseline"]
     assert (baseline["precision"], baseline["prompt_tokens"], baseline["new_tokens"]) == ("bf16", 20, 5)

@@ -20,10 +20,10 @@ TOKENS = random_tokens(150)
 
 
 def family_case(family):
-    """Put a family in its tier. `make test` has one with windows, one with LayerNorm and one with experts."""
-    if family in ("gemma2", "gpt2", "mixtral"):
+    """Put a family in its tier. CI has one with windows, one with LayerNorm and one with experts."""
+    if family in ("gemma2", "gpt2"):
         return family
-    return slow(family) if family in ("qwen3", "gpt_neox") else exhaustive(family)
+    return slow(family) if family == "mixtral" else exhaustive(family)
 
 
 def assert_matches(model, expected, tolerance=1e-4):
@@ -83,7 +83,7 @@ def test_a_token_reads_only_its_own_quantized_experts(tmp_path, caplog):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_calibration_and_eval_with_conv1d_and_layer_norm(tmp_path, cli, text_file, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     folder, source = save_family(tmp_path, "gpt2", n_layer=1)

@@ -67,7 +67,7 @@ def test_an_installed_copy_does_the_main_job(origin, wheel, repository, tiny, ti
     assert str(tiny.generate("The", 5).tokens) in answer.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_deployment_install_runs_without_the_compiler(wheel, tiny, tiny_model, tiny_artifact, tmp_path):
     folder = tmp_path / "venv"
     environment_with(folder, "-r", ROOT / "requirements-runtime.txt")

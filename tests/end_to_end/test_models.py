@@ -49,7 +49,7 @@ TIED = {"tie_word_embeddings": True, "num_key_value_heads": 4, "hidden_act": "ge
 
 @pytest.mark.parametrize(
     ("settings", "kernels"),
-    [(AWKWARD, "tuned"), exhaustive(AWKWARD, "reference"), (TIED, "tuned"), slow(TIED, "reference")],
+    [(AWKWARD, "tuned"), exhaustive(AWKWARD, "reference"), slow(TIED, "tuned"), slow(TIED, "reference")],
 )
 def test_fp32_logits(tmp_path, settings, kernels):
     folder = save_llama(tmp_path / "model", **settings)
@@ -62,7 +62,7 @@ def test_fp32_logits(tmp_path, settings, kernels):
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        slow({}, 0.06),
+        exhaustive({}, 0.06),
         exhaustive({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
         exhaustive({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
         exhaustive({"kernels": "reference"}, 0.005),
@@ -100,7 +100,7 @@ def test_a_quantized_cache_is_half_the_size_on_both_paths(tmp_path, format, tole
     assert cache_bytes(read_manifest(artifact).model.caches, 1) == layers * heads * positions * 2 * (64 + 4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_untuned_group_size_works_and_is_announced(tiny_model, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "qcompile"):
         artifact = qcompile.compile(tiny_model, output=tmp_path / "out", group_size=48)

@@ -148,6 +148,7 @@ def test_format_1_gets_its_entry_points_when_it_is_read(release):
     assert read_json(release / "model/manifest.json")["format_version"] == 1
 
 
+@pytest.mark.slow
 def test_the_models_step_is_described_as_a_fresh_compile_describes_it(release, tiny_artifact):
     """Format 1 gets its description by migration. The released model has the tiny model's sizes."""
     assert ("step" in read_json(release / "model/manifest.json")) == (release.name != "format-1")

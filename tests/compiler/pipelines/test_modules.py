@@ -41,6 +41,7 @@ def mlp():
     return nn.Sequential(nn.Linear(72, 128), nn.GELU(), nn.Dropout(0.5), nn.Linear(128, 10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "shape", "tolerance"),
     [("int8", (3, 72), 0.03), ("int4", (3, 5, 72), 0.3), ("fp16", (3, 2, 2, 72), 0.002), ("fp32", (1, 5, 72), 1e-5)],

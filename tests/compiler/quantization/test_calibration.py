@@ -91,7 +91,7 @@ def test_awq_and_gptq_beat_rounding(error_of, text_file, precision):
     assert error_of(precision=precision, method="gptq", calibration=text_file) < 0.8 * rounding
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_smoothquant_beats_plain_w8a8(error_of, text_file):
     assert error_of(precision="w8a8", calibration=text_file) < 0.8 * error_of(precision="w8a8")
 
@@ -135,7 +135,7 @@ def test_an_interrupted_calibration_resumes_with_the_same_result(cli, model, tex
     assert Path("resumed/weights.irpa").read_bytes() == Path("whole/weights.irpa").read_bytes()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_same_text_saved_another_way_is_the_same_recipe(cli, model, text_file):
     artifact = cli(model, "--method", "awq", "--calibration", text_file).stdout
     Path("windows.TXT").write_bytes(b"\xef\xbb\xbf" + PROSE.replace("\n", "\r\n").encode())
@@ -170,7 +170,7 @@ def test_layer_patterns_match_whole_names_and_the_last_wins(cli, model):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
     llama = random_llama(max_position_embeddings=128)
     for name, tensor in llama.named_parameters():

@@ -134,7 +134,7 @@ def test_an_adapter_that_does_not_fit(refusal, tiny_model, tmp_path, sizes, chan
     assert cause in refusal(tiny_model, "--lora", "adapter")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_in_memory_is_cached_by_its_weights(tiny_model, tmp_path):
     model, options = load_transformers(tiny_model), {"precision": "fp32", "output": tmp_path / "out"}
     before = (qcompile.compile(model, **options) / "model.vmfb").stat().st_ino

@@ -65,6 +65,7 @@ def test_the_checkpoints_hold_the_zero_points_0_8_and_15(name):
     assert {0, 8, 15} <= {point for matrix, _ in imported_matrices(name) for point in matrix.read().zero_point.flat}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name if name in ONE_OF_EACH_KIND else exhaustive(name) for name in NAMES])
 def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
     artifact = qcompile.compile(IMPORTED / name, output=tmp_path / "out")

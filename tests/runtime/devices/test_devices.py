@@ -212,7 +212,7 @@ def test_vulkan_gets_the_best_build_that_it_has_the_features_for(gpu_artifact, m
     assert note.endswith("--target-arch generic,coopmat`")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rebuild_adds_and_drops_targets(cli, gpu_of, artifact_copy):
     cli("rebuild", artifact_copy, "--target", "vulkan", "--target-arch", "generic")
     assert [each.processor for each in read_manifest(artifact_copy).build_options] == ["vulkan generic"]
