@@ -1,4 +1,4 @@
-"""How the runtime calls a language model's entry points. docs/artifacts.md describes each convention."""
+"""How the runtime calls a language model's entry points. docs/gpu-runtime.md describes each convention."""
 
 # The values of `Build.calling_convention`.
 RUNS_AND_CHOOSES = 1

@@ -59,22 +59,21 @@ def test_fp32_logits(tmp_path, settings, kernels):
     assert ("lm_head.weight" in names) != settings.get("tie_word_embeddings", False)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        exhaustive({}, 0.06),
-        exhaustive({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
-        exhaustive({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
-        exhaustive({"kernels": "reference"}, 0.005),
-        exhaustive({"kernels": "reference", "precision": "int8", "zero_point": "float"}, 0.005),
-        exhaustive({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
-        exhaustive({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
-        exhaustive({"precision": "fp8", "lm_head": "fp8"}, 0.005),
-        exhaustive(
-            {"kernels": "reference", "precision": "nf4", "lm_head": "nf4", "layers": ["mlp=fp8", "o_proj=w8a8"]}, 0.005
-        ),
-        exhaustive({"precision": "fp16"}, 0.005),
-        exhaustive({"precision": "bf16"}, 0.03),
+        ({}, 0.06),
+        ({"group_size": 32, "zero_point": "float", "lm_head": "int4"}, 0.06),
+        ({"precision": "int8", "group_size": 128, "symmetric": True, "lm_head": "fp16"}, 0.06),
+        ({"kernels": "reference"}, 0.005),
+        ({"kernels": "reference", "precision": "int8", "zero_point": "float"}, 0.005),
+        ({"precision": "w8a8", "kv_cache": "int8"}, 0.08),
+        ({"precision": "nf4", "layers": {"k_proj": "fp8", "layers.1.mlp.up_proj": "int8"}}, 0.06),
+        ({"precision": "fp8", "lm_head": "fp8"}, 0.005),
+        ({"kernels": "reference", "precision": "nf4", "lm_head": "nf4", "layers": ["mlp=fp8", "o_proj=w8a8"]}, 0.005),
+        ({"precision": "fp16"}, 0.005),
+        ({"precision": "bf16"}, 0.03),
     ],
     ids=str,
 )

@@ -17,7 +17,7 @@ from iree.compiler import ir
 from qcompile.compiler.backends.build import iree_flags_for
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.schedule import initializers
-from qcompile.compiler.backends.cpu.targets import CPU_LEVELS, cpu_level
+from qcompile.compiler.backends.cpu.targets import CPU_LEVELS
 from qcompile.compiler.ops.calls import append_text, functions
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.devices import amx, host
@@ -33,7 +33,7 @@ def host_runs(level):
     return level.architecture == host.architecture() and host.cpu_features() >= set(level.features)
 
 
-FIRST_LEVEL = cpu_level("host").name if any(map(host_runs, INSTRUCTION_SETS)) else "avx2"
+FIRST_LEVEL = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
 SIBLINGS = ("amx", "avx-vnni", "arm-dotprod")
 """The levels that differ from another in little but one instruction."""
 LEVELS = [pytest.param(level, marks=pytest.mark.exhaustive if level in SIBLINGS else []) for level in INSTRUCTION_SETS]

@@ -221,8 +221,8 @@ _AVX512_VNNI = InstructionSet(
 )
 
 INSTRUCTION_SETS = {
-    "amx": replace(_AVX512_VNNI, has_tiles=True),
     "avx512-vnni": _AVX512_VNNI,
+    "amx": replace(_AVX512_VNNI, has_tiles=True),
     "avx-vnni": _x86_256_bits(Vnni),
     "avx2": _x86_256_bits(Avx2),
     "arm-i8mm": _neon(Smmla),
