@@ -233,9 +233,14 @@ class Attention:
         return [] if self.op.bias is None else [self.op.bias]
 
     @property
+    def places(self) -> list[IrValue]:
+        """Positions, sequences and the page table."""
+        return _places(self.op)
+
+    @property
     def is_causal(self) -> bool:
         """Whether each row attends up to the position where its own key is stored."""
-        return _places(self.op) == _places(self.write.op)
+        return self.places == _places(self.write.op)
 
     @property
     def store_label(self) -> str:
@@ -264,7 +269,7 @@ def launch_store(
     """
     cache, queries = graph.launch(attention.store_label, generate, arguments, attention.store_operands)
     attention.replace_cache(cache)
-    return [queries, cache, *_places(attention.op), *attention.bias_operands]
+    return [queries, cache, *attention.places, *attention.bias_operands]
 
 
 def find_attention(graph: CallGraph, call: AttentionCall) -> Attention | None:

@@ -6,18 +6,19 @@ and the sum of its codes, both as f32.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.vector_math import largest_magnitude, sum_of_lanes
-from qcompile.compiler.mlir.builder import F32, I8, I32, Value
+from qcompile.compiler.mlir.builder import I8, I32, Index, Value
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.compiler.ops.op import AnyOp
 from qcompile.compiler.ops.rows import RoundToFp8
 from qcompile.compiler.weights.layout import ceil_div
 from qcompile.compiler.weights.numbers import ROUNDING_OFFSET, round_to_fp8
 
-ROWS_PER_TASK = 4
-_FLOAT_CHUNK = 64
+_ROWS_PER_TASK = 4
+FLOAT_CHUNK = 64
 """How many floats of a row are handled at a time, if they are not quantized."""
 _LARGEST_CODE = 127
 
@@ -27,20 +28,31 @@ def quantized_shape(width: int, group_size: int) -> tuple[int, int]:
     return ceil_div(width, group_size), group_size // 4 + 2
 
 
+class Writer(Protocol):
+    """Takes rows of values a chunk at a time, and writes what a kernel's result has for them."""
+
+    chunk: int
+    """How many values `write` takes."""
+    needs_whole_chunks: bool
+    """Whether `write` cannot also take fewer."""
+
+    def write(self, row: Value, column: Value, values: Value) -> None:
+        """Write one chunk. Its lanes past the end of the row must be zero."""
+
+
 class RowWriter:
     """Declares a kernel's result and writes it in chunks: quantized in groups of `group_size`, or as floats at 0."""
 
     def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
         self.group_size = group_size
-        self.chunk = group_size or _FLOAT_CHUNK
-        """How many values `write` takes."""
+        self.chunk = group_size or FLOAT_CHUNK
+        self.needs_whole_chunks = group_size > 0
         if group_size:
             self._buffer = kernel.output_rows(*quantized_shape(width, group_size), element=I32)
         else:
             self._buffer = kernel.output_rows(width)
 
     def write(self, row: Value, column: Value, values: Value) -> None:
-        """Write one chunk. Its lanes past the end of the row must be zero."""
         if not self.group_size:
             self._buffer.store_chunk([row, column], values)
             return
@@ -54,16 +66,17 @@ class RowWriter:
         self._buffer.store([row, group, code_words], scale.bitcast(I32))
         self._buffer.store([row, group, code_words + 1], code_sum.bitcast(I32))
 
-    def copy_row(self, row: Value, source: Buffer) -> None:
-        """Write a whole row from the same row of `source`, which holds floats."""
-        with source.code.loop(0, source.width, step=self.chunk) as column:
-            self.write(row, column, source.load_chunk([row, column], self.chunk))
+
+def copy_columns(source: Buffer, writer: Writer, row: Value, first: Index, end: Index) -> None:
+    """Give a writer some columns of one row of floats."""
+    with source.code.loop(first, end, step=writer.chunk) as column:
+        writer.write(row, column, source.load_chunk([row, column], writer.chunk))
 
 
 @contextmanager
-def _each_row(kernel: CpuKernel) -> Iterator[Value]:
+def each_row(kernel: CpuKernel) -> Iterator[Value]:
     """Share the rows among the workers, and yield one."""
-    with kernel.tasks(most_rows=ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
+    with kernel.tasks(most_rows=_ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
         yield row
 
 
@@ -72,8 +85,8 @@ def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> s
     kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
     writer = RowWriter(kernel, width, group_size)
-    with _each_row(kernel) as row:
-        writer.copy_row(row, source)
+    with each_row(kernel) as row:
+        copy_columns(source, writer, row, 0, width)
     return kernel.finish()
 
 
@@ -86,73 +99,9 @@ def round_to_fp8_kernel(name: str, leading: Shape, width: int) -> str:
     source = kernel.input_rows(width)
     scale = kernel.input_vector(1).load([0])
     writer = RowWriter(kernel, width, group_size=0)
-    with _each_row(kernel) as row, kernel.code.loop(0, width, step=writer.chunk) as column:
+    with each_row(kernel) as row, kernel.code.loop(0, width, step=writer.chunk) as column:
         values = source.load_chunk([row, column], writer.chunk)
         writer.write(row, column, round_to_fp8(values / scale) * scale)
-    return kernel.finish()
-
-
-def _inverse_root_mean(squares: Value, width: int, epsilon: float) -> Value:
-    """Return `1 / sqrt(mean square + epsilon)`, from a vector whose lanes add up to a row's sum of squares."""
-    root = sum_of_lanes(squares).fma(1 / width, epsilon).apply("math.sqrt")
-    return root.like(1.0) / root
-
-
-def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
-    """Return a kernel for RMS norm.
-
-    Operands: `[rows, width]`, and the weight, `[width]`. Result: the rows, quantized unless `group_size` is 0.
-    """
-    kernel = CpuKernel(name, leading)
-    code = kernel.code
-    source = kernel.input_rows(width)
-    weight = kernel.input_vector(width)
-    writer = RowWriter(kernel, width, group_size)
-    with _each_row(kernel) as row:
-        squares = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
-        with code.loop(0, width, step=_FLOAT_CHUNK, carry=squares) as column:
-            values = source.load_chunk([row, column], _FLOAT_CHUNK)
-            squares[0] = values.fma(values, squares[0])
-        factor = _inverse_root_mean(squares[0], width, epsilon)
-
-        with code.loop(0, width, step=writer.chunk) as column:
-            normalized = source.load_chunk([row, column], writer.chunk) * factor
-            writer.write(row, column, normalized * weight.load_chunk([column], writer.chunk))
-    return kernel.finish()
-
-
-def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
-    """Return a kernel for layer norm.
-
-    Operands: `[rows, width]`, then the weight and the bias, each `[width]`.
-    Result: the rows, quantized unless `group_size` is 0.
-    """
-    kernel = CpuKernel(name, leading)
-    code = kernel.code
-    source = kernel.input_rows(width)
-    weight = kernel.input_vector(width)
-    bias = kernel.input_vector(width)
-    writer = RowWriter(kernel, width, group_size)
-    with _each_row(kernel) as row:
-        sums = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
-        with code.loop(0, width, step=_FLOAT_CHUNK, carry=sums) as column:
-            sums[0] += source.load_chunk([row, column], _FLOAT_CHUNK)
-        mean = sum_of_lanes(sums[0]) * (1 / width)
-
-        squares = [code.constant(0.0, F32 * _FLOAT_CHUNK)]
-        with code.loop(0, width, step=_FLOAT_CHUNK, carry=squares) as column:
-            centred = source.load_chunk([row, column], _FLOAT_CHUNK) - mean
-            if width % _FLOAT_CHUNK:  # Lanes past the end of the row were zero, but are no longer.
-                is_inside = code.vector(range(_FLOAT_CHUNK)) + column.to(I32) < width
-                centred = is_inside.select(centred, 0.0)
-            squares[0] = centred.fma(centred, squares[0])
-        factor = _inverse_root_mean(squares[0], width, epsilon)
-
-        with code.loop(0, width, step=writer.chunk) as column:
-            normalized = (source.load_chunk([row, column], writer.chunk) - mean) * factor
-            weights = weight.load_chunk([column], writer.chunk)
-            biases = bias.load_chunk([column], writer.chunk)
-            writer.write(row, column, normalized.fma(weights, biases))
     return kernel.finish()
 
 

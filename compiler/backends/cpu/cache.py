@@ -1,11 +1,13 @@
-"""The paged KV cache as the CPU kernels address it, and the kernel that writes it.
+"""The paged KV cache as the CPU kernels address it, and the code that writes it.
 
 `runtime/artifact/paging.py` has the layout. A *slot* here is a position's place in its page.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
+from qcompile.compiler.backends.cpu.activations import Writer, copy_columns
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.vector_math import LOG2_E, largest_magnitude
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Value, concatenate
@@ -44,77 +46,81 @@ class RowPlaces:
         return self._page_table.load([self.sequence(row), position // PAGE_SIZE]).to(INDEX)
 
 
-class _Store:
-    """Writes the kernel of `store_kernel`. A task has one key head, with its query heads, for some rows."""
+@dataclass(frozen=True)
+class CacheStore:
+    """What happens to queries, keys and values before attention.
 
-    def __init__(self, kernel: CpuKernel, heads: Heads, scale: float, rotary: int) -> None:
-        """Declare the operands, the results and the scratch memory."""
-        self._kernel = kernel
+    The first `rotary` channels of queries and keys are rotated, and keys and values are cached. The queries are
+    multiplied by `scale` and by log2(e), since `attend_kernel` computes its softmax in base 2.
+
+    Operands: unless `rotary` is 0, cos and sin, each `[rows, rotary]`; the cache; positions, sequences and the page
+    table. Results: the cache, updated in place; the queries, `[rows, heads, size]`; and a zero for each row and key
+    head, from which `attend_kernel` counts its finished splits.
+    """
+
+    heads: Heads
+    scale: float
+    rotary: int
+
+    def writers(self, kernel: CpuKernel) -> list[Writer]:
+        """Declare the operands and results. Return the writers of queries, keys and values, which take a head each."""
+        store = _Store(kernel, self)
+        writes = (store.write_query, store.write_key, store.write_value)
+        return [_HeadWriter(chunk=self.heads.size, write_head=write) for write in writes]
+
+
+@dataclass
+class _HeadWriter:
+    """A `Writer` that passes on a row, a head's index and its vector."""
+
+    chunk: int
+    write_head: Callable[[Value, Value, Value], None]
+    needs_whole_chunks: bool = True
+
+    def write(self, row: Value, column: Value, values: Value) -> None:
+        self.write_head(row, column // self.chunk, values)
+
+
+class _Store:
+    """Emits a `CacheStore`, for one head of one row at a time."""
+
+    def __init__(self, kernel: CpuKernel, settings: CacheStore) -> None:
+        heads = settings.heads
+        rotary = settings.rotary
         self._code = kernel.code
         self._heads = heads
-        self._scale = scale
-        self._rotary = rotary
-        self._queries = kernel.input_rows(heads.queries * heads.size)
-        self._keys = kernel.input_rows(heads.kv * heads.size)
-        self._values = kernel.input_rows(heads.kv * heads.size)
+        self._settings = settings
         self._cos_and_sin: Sequence[Buffer] = [kernel.input_rows(rotary), kernel.input_rows(rotary)] if rotary else []
         self._cache = kernel.input(heads.cache, updated=True)
         self._places = RowPlaces(kernel)
-        self._scaled_queries = kernel.output_rows(heads.queries, heads.size)
+        self._queries = kernel.output_rows(heads.queries, heads.size)
+        self._finished_splits = kernel.output_rows(heads.kv, element=I32)
         self._encoded_key = kernel.scratch(heads.size, element=self._cache.element)
 
-    def emit(self) -> None:
-        """Emit the kernel's body."""
-        code = self._code
-        heads = self._heads
-        with self._kernel.tasks(parts=heads.kv, most_rows=PAGE_SIZE) as task, code.loop(task.first, task.end) as row:
-            head = task.part
-            position = self._places.position(row)
-            page = self._places.page(row, position)
-            slot = position % PAGE_SIZE
-            self._prefetch_operands(row, head)
-            self._prefetch_key_place((row + 1).min(task.end - 1), head)
+    def write_query(self, row: Value, head: Value, query: Value) -> None:
+        self._queries.store([row, head, 0], self._rotated(query, row) * (self._settings.scale * LOG2_E))
 
-            value = self._values.load([row, head * heads.size], heads.size)
-            encoded_value = self._encode(value, page, head, VALUES, slot)
-            self._cache.store([page, head, VALUES, slot * heads.size], encoded_value)
-
-            # A key's channels lie apart in the cache, so they are copied one by one.
-            key = self._load_rotated(self._keys, row, head)
-            self._encoded_key.store([0], self._encode(key, page, head, KEYS, slot))
-            with code.loop(0, heads.size) as channel:
-                self._cache.store([page, head, KEYS, self._key_index(slot, channel)], self._encoded_key.load([channel]))
-
-            with code.loop(head * heads.shared, (head + 1) * heads.shared) as query_head:
-                query = self._load_rotated(self._queries, row, query_head)
-                self._scaled_queries.store([row, query_head, 0], query * (self._scale * LOG2_E))
-
-    def _key_index(self, slot: Value, channel: Value) -> Value:
-        """Return where one channel of one position lies among a page's keys."""
-        return (slot // KEY_RUN * self._heads.size + channel) * KEY_RUN + slot % KEY_RUN
-
-    def _prefetch_operands(self, row: Value, head: Value) -> None:
-        """Prefetch this key head's queries, key and value in a later row."""
+    def write_key(self, row: Value, head: Value, key: Value) -> None:
         size = self._heads.size
-        for source, head_count in ((self._queries, self._heads.shared), (self._keys, 1), (self._values, 1)):
-            start = head * head_count * size
-            end = (head + 1) * head_count * size
-            with self._code.loop(start, end, step=FLOATS_PER_CACHE_LINE) as channel:
-                source.prefetch([row + _ROWS_PREFETCHED_AHEAD, channel])
+        page, slot = self._page_and_slot(row)
+        self._encoded_key.store([0], self._encode(self._rotated(key, row), page, head, KEYS, slot))
+        first = slot // KEY_RUN * (size * KEY_RUN) + slot % KEY_RUN
+        with self._code.loop(0, size) as channel:  # A key's channels lie apart in the cache.
+            self._cache.store([page, head, KEYS, first + channel * KEY_RUN], self._encoded_key.load([channel]))
+        self._finished_splits.store([row, head], self._code.constant(0, I32))
 
-    def _prefetch_key_place(self, row: Value, head: Value) -> None:
-        """Prefetch the cache lines that a row's key will be written to."""
+    def write_value(self, row: Value, head: Value, value: Value) -> None:
+        page, slot = self._page_and_slot(row)
+        self._cache.store([page, head, VALUES, slot * self._heads.size], self._encode(value, page, head, VALUES, slot))
+
+    def _page_and_slot(self, row: Value) -> tuple[Value, Value]:
         position = self._places.position(row)
-        page = self._places.page(row, position)
-        channels_per_line = CACHE_LINE_BITS // self._cache.element.bits // KEY_RUN
-        with self._code.loop(0, self._heads.size, step=channels_per_line) as channel:
-            self._cache.prefetch([page, head, KEYS, self._key_index(position % PAGE_SIZE, channel)])
+        return self._places.page(row, position), position % PAGE_SIZE
 
-    def _load_rotated(self, source: Buffer, row: Value, head: Value) -> Value:
-        """Load one head of a query or a key, and apply the rotary embedding to its first channels."""
+    def _rotated(self, vector: Value, row: Value) -> Value:
+        """Apply the rotary embedding to the first channels of one head."""
         size = self._heads.size
-        rotary = self._rotary
-        vector = source.load([row, head * size], size)
+        rotary = self._settings.rotary
         if not rotary:
             return vector
         cos, sin = (angles.load([row, 0], rotary) for angles in self._cos_and_sin)
@@ -137,14 +143,21 @@ class _Store:
         return codec.encode(vector / scale)
 
 
-def store_kernel(name: str, leading: Shape, heads: Heads, scale: float, rotary: int) -> str:
-    """Return a kernel that rotates the first `rotary` channels of queries and keys, and caches keys and values.
+def store_kernel(name: str, leading: Shape, store: CacheStore) -> str:
+    """Return a kernel for a `CacheStore` that no matmul has taken in.
 
-    Operands: queries, keys and values, each `[rows, its heads * size]`; unless `rotary` is 0, cos and sin, each
-    `[rows, rotary]`; the cache; positions, sequences and the page table.
-    Results: the cache, updated in place; and the queries, `[rows, heads, size]`. They are multiplied by `scale` and by
-    log2(e), since `attend_kernel` computes its softmax in base 2.
+    Its first operands are the queries, keys and values, each `[rows, its heads * size]`.
     """
     kernel = CpuKernel(name, leading)
-    _Store(kernel, heads, scale, rotary).emit()
+    code = kernel.code
+    heads = store.heads
+    widths = [heads.shared * heads.size, heads.size, heads.size]  # The columns that go with one key head.
+    sources = [kernel.input_rows(heads.kv * width) for width in widths]
+    writers = store.writers(kernel)
+    with kernel.tasks(parts=heads.kv, most_rows=PAGE_SIZE) as task, code.loop(task.first, task.end) as row:
+        for source, writer, width in zip(sources, writers, widths, strict=True):
+            first = task.part * width
+            with code.loop(first, first + width, step=FLOATS_PER_CACHE_LINE) as column:
+                source.prefetch([row + _ROWS_PREFETCHED_AHEAD, column])
+            copy_columns(source, writer, row, first, first + width)
     return kernel.finish()

@@ -89,6 +89,13 @@ class Buffer:
         operands = f"{self._address(indices)}, {mask}, {value}"
         self.code.emit(f"vector.maskedstore {operands} : {self.type}, {mask.type}, {value.type}")
 
+    def fetch_add(self, indices: Sequence[Index], amount: Value) -> Value:
+        """Add to an integer atomically, and return its old value. The workers that added before it are seen in full."""
+        operands = f"{amount}, {self._address(indices)}"
+        return self.code.value(
+            f"memref.atomic_rmw addi {operands} : ({amount.type}, {self.type}) -> {amount.type}", amount.type
+        )
+
     def prefetch(self, indices: Sequence[Index]) -> None:
         """Ask the CPU to fetch a cache line. It is only a hint, so it may point past the end of the buffer."""
         self.code.emit(f"memref.prefetch {self._address(indices)}, read, locality<3>, data : {self.type}")
@@ -131,9 +138,9 @@ class CpuKernel(Dispatch):
         self._globals.append(f"util.global private @{name} : index")
         return self.host.value(f"util.global.load @{name} : index", INDEX)
 
-    def input_rows(self, *shape: int, element: Type = F32) -> Buffer:
-        """Declare an operand that the kernel sees as `[rows, *shape]`."""
-        tensor = self.add_operand(TensorType((*self.leading, *shape), element))
+    def input_rows(self, *shape: int, element: Type = F32, updated: bool = False) -> Buffer:
+        """Declare an operand that the kernel sees as `[rows, *shape]`. If `updated`, it is also a result."""
+        tensor = self.add_operand(TensorType((*self.leading, *shape), element), updated=updated)
         return self._bind(tensor.name, (self.rows, *shape), element)
 
     def input_vector(self, width: int) -> Buffer:
@@ -162,7 +169,7 @@ class CpuKernel(Dispatch):
         A workgroup takes neighbouring tasks, so that it reads memory in order, or, if their cost is
         `uneven`, every nth. No result depends on which workgroup computes it.
         """
-        self._grid = TaskGrid(parts=parts, most_rows=most_rows, slices=slices)
+        self._grid = TaskGrid(parts=parts, most_rows=most_rows, slices=slices, uneven=uneven)
         workgroup = self.workgroup(0)
         workgroups = self.code.value("stream.dispatch.workgroup.count[0] : index", INDEX)
         count = self._grid.count(self.rows, self._workers)

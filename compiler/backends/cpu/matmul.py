@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.cpu.activations import RowWriter, quantized_shape
+from qcompile.compiler.backends.cpu.activations import RowWriter, Writer, quantized_shape
 from qcompile.compiler.backends.cpu.amx import TileUnit
+from qcompile.compiler.backends.cpu.cache import CacheStore
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
+from qcompile.compiler.backends.cpu.norms import NormEnd, NormStart
 from qcompile.compiler.backends.cpu.panels import activation_group_size, make_stage, takes_integers
 from qcompile.compiler.backends.cpu.tasks import Task
 from qcompile.compiler.backends.cpu.tiles import PanelBlock
@@ -28,6 +30,7 @@ TUNED_GROUP_STEP = 32
 """The integer kernels need a group size that is a multiple of this."""
 _PRODUCTS_PER_TASK = 16384
 """How many f32 a task keeps on the stack. The more rows it has, the less often its weights are read and unpacked."""
+_WIDEST_BLOCK = 256
 _ENOUGH_BLOCKS = 128
 """A kernel with fewer blocks than this can also cut them into slices of one panel, to keep more workers busy."""
 
@@ -39,13 +42,42 @@ def is_tuned(format: WeightFormat) -> bool:
     return not takes_integers(format) or format.group_size % TUNED_GROUP_STEP == 0
 
 
-def _block_width(output: Output) -> int:
-    """Return the number of columns in one of an output's blocks."""
-    return max(ROW_PADDING, output.group_size)
+def can_write_heads(head_size: int) -> bool:
+    """Whether a matmul's blocks can hold whole heads of this size, so that it can take in a `CacheStore`."""
+    return head_size.bit_count() == 1 and head_size <= _WIDEST_BLOCK
 
 
-def _block_count(output: Output) -> int:
-    return ceil_div(output.width, _block_width(output))
+@dataclass(frozen=True)
+class NextNorm:
+    """Says that a matmul's only output also goes through `NormStart`, with this group size."""
+
+    group_size: int
+
+
+class _FloatsAndNormStart(NormStart):
+    """The `Writer` for `NextNorm`. Its last result is the rows as they are."""
+
+    def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
+        super().__init__(kernel, width, group_size)
+        self._floats = RowWriter(kernel, width, group_size=0)
+
+    def write(self, row: Value, column: Value, values: Value) -> None:
+        super().write(row, column, values)
+        self._floats.write(row, column, values)
+
+
+Ending = CacheStore | NextNorm | None
+"""What a matmul kernel does with its outputs. With None it just writes each."""
+
+
+def _writers(kernel: CpuKernel, outputs: Sequence[Output], ending: Ending) -> list[Writer]:
+    """Declare the ending's operands and the kernel's results, and return a writer for each output."""
+    if isinstance(ending, CacheStore):
+        return ending.writers(kernel)
+    if isinstance(ending, NextNorm):
+        (output,) = outputs
+        return [_FloatsAndNormStart(kernel, output.width, ending.group_size)]
+    return [RowWriter(kernel, output.width, output.group_size) for output in outputs]
 
 
 @dataclass(frozen=True)
@@ -63,13 +95,23 @@ class _Result:
 
     output: Output
     operands: _Operands
-    writer: RowWriter
+    writer: Writer
+
+    @property
+    def block_width(self) -> int:
+        return max(ROW_PADDING, self.writer.chunk)
+
+    @property
+    def block_count(self) -> int:
+        return ceil_div(self.output.width, self.block_width)
 
 
 class _Matmul:
     """Writes the kernel of `matmul_kernel`."""
 
-    def __init__(self, kernel: CpuKernel, isa: InstructionSet, outputs: Sequence[Output]) -> None:
+    def __init__(
+        self, kernel: CpuKernel, isa: InstructionSet, outputs: Sequence[Output], epsilon: float | None, ending: Ending
+    ) -> None:
         """Declare the operands, the results and the scratch memory."""
         self._kernel = kernel
         self._code = kernel.code
@@ -82,14 +124,13 @@ class _Matmul:
             self._activations = kernel.input_rows(*quantized_shape(inputs, self._group_size), element=I32)
         else:
             self._activations = kernel.input_rows(inputs)
+        self._norm = None if epsilon is None else NormEnd(kernel, inputs, self._group_size, epsilon)
         self._experts = kernel.input(TensorType((kernel.leading[-1],), I32)) if matrices[0].experts else None
         all_operands = [self._declare_operands(output) for output in outputs]
-        self._results = [
-            _Result(output, operands, writer=RowWriter(kernel, output.width, output.group_size))
-            for output, operands in zip(outputs, all_operands, strict=True)
-        ]
+        writers = _writers(kernel, outputs, ending)
+        self._results = list(map(_Result, outputs, all_operands, writers))
 
-        self._widest_block = max(_block_width(output) for output in outputs)
+        self._widest_block = max(result.block_width for result in self._results)
         most_projections = max(len(output.projections) for output in outputs)
         self._most_rows = _PRODUCTS_PER_TASK // (most_projections * self._widest_block)
         self._products = kernel.scratch(most_projections, self._most_rows, self._widest_block)
@@ -107,9 +148,8 @@ class _Matmul:
 
     def emit(self) -> None:
         """Emit the kernel's body. A task's part is a block, counted through all the outputs in turn."""
-        blocks = sum(_block_count(result.output) for result in self._results)
-        # Quantizing a result needs its whole group in one task.
-        can_slice = blocks < _ENOUGH_BLOCKS and not any(result.output.group_size for result in self._results)
+        blocks = sum(result.block_count for result in self._results)
+        can_slice = blocks < _ENOUGH_BLOCKS and not any(result.writer.needs_whole_chunks for result in self._results)
         slices = self._widest_block // PANEL if can_slice else 1
         with (
             self._kernel.tasks(parts=blocks, most_rows=self._most_rows, slices=slices) as whole_task,
@@ -118,7 +158,7 @@ class _Matmul:
             first_block = 0
             for result in self._results:
                 self._compute_block(result, task, expert, block=task.part - first_block, can_slice=can_slice)
-                first_block += _block_count(result.output)
+                first_block += result.block_count
 
     @contextmanager
     def _rows_by_expert(self, task: Task) -> Iterator[tuple[Task, Index]]:
@@ -139,9 +179,9 @@ class _Matmul:
     def _compute_block(self, result: _Result, task: Task, expert: Index, *, block: Value, can_slice: bool) -> None:
         """Compute the task's block or its slice of that, if `result` has such a block."""
         code = self._code
-        block_width = _block_width(result.output)
+        block_width = result.block_width
         first_column = block * block_width
-        with code.when((block > -1) & (block < _block_count(result.output))):
+        with code.when((block > -1) & (block < result.block_count)):
             with code.when(task.is_slice.equals(0)):
                 self._compute_columns(result, task, expert, first_column, columns=block_width)
             if can_slice:
@@ -176,26 +216,37 @@ class _Matmul:
             columns_inside = (code.index(output.width) - first_column).min(columns)
         with code.loop(0, row_count) as row, code.loop(0, columns_inside, step=lanes) as offset:
             products = [self._products.load([index, row, offset], lanes) for index in range(len(output.projections))]
+            result_row = task.first + row
+            if self._norm:
+                factor = self._norm.factor(result_row)
+                products = [product * factor for product in products]
             for index, bias in enumerate(result.operands.biases):
                 if bias:
                     products[index] += bias.load_chunk([first_column + offset], lanes)
             values = activate(output.activation, products[0], exp) if output.activation else products[0]
             if len(products) == 2:  # The first is a gate for the second.
                 values *= products[1]
-            result_row = task.first + row
             column = first_column + offset
             if result.operands.residual:
                 values += result.operands.residual.load_chunk([result_row, column], lanes)
             result.writer.write(result_row, column, values)
 
 
-def matmul_kernel(name: str, isa: InstructionSet, leading: Shape, outputs: Sequence[Output]) -> str:
+def matmul_kernel(
+    name: str,
+    isa: InstructionSet,
+    leading: Shape,
+    outputs: Sequence[Output],
+    epsilon: float | None = None,
+    ending: Ending = None,
+) -> str:
     """Return a kernel that multiplies the same rows by the matrices of each output.
 
     Operands: the activations, in the form that `activation_group_size` gives for all the matrices together; with
-    experts, each row's expert; then for each output its packed matrices, its biases and its residual.
-    Results: `[rows, width]` for each output, quantized if it has a group size.
+    the `epsilon` of a norm that they have only started, their sums of squares; with experts, each row's expert; for
+    each output its packed matrices, its biases and its residual; and the ending's.
+    Results: the ending's, or else `[rows, width]` for each output, quantized if it has a group size.
     """
     kernel = CpuKernel(name, leading)
-    _Matmul(kernel, isa, outputs).emit()
+    _Matmul(kernel, isa, outputs, epsilon, ending).emit()
     return kernel.finish()

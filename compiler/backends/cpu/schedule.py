@@ -1,45 +1,53 @@
 """Replaces calls to reference functions with tuned kernels, and decides which ops share a dispatch.
 
-For a Llama block that gives nine dispatches::
+For a Llama block that gives five dispatches, with each norm shared between two of them::
 
-    rms_norm + quantize | q, k, v | rotary + cache write | attend | combine + quantize | o + residual
-    rms_norm + quantize | gate, up + activation + quantize | down + residual
+    q, k, v + rotary + cache write | attend + quantize | o + residual + quantize
+    gate, up + activation + quantize | down + residual + quantize
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, as_call
+from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall, as_call
 from qcompile.compiler.backends.common.dispatch_groups import (
+    Attention,
     AttentionCall,
+    Chain,
     MatmulCall,
     chain_operands,
     expert_operands,
     find_attention,
     find_chains,
-    launch_store,
     leading_sizes,
     matmul_label,
     split_into_dispatches,
 )
-from qcompile.compiler.backends.cpu.activations import (
-    ROW_KERNELS,
-    layer_norm_kernel,
-    quantize_kernel,
-    rms_norm_kernel,
-)
+from qcompile.compiler.backends.cpu.activations import ROW_KERNELS, quantize_kernel
 from qcompile.compiler.backends.cpu.amx import permission_initializer
-from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel
-from qcompile.compiler.backends.cpu.cache import store_kernel
+from qcompile.compiler.backends.cpu.attention import attend_kernel
+from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
-from qcompile.compiler.backends.cpu.matmul import is_tuned, matmul_kernel
+from qcompile.compiler.backends.cpu.matmul import Ending, NextNorm, can_write_heads, is_tuned, matmul_kernel
+from qcompile.compiler.backends.cpu.norms import layer_norm_kernel, norm_start_kernel, rms_norm_kernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size, takes_integers
 from qcompile.compiler.mlir.bindings import IrValue
-from qcompile.compiler.mlir.tensors import TensorType
-from qcompile.compiler.ops.attention import PagedAttention
+from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
 from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.ops.matrices import PackedMatmul
-from qcompile.compiler.ops.rows import LayerNorm, RmsNorm
+from qcompile.compiler.ops.rows import LayerNorm, RmsNorm, Rotary
+
+NormCall = OpCall[RmsNorm[IrValue]]
+
+
+@dataclass(frozen=True)
+class _Activations:
+    """The rows that a matmul kernel reads."""
+
+    operands: list[IrValue]
+    epsilon: float | None = None
+    """That of an RMS norm which the matmul is to finish."""
 
 
 def initializers(isa: InstructionSet) -> list[str]:
@@ -60,6 +68,10 @@ def _input_group_size(matmuls: list[MatmulCall]) -> int:
     return activation_group_size(*formats)
 
 
+def _store_of(attention: Attention) -> CacheStore:
+    return CacheStore(attention.heads, attention.scale, attention.rotary)
+
+
 class _CpuScheduler:
     """Goes through the calls in order. A kernel quantizes its result itself where only matmuls read it."""
 
@@ -67,9 +79,13 @@ class _CpuScheduler:
         self.graph = graph
         self.isa = isa
         self.scheduled: set[AnyCall] = set()
-        """The matmuls that have a launch already, which may be that of an earlier one."""
-        self.quantized: dict[tuple[IrValue, int], IrValue] = {}
+        """The calls that have a launch already, which may be that of an earlier one."""
+        self.quantized: dict[tuple[IrValue, int], _Activations] = {}
         """The quantized form of a call's result, by that result and the group size."""
+        self.stored: dict[AttentionCall, list[IrValue]] = {}
+        """The results of each attention's `CacheStore`, if a matmul has taken that in."""
+        self._attention_group_size = 0
+        """The group size in which the last attention was quantized."""
 
     def run(self) -> None:
         for call in self.graph.calls():
@@ -78,8 +94,10 @@ class _CpuScheduler:
                 self._schedule(call)
 
     def _schedule(self, call: AnyCall) -> None:
-        if isinstance(call.types, RmsNorm | LayerNorm):
-            self._norm(call, call.types)
+        if rms_norm := as_call(call, RmsNorm):
+            self._rms_norm(rms_norm)
+        elif layer_norm := as_call(call, LayerNorm):
+            self._layer_norm(layer_norm)
         elif type(call.types) in ROW_KERNELS:
             self._row_kernel(call)
         elif attention := as_call(call, PagedAttention):
@@ -102,16 +120,26 @@ class _CpuScheduler:
     def _provide(self, call: AnyCall, result: IrValue, group_size: int) -> None:
         """Make a kernel's result stand for a call's. If it is quantized, the matmuls pick it up later."""
         if group_size:
-            self.quantized[call.result, group_size] = result
+            self.quantized[call.result, group_size] = _Activations([result])
         else:
             call.result.replace_all_uses_with(result)
 
-    def _norm(self, call: AnyCall, norm: RmsNorm[TensorType] | LayerNorm[TensorType]) -> None:
+    def _rms_norm(self, call: NormCall) -> None:
+        rows = call.types.rows
+        sizes = (rows.shape[:-1], rows.size(-1))
+        if group_size := self._wanted_group_size(call):
+            started = self.graph.launch("norm_start", norm_start_kernel, (*sizes, group_size), call.op.operands)
+            self.quantized[call.result, group_size] = _Activations(started, call.op.epsilon)
+        else:
+            (result,) = self.graph.launch("rms_norm", rms_norm_kernel, (*sizes, call.op.epsilon), call.op.operands)
+            call.result.replace_all_uses_with(result)
+
+    def _layer_norm(self, call: OpCall[LayerNorm[IrValue]]) -> None:
+        rows = call.types.rows
         group_size = self._wanted_group_size(call)
-        arguments = (norm.rows.shape[:-1], norm.rows.size(-1), norm.epsilon, group_size)
-        label = f"{norm.name}_quantize" if group_size else norm.name
-        kernel = rms_norm_kernel if isinstance(norm, RmsNorm) else layer_norm_kernel
-        (result,) = self.graph.launch(label, kernel, arguments, call.op.operands)
+        arguments = (rows.shape[:-1], rows.size(-1), call.op.epsilon, group_size)
+        label = "layer_norm_quantize" if group_size else "layer_norm"
+        (result,) = self.graph.launch(label, layer_norm_kernel, arguments, call.op.operands)
         self._provide(call, result, group_size)
 
     def _row_kernel(self, call: AnyCall) -> None:
@@ -123,24 +151,30 @@ class _CpuScheduler:
         call.result.replace_all_uses_with(result)
 
     def _attention(self, call: AttentionCall) -> None:
-        """Launch three kernels: one writes the cache, one attends to each split, and one combines the splits."""
+        """Launch the kernel that attends, after one that writes the cache unless a matmul has done so."""
         attention = find_attention(self.graph, call)
         if attention is None:
             return
-        leading = attention.leading
         heads = attention.heads
+        stored = self.stored.get(call)
+        if stored is None:
+            store_arguments = (attention.leading, _store_of(attention))
+            stored = self.graph.launch(attention.store_label, store_kernel, store_arguments, attention.store_operands)
+        cache, queries, finished_splits = stored
+        attention.replace_cache(cache)
 
-        store_arguments = (leading, heads, attention.scale, attention.rotary)
-        operands = launch_store(self.graph, attention, store_kernel, store_arguments)
-
-        attend_arguments = (self.isa, leading, heads, attention.bias_type)
-        (partials,) = self.graph.launch("attend", attend_kernel, attend_arguments, operands)
-
-        group_size = self._wanted_group_size(call)
-        label = "combine_quantize" if group_size else "combine"
-        combine_arguments = (leading, heads, group_size)
-        *_, combined = self.graph.launch(label, combine_kernel, combine_arguments, [partials, attention.op.positions])
-        self._provide(call, combined, group_size)
+        # The last layer's rows are picked before they are quantized. One kernel less to compile is worth the waste.
+        group_size = self._wanted_group_size(call) or self._attention_group_size
+        if group_size and heads.shared * heads.size % group_size:
+            group_size = 0
+        self._attention_group_size = group_size
+        arguments = (self.isa, attention.leading, heads, group_size, attention.bias_type)
+        operands = [queries, finished_splits, cache, *attention.places, *attention.bias_operands]
+        label = "attend_quantize" if group_size else "attend"
+        _, _, floats, *quantized = self.graph.launch(label, attend_kernel, arguments, operands)
+        call.result.replace_all_uses_with(floats)
+        if quantized:
+            self.quantized[floats, group_size] = _Activations(quantized)
 
     def _matmuls(self, first: MatmulCall) -> None:
         """Launch one kernel for all the matmuls that read the same activations in the same form."""
@@ -158,20 +192,74 @@ class _CpuScheduler:
 
         rows = self._activations(first, _input_group_size(siblings))
         for group in split_into_dispatches(chains):
-            outputs = tuple(chain.output for chain in group)
-            operands = [rows, *expert_operands(first), *chain_operands(group)]
-            arguments = (self.isa, leading_sizes(first), outputs)
-            results = self.graph.launch(matmul_label("matmul", outputs), matmul_kernel, arguments, operands)
-            for chain, result in zip(group, results, strict=True):
-                self._provide(chain.last, result, chain.output.group_size)
+            if attention := self._fed_attention(group):
+                self._launch_into_cache(rows, group, attention)
+            elif norm := self._fed_norm(group):
+                self._launch_into_norm(rows, group[0], norm)
+            else:
+                for chain, result in zip(group, self._launch(rows, group), strict=True):
+                    self._provide(chain.last, result, chain.output.group_size)
 
-    def _activations(self, matmul: MatmulCall, group_size: int) -> IrValue:
+    def _launch(
+        self, rows: _Activations, chains: list[Chain], ending: Ending = None, ending_operands: Sequence[IrValue] = ()
+    ) -> list[IrValue]:
+        """Launch a matmul kernel, and return its results."""
+        first = chains[0].matmuls[0]
+        outputs = tuple(chain.output for chain in chains)
+        operands = [*rows.operands, *expert_operands(first), *chain_operands(chains), *ending_operands]
+        arguments = (self.isa, leading_sizes(first), outputs, rows.epsilon, ending)
+        label = matmul_label("matmul", outputs)
+        if ending:
+            label += "_cache_write" if isinstance(ending, CacheStore) else "_norm_start"
+        return self.graph.launch(label, matmul_kernel, arguments, operands)
+
+    def _fed_attention(self, chains: list[Chain]) -> AttentionCall | None:
+        """Return the attention whose queries, keys and values are just these chains' results, if it alone uses them."""
+        results = [chain.last.result for chain in chains]
+        if any(len(list(result.uses)) != 1 for result in results):
+            return None
+        writes = (self.graph.only_user(result, CacheWrite) for result in results)
+        readers = [call for write in writes if write for call in self.graph.users(write.result, PagedAttention)]
+        attention = find_attention(self.graph, readers[0]) if len(readers) == 1 else None
+        if attention is None or not can_write_heads(attention.heads.size):
+            return None
+        vectors = attention.store_operands[:3]
+        if len(results) != len(vectors) or set(results) != set(vectors):
+            return None
+        rotations = (self.graph.only_user(result, Rotary) for result in results)
+        is_shared = any(len(list(rotation.result.uses)) != 1 for rotation in rotations if rotation)
+        return None if is_shared else readers[0]
+
+    def _launch_into_cache(self, rows: _Activations, chains: list[Chain], call: AttentionCall) -> None:
+        attention = find_attention(self.graph, call)
+        assert attention
+        by_result = {chain.last.result: chain for chain in chains}
+        in_order = [by_result[vector] for vector in attention.store_operands[:3]]
+        self.stored[call] = self._launch(rows, in_order, _store_of(attention), attention.store_operands[3:])
+
+    def _fed_norm(self, chains: list[Chain]) -> NormCall | None:
+        """Return an RMS norm that the kernel of a single chain can start."""
+        last = chains[0].last
+        for norm in self.graph.users(last.result, RmsNorm) if len(chains) == 1 else ():
+            group_size = self._wanted_group_size(norm)
+            has_whole_groups = group_size and chains[0].output.width % group_size == 0
+            if has_whole_groups and norm.op.rows == last.result and last.comes_after(norm.op.weight):
+                return norm
+        return None
+
+    def _launch_into_norm(self, rows: _Activations, chain: Chain, norm: NormCall) -> None:
+        group_size = self._wanted_group_size(norm)
+        *started, floats = self._launch(rows, [chain], NextNorm(group_size), [norm.op.weight])
+        chain.last.result.replace_all_uses_with(floats)
+        self.quantized[norm.result, group_size] = _Activations(started, norm.op.epsilon)
+        self.scheduled.add(norm)
+
+    def _activations(self, matmul: MatmulCall, group_size: int) -> _Activations:
         """Return a matmul's rows, quantized in groups of that size unless it is 0."""
         rows = matmul.op.rows
         if not group_size:
-            return rows
+            return _Activations([rows])
         if (rows, group_size) in self.quantized:
             return self.quantized[rows, group_size]
         arguments = (leading_sizes(matmul), matmul.types.rows.size(-1), group_size)
-        (quantized,) = self.graph.launch("quantize", quantize_kernel, arguments, [rows])
-        return quantized
+        return _Activations(self.graph.launch("quantize", quantize_kernel, arguments, [rows]))

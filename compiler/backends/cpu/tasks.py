@@ -10,6 +10,8 @@ _USUAL_ROWS = 64
 _TALL_TASKS_PER_WORKER = 16
 """Tasks get more than the usual rows only if each worker is left with this many, so that all end together."""
 _MOST_SLICED_ROWS = 2
+_UNEVEN_TASKS_PER_WORKER = 4
+"""With fewer than this, tasks of uneven cost are sliced."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,25 +40,35 @@ class TaskGrid:
     """The most rows that a task may have."""
     slices: int = 1
     """How many slices a part can be cut into."""
+    uneven: bool = False
+    """Whether tasks differ much in cost. Then a part's first slices should be its costliest."""
 
     def count(self, rows: Value, workers: Value) -> Value:
         """Emit the number of tasks."""
-        row_blocks = rows.ceil_div(self._rows_per_task(rows, workers))
-        return row_blocks * self.parts * self._slices_per_part(rows, workers)
+        return self._unsliced_count(rows, workers) * self._slices_per_part(rows, workers)
 
     def task(self, index: Value, rows: Value, workers: Value) -> Task:
-        """Emit the task with that index. Slices vary fastest, then parts, then rows."""
+        """Emit the task with that index. Parts vary faster than rows. Slices vary fastest, or slowest if `uneven`."""
         height = self._rows_per_task(rows, workers)
         slices = self._slices_per_part(rows, workers)
-        unsliced_index = index // slices
+        if self.uneven:
+            unsliced_count = self._unsliced_count(rows, workers)
+            unsliced_index = index % unsliced_count
+            slice = index // unsliced_count
+        else:
+            unsliced_index = index // slices
+            slice = index % slices
         first = unsliced_index // self.parts * height
         return Task(
             part=unsliced_index % self.parts,
             first=first,
             end=(first + height).min(rows),
             is_slice=slices > 1,
-            slice=index % slices,
+            slice=slice,
         )
+
+    def _unsliced_count(self, rows: Value, workers: Value) -> Value:
+        return rows.ceil_div(self._rows_per_task(rows, workers)) * self.parts
 
     def _rows_per_task(self, rows: Value, workers: Value) -> Value:
         rows_per_worker = rows * self.parts // workers
@@ -68,5 +80,8 @@ class TaskGrid:
         return too_few_tall_tasks.select(usual, self.most_rows)
 
     def _slices_per_part(self, rows: Value, workers: Value) -> Value:
-        is_sliced = (rows <= _MOST_SLICED_ROWS) & (workers > self.parts)
+        if self.uneven:
+            is_sliced = self._unsliced_count(rows, workers) < workers * _UNEVEN_TASKS_PER_WORKER
+        else:
+            is_sliced = (rows <= _MOST_SLICED_ROWS) & (workers > self.parts)
         return is_sliced.select(rows.like(self.slices), 1)

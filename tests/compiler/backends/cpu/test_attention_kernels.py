@@ -7,8 +7,8 @@ from attention_inputs import AttentionInputs
 from kernel_harness import FIRST_LEVEL, SIBLINGS, Kernels
 from numpy_kernels import rotary_size
 from qcompile.compiler.backends.common.dispatch_groups import Heads
-from qcompile.compiler.backends.cpu.attention import attend_kernel, combine_kernel
-from qcompile.compiler.backends.cpu.cache import store_kernel
+from qcompile.compiler.backends.cpu.attention import attend_kernel
+from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.runtime.artifact.paging import CacheShape
 from tiers import exhaustive
@@ -40,16 +40,15 @@ def test_attention_over_scattered_pages(level, heads):
     kernels = Kernels(
         level,
         [
-            store_kernel("store", leading, heads, inputs.scale, rotary_size(heads)),
-            attend_kernel("attend", INSTRUCTION_SETS[level], leading, heads),
-            combine_kernel("combine", leading, heads, 0),
+            store_kernel("store", leading, CacheStore(heads, inputs.scale, rotary_size(heads))),
+            attend_kernel("attend", INSTRUCTION_SETS[level], leading, heads, 0),
         ],
     )
 
     def step(cache, rows):
-        cache, queries = kernels("store", *inputs.store_operands(rows, cache), results=2)
-        partials = kernels("attend", queries, cache, *inputs.places(rows))
-        return cache, kernels("combine", partials, inputs.positions[rows])
+        cache, queries, counts = kernels("store", *inputs.store_operands(rows, cache), results=3)
+        *_, attended = kernels("attend", queries, counts, cache, *inputs.places(rows), results=3)
+        return cache, attended
 
     cache, together = step(inputs.unwritten_cache(), inputs.all_rows)
     tolerance = 2e-5 if heads.stored.format == "fp32" else 2e-3

@@ -10,9 +10,10 @@ import numpy_kernels
 from kernel_harness import FIRST_LEVEL, LEVELS, SIBLINGS, Kernels
 from numpy_kernels import activate, rms_norm
 from qcompile.compiler.backends.common.dispatch_groups import Output, Projection
-from qcompile.compiler.backends.cpu.activations import quantize_kernel, rms_norm_kernel, round_to_fp8_kernel
+from qcompile.compiler.backends.cpu.activations import quantize_kernel, round_to_fp8_kernel
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
-from qcompile.compiler.backends.cpu.matmul import matmul_kernel
+from qcompile.compiler.backends.cpu.matmul import NextNorm, matmul_kernel
+from qcompile.compiler.backends.cpu.norms import norm_start_kernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size
 from qcompile.compiler.weights.codecs import Nf4Codec
 from qcompile.compiler.weights.layout import PackedMatrix
@@ -140,7 +141,7 @@ def test_rounding_to_fp8_at_every_value_and_tie(level):
     [exhaustive("silu", 192, 64), ("gelu_tanh", 160, 32)],
 )
 def test_fused_mlp(level, activation, hidden, group):
-    """norm + quantize | gate, up, biases, activation + quantize | down + residual
+    """norm's start | its end, gate, up, biases, activation + quantize | down + residual + the next norm's start
 
     A width of 160 ends halfway through a task, whose second group must not spill into the next row.
     """
@@ -151,9 +152,9 @@ def test_fused_mlp(level, activation, hidden, group):
     kernels = Kernels(
         level,
         [
-            rms_norm_kernel("norm", ROWS, INPUTS, 0.1, 64),
-            matmul_kernel("gated", isa, ROWS, [gated]),
-            matmul_kernel("down", isa, ROWS, [down]),
+            norm_start_kernel("norm", ROWS, INPUTS, 64),
+            matmul_kernel("gated", isa, ROWS, [gated], epsilon=0.1),
+            matmul_kernel("down", isa, ROWS, [down], ending=NextNorm(64)),
         ],
     )
     (gate_packed, gate), (up_packed, up) = (random_weight(each, random) for each in matrices)
@@ -161,9 +162,11 @@ def test_fused_mlp(level, activation, hidden, group):
     shapes = (11, INPUTS), INPUTS, hidden, hidden
     rows, weight, gate_bias, up_bias = (random.normal(size=shape).astype(np.float32) for shape in shapes)
 
-    quantized = kernels("gated", kernels("norm", rows, weight), gate_packed, up_packed, gate_bias, up_bias)
-    found = kernels("down", quantized, down_packed, rows * 100)
+    quantized = kernels("gated", *kernels("norm", rows, weight, results=2), gate_packed, up_packed, gate_bias, up_bias)
+    *started, found = kernels("down", quantized, down_packed, rows * 100, weight, results=3)
 
     normed = rounded(rms_norm(rows, weight, 0.1), 64)
     activated = activate(activation, normed @ gate.T + gate_bias)
     assert_close(found, rounded(activated * (normed @ up.T + up_bias), group) @ down_dense.T + rows * 100, 1e-3)
+    for fused, alone in zip(started, kernels("norm", found, weight, results=2), strict=True):
+        np.testing.assert_array_equal(fused, alone)
