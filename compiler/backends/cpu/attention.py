@@ -286,7 +286,7 @@ class _Attend:
         streams = 2 if count >= 2 * per_line else 1
         for stream_start in range(0, elements, elements // streams):
             for offset in range(stream_start, stream_start + count // streams, per_line):
-                self._cache.prefetch([page, self._kv_head, half, done // streams + offset])
+                self._cache.prefetch([page, self._kv_head, half, done // streams + offset], from_memory=True)
 
 
 def attend_kernel(

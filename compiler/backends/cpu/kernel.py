@@ -96,9 +96,13 @@ class Buffer:
             f"memref.atomic_rmw addi {operands} : ({amount.type}, {self.type}) -> {amount.type}", amount.type
         )
 
-    def prefetch(self, indices: Sequence[Index]) -> None:
-        """Ask the CPU to fetch a cache line. It is only a hint, so it may point past the end of the buffer."""
-        self.code.emit(f"memref.prefetch {self._address(indices)}, read, locality<3>, data : {self.type}")
+    def prefetch(self, indices: Sequence[Index], *, from_memory: bool = False) -> None:
+        """Ask the CPU to fetch a cache line. It is only a hint, so it may point past the end of the buffer.
+
+        A line that is likely to come `from_memory` goes only as far as L2, which can wait for more lines at once.
+        """
+        locality = 2 if from_memory else 3
+        self.code.emit(f"memref.prefetch {self._address(indices)}, read, locality<{locality}>, data : {self.type}")
 
     def pointer(self, indices: Sequence[Index]) -> Value:
         """Return an element's address in scratch memory, as an i64. An operand's would miss its binding's offset."""

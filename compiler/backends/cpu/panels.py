@@ -15,7 +15,7 @@ from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES
 from qcompile.runtime.artifact.formats import WeightFormat
 
-PREFETCH_WORDS = 512
+PREFETCH_WORDS = 1024
 """How far ahead of its loads a kernel prefetches weights."""
 INPUTS_PER_STEP = 8
 """How many inputs `Panel.codes` gives at a time."""
@@ -145,7 +145,7 @@ class PackedPanel:
         distance = min(ceil_div(PREFETCH_WORDS, self.matrix.record_words), groups)
         ahead = self._weight_group() + distance
         skipped = (ahead < groups).select(ahead.like(0), (self.panels_side_by_side - 1) * groups)
-        self.weights.prefetch([self.panel, ahead + skipped, word])
+        self.weights.prefetch([self.panel, ahead + skipped, word], from_memory=True)
 
     def _zero_point(self) -> Value:
         code = self.weights.code

@@ -230,7 +230,7 @@ class PanelBlock:
             decoded = []
             for panel in matrix_panels:
                 first_word = input * words_per_input
-                self.weights.prefetch([panel, group, first_word + PREFETCH_WORDS])
+                self.weights.prefetch([panel, group, first_word + PREFETCH_WORDS], from_memory=True)
                 words = self.weights.load([panel, group, first_word], inputs_per_load * words_per_input)
                 decoded.append(number.decode(words.bitcast(I8)).split(PANEL))
             for offset in range(inputs_per_load):
