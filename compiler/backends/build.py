@@ -26,7 +26,7 @@ from qcompile.compiler.backends.gpu.tensor_cores.schedule import missed_tensor_c
 from qcompile.compiler.backends.gpu.variants import most_rows, use_gpu_kernels, use_tiled_kernels
 from qcompile.compiler.mlir.bindings import IrFunction
 from qcompile.compiler.mlir.text import located_text
-from qcompile.compiler.ops.calls import EDITED, functions, updated_results
+from qcompile.compiler.ops.calls import EDITED, functions
 from qcompile.compiler.workspace.stages import Stages
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.artifact.conventions import RECORDS, RUNS, RUNS_OR_RECORDS
@@ -123,11 +123,6 @@ def _wanted_convention(entry_point: IrFunction) -> int:
     return RUNS_OR_RECORDS if ALSO_RUNS in entry_point.attributes else RECORDS
 
 
-def _has_state(graph: CallGraph) -> bool:
-    """Whether this is a language model's step, and not a module."""
-    return any(result is not None for result in updated_results(graph.function))
-
-
 def _gpu_target(options: BuildOptions) -> GpuTarget:
     return GpuTarget(options.target, options.architecture)
 
@@ -144,7 +139,7 @@ def _schedule_for_cpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
         if missed := graph.generated_ops()["matmul"]:
             need = f"tuned kernels need a group size that is a multiple of {TUNED_GROUP_STEP}"
             notes.append(f"{missed} layers use the much slower reference path: {need}")
-    if _has_state(graph):
+    if graph.has_state:
         for wish in (RECORDS_COMMANDS, ALSO_RUNS):
             functions(graph.module)[ENTRY_POINT].attributes[wish] = ir.UnitAttr.get()
     return _Schedule({ENTRY_POINT: graph}, notes)
@@ -152,15 +147,14 @@ def _schedule_for_cpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
 
 def _schedule_for_gpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
     platform = _gpu_target(options).platform
-    has_state = _has_state(graph)
     graphs = {ENTRY_POINT: graph}
     if options.kernels != "tuned":
-        if has_state:
+        if graph.has_state:
             add_entry_points(graphs, platform)
         return _Schedule(graphs, notes=[])
 
     notes = missed_tensor_cores(graph) if platform.has_tensor_cores else missed_subgroups(graph, platform)
-    if has_state:
+    if graph.has_state:
         graphs = use_gpu_kernels(graph, platform)
         add_entry_points(graphs, platform)
     else:

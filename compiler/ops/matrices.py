@@ -172,7 +172,7 @@ class PackedOp(Op[T]):
 
 @dataclass(frozen=True)
 class PackedMatmul(PackedOp[T], name="matmul", namespace=None):
-    """rows @ weights.T. If the weights are a stack of matrices, `experts` says which of them each row takes."""
+    """rows @ weights.T. If the weights are a stack of matrices, `experts` has each row's, in ascending order."""
 
     rows: T
     weights: T

@@ -15,6 +15,9 @@ REUSABLE_COMMANDS = "reusable_commands"
 BARRIER = "barrier"
 SUBSPAN = "subspan"
 
+LIMIT_LOGITS = "limit_logits"
+"""A function that a CPU build may have. Steps that are recorded after it compute only that many of a row's logits."""
+
 
 def recorder_of(entry_point: str) -> str:
     """Return the name of the function that records an entry point's step, under `RUNS_OR_RECORDS`."""

@@ -9,7 +9,14 @@ from typing import Generic, TypeVar
 from iree.compiler import ir
 
 from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation, IrType, IrValue
-from qcompile.compiler.ops.calls import OP_ATTRIBUTE, OpFunction, append_text, functions, parameter_names
+from qcompile.compiler.ops.calls import (
+    OP_ATTRIBUTE,
+    OpFunction,
+    append_text,
+    functions,
+    parameter_names,
+    updated_results,
+)
 from qcompile.compiler.ops.matrices import PackedEmbedding, PackedMatmul
 from qcompile.compiler.ops.op import AnyOp, OpType
 from qcompile.runtime.artifact.manifest import FORWARD
@@ -77,6 +84,11 @@ class CallGraph:
         self._ops = {name: declared.op() for name, declared in self._declared.items() if declared.is_defined}
         self._kernels: dict[tuple[str, str], IrFunction] = {}
         self._matrices = self._packed_matrices()
+
+    @property
+    def has_state(self) -> bool:
+        """Whether this is a language model's step, and not a module."""
+        return any(result is not None for result in updated_results(self.function))
 
     def copy(self, name: str) -> "CallGraph":
         """Return the same calls in a new function, which shares its kernels with this one."""

@@ -25,7 +25,7 @@ from qcompile.compiler.mlir.bindings import IrOperation, IrType, IrValue
 from qcompile.compiler.mlir.builder import comma_separated
 from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.workspace.tools import run_tool
-from qcompile.runtime.artifact.conventions import BARRIER, REUSABLE_COMMANDS, SUBSPAN, recorder_of
+from qcompile.runtime.artifact.conventions import BARRIER, LIMIT_LOGITS, REUSABLE_COMMANDS, SUBSPAN, recorder_of
 
 RECORDS_COMMANDS = "qcompile.records_commands"
 """The attribute on an entry point with which a module asks for the rewrite."""
@@ -168,7 +168,7 @@ def _rewritten(hal: str, *, also_runs: bool) -> str:
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(hal)
         top_level = [op.operation for op in module.body.operations]
-        public_functions = [op for op in top_level if op.name == "util.func" and "iree.abi.stub" in op.attributes]
+        public_functions = [op for op in top_level if _is_entry_point(op)]
         if not all(_can_be_recorded(function) for function in public_functions):
             return hal
         for op in top_level:
@@ -190,6 +190,11 @@ def _rewritten(hal: str, *, also_runs: bool) -> str:
 def _operations(function: IrOperation) -> list[IrOperation]:
     """Return the ops of a function's body, but not those nested in them."""
     return [op.operation for block in function.regions[0].blocks for op in block.operations]
+
+
+def _is_entry_point(op: IrOperation) -> bool:
+    is_public_function = op.name == "util.func" and "iree.abi.stub" in op.attributes
+    return is_public_function and op.attributes["sym_name"].value != LIMIT_LOGITS
 
 
 def _can_be_recorded(function: IrOperation) -> bool:

@@ -1,16 +1,18 @@
 """Kernels that write rows of activations, as floats or quantized for an integer matmul.
 
-A quantized row is `[groups, group_size / 4 + 2]` 32-bit words. A group holds its int8 codes, then its scale
-and the sum of its codes, both as f32.
+A quantized row is `[groups, words]` 32-bit words. A group holds its int8 codes; its scale and the sum of its codes,
+both as f32; and a word for each whole run of 64 codes, from which `isa.Avx2` starts its 16-bit sums.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
+from qcompile.compiler.backends.cpu.isa import LONG_RUN, MIDDLE_CODE
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
-from qcompile.compiler.backends.cpu.vector_math import largest_magnitude, sum_of_lanes
-from qcompile.compiler.mlir.builder import I8, I32, Index, Value
+from qcompile.compiler.backends.cpu.tasks import TaskGrid
+from qcompile.compiler.backends.cpu.vector_math import fold_to, largest_magnitude, sum_of_lanes
+from qcompile.compiler.mlir.builder import I8, I16, I32, Index, Value, concatenate
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.compiler.ops.op import AnyOp
 from qcompile.compiler.ops.rows import RoundToFp8
@@ -25,7 +27,13 @@ _LARGEST_CODE = 127
 
 def quantized_shape(width: int, group_size: int) -> tuple[int, int]:
     """Return the shape, in words, of one quantized row of `width` activations."""
-    return ceil_div(width, group_size), group_size // 4 + 2
+    return ceil_div(width, group_size), group_size // 4 + 2 + group_size // LONG_RUN
+
+
+def _sums_by_half_of_quad(codes: Value) -> Value:
+    """Return two sums: that of the first two codes of every four, and that of the last two."""
+    quad = fold_to(codes, 4, Value.__add__)
+    return quad.shuffle([0, 2]) + quad.shuffle([1, 3])
 
 
 class Writer(Protocol):
@@ -58,13 +66,18 @@ class RowWriter:
             return
         scale = largest_magnitude(values).max(1e-30) * (1 / _LARGEST_CODE)
         rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)  # The codes are now in the low bits.
-        # The sum is taken in floats so that a NaN or an infinity reaches the matmul's result through it.
-        code_sum = sum_of_lanes(rounded - ROUNDING_OFFSET)
+        # The sums are taken in floats so that a NaN or an infinity reaches the matmul's result through them.
+        codes = rounded - ROUNDING_OFFSET
+        runs = [_sums_by_half_of_quad(run) for run in codes.split(min(LONG_RUN, self.group_size))]
+        code_sum = sum_of_lanes(concatenate(runs))
         group = column // self.group_size
         code_words = self.group_size // 4
         self._buffer.store([row, group, 0], rounded.bitcast(I32).to(I8).bitcast(I32))
         self._buffer.store([row, group, code_words], scale.bitcast(I32))
         self._buffer.store([row, group, code_words + 1], code_sum.bitcast(I32))
+        if self.group_size >= LONG_RUN:
+            starts = (concatenate(runs) * -float(MIDDLE_CODE)).to(I32).to(I16)
+            self._buffer.store([row, group, code_words + 2], starts.bitcast(I32))
 
 
 def copy_columns(source: Buffer, writer: Writer, row: Value, first: Index, end: Index) -> None:
@@ -76,7 +89,7 @@ def copy_columns(source: Buffer, writer: Writer, row: Value, first: Index, end: 
 @contextmanager
 def each_row(kernel: CpuKernel) -> Iterator[Value]:
     """Share the rows among the workers, and yield one."""
-    with kernel.tasks(most_rows=_ROWS_PER_TASK) as task, kernel.code.loop(task.first, task.end) as row:
+    with kernel.tasks(TaskGrid(most_rows=_ROWS_PER_TASK)) as task, kernel.code.loop(task.first, task.end) as row:
         yield row
 
 

@@ -15,7 +15,7 @@ from qcompile.compiler.backends.cpu.cache import CACHE_LINE_BITS, FLOATS_PER_CAC
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import CpuKernel, tiles
 from qcompile.compiler.backends.cpu.splits import MASKED, SEGMENT, SPLITS, Partials, Query, splits_up_to
-from qcompile.compiler.backends.cpu.tasks import Task
+from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
 from qcompile.compiler.backends.cpu.vector_math import LOG2_E, exp, exp2, fold, sum_of_lanes
 from qcompile.compiler.mlir.builder import F32, I32, Index, Value, concatenate
 from qcompile.compiler.mlir.functions import soft_capped
@@ -74,7 +74,7 @@ class _Attend:
         code = self._code
         heads = self._heads
         most_rows = max(1, _QUERIES_PER_TASK // heads.shared)
-        with self._kernel.tasks(parts=heads.kv, most_rows=most_rows, slices=SPLITS, uneven=True) as task:
+        with self._kernel.tasks(TaskGrid(parts=heads.kv, most_rows=most_rows, slices=SPLITS, uneven=True)) as task:
             last_position = [code.index(0)]
             with code.loop(task.first, task.end, carry=last_position) as row:
                 last_position[0] = last_position[0].max(self._places.position(row))

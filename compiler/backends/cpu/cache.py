@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from qcompile.compiler.backends.common.dispatch_groups import Heads
 from qcompile.compiler.backends.cpu.activations import Writer, copy_columns
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
+from qcompile.compiler.backends.cpu.tasks import TaskGrid
 from qcompile.compiler.backends.cpu.vector_math import LOG2_E, largest_magnitude
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Value, concatenate
 from qcompile.compiler.mlir.tensors import Shape, TensorType
@@ -154,7 +155,8 @@ def store_kernel(name: str, leading: Shape, store: CacheStore) -> str:
     widths = [heads.shared * heads.size, heads.size, heads.size]  # The columns that go with one key head.
     sources = [kernel.input_rows(heads.kv * width) for width in widths]
     writers = store.writers(kernel)
-    with kernel.tasks(parts=heads.kv, most_rows=PAGE_SIZE) as task, code.loop(task.first, task.end) as row:
+    grid = TaskGrid(parts=heads.kv, most_rows=PAGE_SIZE)
+    with kernel.tasks(grid) as task, code.loop(task.first, task.end) as row:
         for source, writer, width in zip(sources, writers, widths, strict=True):
             first = task.part * width
             with code.loop(first, first + width, step=FLOATS_PER_CACHE_LINE) as column:

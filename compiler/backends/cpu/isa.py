@@ -11,6 +11,11 @@ from qcompile.compiler.weights.layout import PANEL
 Quads = tuple[Value, Value]
 """Eight consecutive inputs of a byte each, as two *quads*. A quad fills a 32-bit word."""
 
+LONG_RUN = 64
+"""How many inputs a centred dot product takes between `start` and `finish`."""
+MIDDLE_CODE = 8
+"""What a centred dot product subtracts from each 4-bit code."""
+
 
 class Dot(ABC):
     """Emits exact integer dot products for a tile: `rows` rows of activations by `panels` panels of weight codes.
@@ -21,20 +26,29 @@ class Dot(ABC):
 
     signed_bytes = False
     """Whether 8-bit codes must be given as `code - 128`."""
-    longest_run: int | None = None
-    """How many inputs may be added before `finish`, if there is a limit."""
 
-    def __init__(self, code: Code, lanes: int, bits: int, rows: int, panels: int) -> None:
+    def __init__(self, code: Code, *, lanes: int, bits: int, rows: int, panels: int, group_size: int) -> None:
         self.code = code
         self.lanes = lanes
         self.bits = bits
         self.rows = rows
         self.panels = panels
+        self.group_size = group_size
 
-    def start(self) -> list[Value]:
-        """Return the tile's accumulators, set to zero."""
-        registers = self.rows * self.panels * PANEL // self.lanes
-        return [self.code.constant(0, I32 * self.lanes)] * registers
+    @property
+    def is_centred(self) -> bool:
+        """Whether it multiplies by `code - MIDDLE_CODE`, through the words that `start` takes."""
+        return False
+
+    @property
+    def run_length(self) -> int:
+        """How many inputs may be added before `finish`."""
+        return self.group_size
+
+    def start(self, words: Sequence[Value]) -> list[Value]:
+        """Return the tile's accumulators. Every lane of a row's starts as that row's word."""
+        registers = self.panels * PANEL // self.lanes
+        return [word.broadcast(self.lanes) for word in words for _ in range(registers)]
 
     def add(self, sums: list[Value], weights: Sequence[Quads], activations: Sequence[Quads]) -> None:
         """Add the products of eight inputs to `sums`.
@@ -72,12 +86,22 @@ class Vnni(Dot):
 class Avx2(Dot):
     """Uses x86's `vpmaddubsw`, which adds pairs of products in 16 bits, and saturates.
 
-    With 4-bit codes eight such results fit in 16 bits, so they are widened once per 32 inputs. With 8-bit
-    codes a pair fits only if the codes are signed, so their signs move to the activations.
+    With 4-bit codes eight such results fit in 16 bits, or sixteen if the codes are centred, before they are widened.
+    The sums may wrap on the way. With 8-bit codes a pair fits only if the codes are signed, so their signs move to the
+    activations.
     """
 
     signed_bytes = True
-    longest_run = 32
+
+    @property
+    def is_centred(self) -> bool:
+        return self.bits == 4 and self.group_size >= LONG_RUN
+
+    @property
+    def run_length(self) -> int:
+        if self.bits == 8:
+            return self.group_size
+        return LONG_RUN if self.is_centred else LONG_RUN // 2
 
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
         if self.bits == 4:
@@ -190,7 +214,7 @@ def _x86_256_bits(dot: type[Dot]) -> InstructionSet:
         lanes=8,
         dot=dot,
         matmul_tiles={4: 1, 2: 2, 1: 4},
-        staged_tile=MatmulTile(rows=4, panels=1),
+        staged_tile=MatmulTile(rows=6, panels=1),
         attention_heights=(6, 3, 2, 1),
         attention_width=16,
         byte_shuffle="x86.avx2.pshuf.b",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
 from qcompile.compiler.mlir.builder import F32, I1, I64, INDEX, Code, Index, Type, Value
@@ -25,11 +25,16 @@ util.initializer {
 """
 """Defines `@workers`, the number of IREE's worker threads. A module with CPU kernels needs it once."""
 
-# IREE hands out workgroups one at a time only while there are fewer than 8 per worker. Past that it hands
-# out 8 at a time, and a worker can be left with all of the last 8. So each gets a few, or very many.
-_FEW_WORKGROUPS_PER_WORKER = 6
-_MANY_WORKGROUPS_PER_WORKER = 256
-_PLENTY_OF_TASKS_PER_WORKER = 64
+_WORKGROUPS_PER_CLAIM = 8
+"""How many workgroups IREE hands out at a time, once there are that many for each worker. Before, it is one."""
+
+
+def _workgroups_per_share(count: Value, workers: Value) -> Value:
+    """Return how many workgroups stand for a share, so that it is claimed by itself. All but the first are empty.
+
+    `count` is the number of either.
+    """
+    return (count < workers * _WORKGROUPS_PER_CLAIM).select(count.like(1), _WORKGROUPS_PER_CLAIM)
 
 
 def _memref_type(sizes: Sequence[Index], element: Type) -> str:
@@ -132,14 +137,14 @@ class CpuKernel(Dispatch):
         self._globals: list[str] = []
         self._host_workers = self._load_global("workers")
         self._workers = self.pass_size(self._host_workers)
-        self._grid = TaskGrid(parts=1, most_rows=1)
+        self._host_grid = TaskGrid(most_rows=1)
 
     def read_global(self, name: str) -> Value:
         """Return the kernel's value for an index that one of the module's initializers has set."""
         return self.pass_size(self._load_global(name))
 
-    def _load_global(self, name: str) -> Value:
-        self._globals.append(f"util.global private @{name} : index")
+    def _load_global(self, name: str, kind: str = "") -> Value:
+        self._globals.append(f"util.global private {kind} @{name} : index")
         return self.host.value(f"util.global.load @{name} : index", INDEX)
 
     def input_rows(self, *shape: int, element: Type = F32, updated: bool = False) -> Buffer:
@@ -167,30 +172,36 @@ class CpuKernel(Dispatch):
         return Buffer(code=self.code, name=name, sizes=shape, element=element)
 
     @contextmanager
-    def tasks(self, *, parts: int = 1, most_rows: int, uneven: bool = False, slices: int = 1) -> Iterator[Task]:
-        """Emit the loop over this workgroup's tasks, and yield the task. `TaskGrid` describes the arguments.
+    def tasks(self, grid: TaskGrid, *, limit: str | None = None) -> Iterator[Task]:
+        """Emit the loop over this workgroup's tasks, and yield the task.
 
-        A workgroup takes neighbouring tasks, so that it reads memory in order, or, if their cost is
-        `uneven`, every nth. No result depends on which workgroup computes it.
+        A share has neighbouring tasks, so that it reads memory in order, or, if their cost is uneven, every nth.
+        No result depends on which worker computes it. `limit` names a mutable global that may lower the grid's parts.
         """
-        self._grid = TaskGrid(parts=parts, most_rows=most_rows, slices=slices, uneven=uneven)
+        code = self.code
+        self._host_grid = grid
+        if limit:
+            parts = self._load_global(limit, "mutable").min(grid.parts)
+            self._host_grid = replace(grid, parts=parts)
+            grid = replace(grid, parts=self.pass_size(parts))
         workgroup = self.workgroup(0)
-        workgroups = self.code.value("stream.dispatch.workgroup.count[0] : index", INDEX)
-        count = self._grid.count(self.rows, self._workers)
-        if uneven:
-            own_tasks = self.code.loop(workgroup, count, step=workgroups)
-        else:
-            own_tasks = self.code.loop(workgroup * count // workgroups, (workgroup + 1) * count // workgroups)
-        with own_tasks as index:
-            yield self._grid.task(index, self.rows, self._workers)
+        workgroups = code.value("stream.dispatch.workgroup.count[0] : index", INDEX)
+        per_share = _workgroups_per_share(workgroups, self._workers)
+        with code.when((workgroup & (per_share - 1)).equals(0)):
+            share = workgroup // per_share
+            shares = workgroups // per_share
+            count = grid.count(self.rows, self._workers)
+            if grid.uneven:
+                own_tasks = code.loop(share, count, step=shares)
+            else:
+                own_tasks = code.loop(share * count // shares, (share + 1) * count // shares)
+            with own_tasks as index:
+                yield grid.task(index, self.rows, self._workers)
 
     def finish(self) -> str:
         """Return the text of the kernel and of the function that launches it."""
-        workers = self._host_workers
-        tasks = self._grid.count(self.host_rows(), workers)
-        has_few_tasks = tasks < workers * _PLENTY_OF_TASKS_PER_WORKER
-        limit = has_few_tasks.select(workers * _FEW_WORKGROUPS_PER_WORKER, workers * _MANY_WORKGROUPS_PER_WORKER)
-        workgroups = tasks.min(limit)
+        shares = self._host_grid.shares(self.host_rows(), self._host_workers)
+        workgroups = shares * _workgroups_per_share(shares, self._host_workers)
         return "\n".join(self._globals) + self.text([workgroups])
 
     def _bind(self, binding: str, sizes: tuple[Index, ...], element: Type) -> Buffer:

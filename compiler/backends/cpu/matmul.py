@@ -6,20 +6,22 @@ A task takes a *block* of one output's columns for some rows. It multiplies them
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
 from qcompile.compiler.backends.cpu.activations import RowWriter, Writer, quantized_shape
 from qcompile.compiler.backends.cpu.amx import TileUnit
 from qcompile.compiler.backends.cpu.cache import CacheStore
+from qcompile.compiler.backends.cpu.experts import expert_tasks
+from qcompile.compiler.backends.cpu.head import BLOCK_LIMIT, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.norms import NormEnd, NormStart
 from qcompile.compiler.backends.cpu.panels import activation_group_size, make_stage, takes_integers
-from qcompile.compiler.backends.cpu.tasks import Task
+from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
 from qcompile.compiler.backends.cpu.tiles import PanelBlock
 from qcompile.compiler.backends.cpu.vector_math import exp
-from qcompile.compiler.mlir.builder import I32, INDEX, Index, Value
+from qcompile.compiler.mlir.builder import I32, Index, Value
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.weights.codecs import weight_codec
@@ -66,7 +68,7 @@ class _FloatsAndNormStart(NormStart):
         self._floats.write(row, column, values)
 
 
-Ending = CacheStore | NextNorm | None
+Ending = CacheStore | NextNorm | Head | None
 """What a matmul kernel does with its outputs. With None it just writes each."""
 
 
@@ -116,6 +118,7 @@ class _Matmul:
         self._kernel = kernel
         self._code = kernel.code
         self._isa = isa
+        self._block_limit = BLOCK_LIMIT if isinstance(ending, Head) else None
 
         matrices = [projection.matrix for output in outputs for projection in output.projections]
         inputs = matrices[0].inputs
@@ -133,7 +136,7 @@ class _Matmul:
         self._widest_block = max(result.block_width for result in self._results)
         most_projections = max(len(output.projections) for output in outputs)
         self._most_rows = _PRODUCTS_PER_TASK // (most_projections * self._widest_block)
-        self._products = kernel.scratch(most_projections, self._most_rows, self._widest_block)
+        self._products = kernel.scratch(most_projections, self._most_rows + 1, self._widest_block)
         self._stage = make_stage(kernel, self._widest_block // PANEL, self._group_size)
         self._tile_unit = TileUnit(kernel, self._group_size) if isa.has_tiles and self._group_size else None
 
@@ -147,34 +150,32 @@ class _Matmul:
         )
 
     def emit(self) -> None:
-        """Emit the kernel's body. A task's part is a block, counted through all the outputs in turn."""
+        """Emit the kernel's body. Blocks are counted through all the outputs in turn."""
         blocks = sum(result.block_count for result in self._results)
-        can_slice = blocks < _ENOUGH_BLOCKS and not any(result.writer.needs_whole_chunks for result in self._results)
-        slices = self._widest_block // PANEL if can_slice else 1
-        with (
-            self._kernel.tasks(parts=blocks, most_rows=self._most_rows, slices=slices) as whole_task,
-            self._rows_by_expert(whole_task) as (task, expert),
-        ):
+        can_slice = blocks < _ENOUGH_BLOCKS and not self._experts
+        can_slice &= not any(result.writer.needs_whole_chunks for result in self._results)
+        with self._tasks(blocks, can_slice=can_slice) as (task, expert):
             first_block = 0
             for result in self._results:
                 self._compute_block(result, task, expert, block=task.part - first_block, can_slice=can_slice)
                 first_block += result.block_count
 
     @contextmanager
-    def _rows_by_expert(self, task: Task) -> Iterator[tuple[Task, Index]]:
-        """Emit a loop over the runs of a task's rows that have one expert. Yield the run, as a task, and its expert."""
-        if not self._experts:
-            yield task, 0
+    def _tasks(self, blocks: int, *, can_slice: bool) -> Iterator[tuple[Task, Index]]:
+        """Emit the loop over the tasks, whose parts are blocks. Yield one, and the expert of all its rows."""
+        if self._experts:
+            with expert_tasks(self._kernel, self._experts, blocks, self._most_rows) as task_and_expert:
+                yield task_and_expert
             return
-        run_start = [task.first]
-        with self._code.loop(task.first + 1, task.end + 1, carry=run_start) as next_row:
-            expert = self._experts.load([run_start[0]])
-            has_next_row = next_row < task.end
-            next_expert = self._experts.load([next_row.min(task.end - 1)])
-            run_goes_on = has_next_row & next_expert.equals(expert)
-            with self._code.when(run_goes_on.equals(0)):
-                yield replace(task, first=run_start[0], end=next_row), expert.to(INDEX)
-            run_start[0] = run_goes_on.select(run_start[0], next_row)
+        matrices = [projection.matrix for result in self._results for projection in result.output.projections]
+        grid = TaskGrid(
+            parts=blocks,
+            most_rows=self._most_rows,
+            slices=self._widest_block // PANEL if can_slice else 1,
+            streamed_bytes=sum(matrix.bytes for matrix in matrices),
+        )
+        with self._kernel.tasks(grid, limit=self._block_limit) as task:
+            yield task, 0
 
     def _compute_block(self, result: _Result, task: Task, expert: Index, *, block: Value, can_slice: bool) -> None:
         """Compute the task's block or its slice of that, if `result` has such a block."""

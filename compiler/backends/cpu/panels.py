@@ -15,7 +15,7 @@ from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES
 from qcompile.runtime.artifact.formats import WeightFormat
 
-PREFETCH_WORDS = 1024
+PREFETCH_WORDS = 640
 """How far ahead of its loads a kernel prefetches weights."""
 INPUTS_PER_STEP = 8
 """How many inputs `Panel.codes` gives at a time."""

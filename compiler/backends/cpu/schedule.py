@@ -27,6 +27,7 @@ from qcompile.compiler.backends.cpu.activations import ROW_KERNELS, quantize_ker
 from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.attention import attend_kernel
 from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
+from qcompile.compiler.backends.cpu.head import LIMIT_FUNCTION, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.backends.cpu.matmul import Ending, NextNorm, can_write_heads, is_tuned, matmul_kernel
@@ -39,6 +40,7 @@ from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.rows import LayerNorm, RmsNorm, Rotary
 
 NormCall = OpCall[RmsNorm[IrValue]]
+_LABEL_ENDINGS: dict[type, str] = {CacheStore: "_cache_write", NextNorm: "_norm_start"}
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,10 @@ class _CpuScheduler:
                 self._launch_into_cache(rows, group, attention)
             elif norm := self._fed_norm(group):
                 self._launch_into_norm(rows, group[0], norm)
+            elif self._is_head(group):
+                append_text(self.graph.module, [LIMIT_FUNCTION])
+                (logits,) = self._launch(rows, group, Head())
+                group[0].last.result.replace_all_uses_with(logits)
             else:
                 for chain, result in zip(group, self._launch(rows, group), strict=True):
                     self._provide(chain.last, result, chain.output.group_size)
@@ -208,10 +214,13 @@ class _CpuScheduler:
         outputs = tuple(chain.output for chain in chains)
         operands = [*rows.operands, *expert_operands(first), *chain_operands(chains), *ending_operands]
         arguments = (self.isa, leading_sizes(first), outputs, rows.epsilon, ending)
-        label = matmul_label("matmul", outputs)
-        if ending:
-            label += "_cache_write" if isinstance(ending, CacheStore) else "_norm_start"
+        label = matmul_label("matmul", outputs) + _LABEL_ENDINGS.get(type(ending), "")
         return self.graph.launch(label, matmul_kernel, arguments, operands)
+
+    def _is_head(self, chains: list[Chain]) -> bool:
+        """Whether a single chain gives a language model's logits, and nothing else reads them."""
+        users = [use.owner.operation.name for use in chains[0].last.result.uses]
+        return len(chains) == 1 and users == ["func.return"] and self.graph.has_state
 
     def _fed_attention(self, chains: list[Chain]) -> AttentionCall | None:
         """Return the attention whose queries, keys and values are just these chains' results, if it alone uses them."""

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from qcompile.compiler.mlir.builder import Value
+from qcompile.compiler.mlir.builder import Index, Value
+
+FEW_ROWS = 8
+"""Up to this many rows, a matmul mostly waits on memory."""
 
 _ROW_STEP = 16
 """A task's height is a multiple of this, unless the kernel allows fewer rows."""
@@ -12,6 +15,10 @@ _TALL_TASKS_PER_WORKER = 16
 _MOST_SLICED_ROWS = 2
 _UNEVEN_TASKS_PER_WORKER = 4
 """With fewer than this, tasks of uneven cost are sliced."""
+_MOST_SHARES_PER_WORKER = 32
+_SHARES_PER_WORKER_WITH_FEW_ROWS = 6
+_LEAST_STREAMED_BYTES = 256 << 10
+"""The least weights in a share. Prefetches run past a share's end, and fetch what another worker reads too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,18 +41,29 @@ class TaskGrid:
     Where workers would be idle, tasks get fewer rows, or, with hardly any rows, each part is cut into slices.
     """
 
-    parts: int
+    parts: Index = 1
     """How many pieces the work on one row has, such as blocks of columns or heads."""
     most_rows: int
     """The most rows that a task may have."""
     slices: int = 1
     """How many slices a part can be cut into."""
     uneven: bool = False
-    """Whether tasks differ much in cost. Then a part's first slices should be its costliest."""
+    """Whether tasks differ much in cost. Then the last rows and the first slices should be the costliest."""
+    streamed_bytes: int = 0
+    """How many bytes of weights one row's parts read together."""
 
     def count(self, rows: Value, workers: Value) -> Value:
         """Emit the number of tasks."""
         return self._unsliced_count(rows, workers) * self._slices_per_part(rows, workers)
+
+    def shares(self, rows: Value, workers: Value) -> Value:
+        """Emit the number of shares that the tasks are dealt into. A worker takes a share whenever it is free."""
+        per_worker = workers.like(_SHARES_PER_WORKER_WITH_FEW_ROWS)
+        if self.streamed_bytes:
+            worthwhile = workers.like(self.streamed_bytes // _LEAST_STREAMED_BYTES) // workers
+            per_worker = worthwhile.max(1).min(_MOST_SHARES_PER_WORKER)
+        per_worker = (rows <= FEW_ROWS).select(per_worker, _MOST_SHARES_PER_WORKER)
+        return self.count(rows, workers).min(per_worker * workers)
 
     def task(self, index: Value, rows: Value, workers: Value) -> Task:
         """Emit the task with that index. Parts vary faster than rows. Slices vary fastest, or slowest if `uneven`."""
@@ -53,7 +71,7 @@ class TaskGrid:
         slices = self._slices_per_part(rows, workers)
         if self.uneven:
             unsliced_count = self._unsliced_count(rows, workers)
-            unsliced_index = index % unsliced_count
+            unsliced_index = unsliced_count - 1 - index % unsliced_count  # The costliest start first.
             slice = index // unsliced_count
         else:
             unsliced_index = index // slices

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qcompile.compiler.backends.cpu.amx import TILE_PANELS, TILE_ROWS, TileUnit
-from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
+from qcompile.compiler.backends.cpu.isa import MIDDLE_CODE, Dot, InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, tiles
 from qcompile.compiler.backends.cpu.panels import (
     INPUTS_PER_STEP,
@@ -22,11 +22,10 @@ from qcompile.compiler.backends.cpu.panels import (
     load_scales,
     multiplied_bits,
 )
-from qcompile.compiler.mlir.builder import F32, I8, Code, Index, Value
+from qcompile.compiler.backends.cpu.tasks import FEW_ROWS
+from qcompile.compiler.mlir.builder import F32, I8, I32, Code, Index, Value
 from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
-
-_MOST_UNSTAGED_ROWS = 8
 
 
 class _GroupProduct(NamedTuple):
@@ -61,7 +60,7 @@ class PanelBlock:
     first_row: Value
     row_count: Value
     products: Buffer
-    """The result, `[projections, rows, columns]`. Its rows and columns are counted from the block's first."""
+    """The result, `[projections, rows, columns]`. They are counted from the block's first. It has a spare row."""
     projection: int
     """The projection of `products` to write."""
 
@@ -82,7 +81,7 @@ class PanelBlock:
             self._multiply_directly(staged_rows, panels_by_height={1: 1})
             return
         if self.group_size:
-            has_many_rows = self.row_count > _MOST_UNSTAGED_ROWS
+            has_many_rows = self.row_count > FEW_ROWS
             rows_in_whole_tiles = self.row_count - self.row_count % self.isa.staged_tile.rows
             staged_rows = has_many_rows.select(rows_in_whole_tiles, 0)
             if tile_unit:
@@ -101,10 +100,17 @@ class PanelBlock:
         This suits few rows, which wait on memory: the weights stream through the registers.
         """
         code = self._code
-        for height, row in tiles(code, first, self.row_count, heights=list(panels_by_height)):
+        end = self.row_count
+        if (
+            4 in panels_by_height
+        ):  # A tile of four with its last row twice costs less than a tile of two and one of one.
+            end += (end - first) % 4 // 3
+        for height, row in tiles(code, first, end, heights=list(panels_by_height)):
             width = panels_by_height[height]
             with code.loop(0, self.panel_count, step=width) as panel:
                 rows = self._tile_rows(row, height)
+                if height >= 4:
+                    rows[-1] = rows[-1].min(self.first_row + self.row_count - 1)
                 panels = [panel + across for across in range(width)]
                 totals = [code.constant(0.0, F32 * PANEL)] * (height * width)
                 if self.group_size:
@@ -123,15 +129,13 @@ class PanelBlock:
         """
         code = self._code
         height, width = self.isa.staged_tile
-        with (
-            self._staged_groups(stage, row_count) as group,
-            code.loop(0, self.panel_count, step=width) as panel,
-            code.loop(0, row_count, step=height) as row,
-        ):
+        with self._staged_groups(stage, row_count) as group, code.loop(0, row_count, step=height) as row:
             rows = self._tile_rows(row, height)
             self._prefetch_next_rows(rows, group)
-            panels = [StagedPanel(stage, panel + across) for across in range(width)]
-            self._accumulate(self._result_places(row, height, panel, width), self._group_products(rows, panels, group))
+            with code.loop(0, self.panel_count, step=width) as panel:
+                panels = [StagedPanel(stage, panel + across) for across in range(width)]
+                products = self._group_products(rows, panels, group)
+                self._accumulate(self._result_places(row, height, panel, width), products)
 
     def _multiply_on_tiles(self, stage: Buffer, unit: TileUnit) -> None:
         """Multiply all the block's rows as `_multiply_staged` does, but with AMX for the integers.
@@ -265,8 +269,15 @@ class PanelBlock:
 
     def _group_products(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> Iterator[_GroupProduct]:
         """Return a tile's products over one group."""
-        dots = self._integer_dots(rows, panels, group)
-        return self._scaled(dots, rows, _factors(panels), group)
+        bits = multiplied_bits(self.matrix.format)
+        dot = self.isa.dot(
+            self._code, lanes=self.isa.lanes, bits=bits, rows=len(rows), panels=len(panels), group_size=self.group_size
+        )
+        dots = self._integer_dots(dot, rows, panels, group)
+        factors = _factors(panels)
+        if dot.is_centred:
+            factors = [(scale, minus_zero_point + float(MIDDLE_CODE)) for scale, minus_zero_point in factors]
+        return self._scaled(dots, rows, factors, group)
 
     def _scaled(
         self, dots: Sequence[Value], rows: Sequence[Value], factors: Sequence[tuple[Value, Value]], group: Value
@@ -281,15 +292,17 @@ class PanelBlock:
                 unscaled = minus_zero_point.fma(row_sum, next(remaining).to(F32))
                 yield _GroupProduct(unscaled=unscaled, scale=scale * row_scale)
 
-    def _integer_dots(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> list[Value]:
+    def _integer_dots(self, dot: Dot, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> list[Value]:
         """Return a tile's exact dot products of codes and activations over one group."""
         code = self._code
-        bits = multiplied_bits(self.matrix.format)
-        dot = self.isa.dot(code, lanes=self.isa.lanes, bits=bits, rows=len(rows), panels=len(panels))
-        run_length = dot.longest_run or self.group_size
+        run_length = dot.run_length
         dots: list[Value] = []
         for start in range(0, self.group_size, run_length):
-            sums = dot.start()
+            if dot.is_centred:
+                start_word = self.group_size // 4 + 2 + start // run_length
+                sums = dot.start([self.activations.load([row, group, start_word]) for row in rows])
+            else:
+                sums = dot.start([code.constant(0, I32)] * len(rows))
             with code.loop(start // INPUTS_PER_STEP, (start + run_length) // INPUTS_PER_STEP, carry=sums) as step:
                 activations = [self._activation_quads(row, group, step) for row in rows]
                 weights = [panel.codes(step) for panel in panels]

@@ -14,12 +14,17 @@ _EXP2_SERIES = [math.log(2) ** order / math.factorial(order) for order in range(
 """The first coefficients of the Taylor series of `2 ** x`."""
 
 
-def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Reduce a vector to a scalar by combining its halves again and again. Its lanes must be a power of two."""
-    while vector.type.lanes > 1:
+def fold_to(vector: Value, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
+    """Shorten a vector by combining its halves again and again. Its lanes must be a power of two."""
+    while vector.type.lanes > lanes:
         low, high = vector.split(vector.type.lanes // 2)
         vector = combine(low, high)
-    return vector.lane(0)
+    return vector
+
+
+def fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Reduce a vector to a scalar, as `fold_to` does."""
+    return fold_to(vector, 1, combine).lane(0)
 
 
 def sum_of_lanes(vector: Value) -> Value:
