@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -56,8 +56,14 @@ class _Schedule(NamedTuple):
     """What stays on the reference path, and why."""
 
 
-def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path, stages: Stages) -> list[Build]:
-    """Write each build's files into `folder`. IREE compiles them side by side."""
+def build_vmfbs(
+    linalg: str,
+    builds: Sequence[BuildOptions],
+    folder: Path,
+    stages: Stages,
+    meanwhile: Callable[[], None] | None = None,
+) -> list[Build]:
+    """Write each build's files into `folder`. IREE compiles them side by side, while this thread calls `meanwhile`."""
     with ThreadPoolExecutor(max_workers=host.default_threads()) as pool:
         pending = []
         for options in builds:
@@ -69,6 +75,8 @@ def build_vmfbs(linalg: str, builds: Sequence[BuildOptions], folder: Path, stage
             dump_to = folder / EXECUTABLES / suffix.removeprefix(".") if options.dump_executables else None
             pending.append((build, pool.submit(compile_vmfb, compiled, flags, dump_to)))
 
+        if meanwhile:
+            meanwhile()
         finished = []
         for build, future in pending:
             vmfb, dispatches = future.result()

@@ -25,4 +25,6 @@ def place_of(location: IrLocation) -> str:
 
 def _top_level_text(op: IrOperation) -> str:
     is_forward = "sym_name" in op.attributes and op.attributes["sym_name"].value.startswith(FORWARD)
+    if not op.regions:  # In its place, printing a global would first number every value of the module.
+        op = op.operation.clone(ip=False)
     return str(op.operation.get_asm(enable_debug_info=is_forward, use_local_scope=True, assume_verified=True))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from qcompile.compiler.sources.in_memory import ObjectModel
     from qcompile.compiler.sources.transformers_types import HfModel
 
+_YOUNG_OBJECTS = 100_000
 _log = logging.getLogger("qcompile")
 
 
@@ -122,9 +125,21 @@ def _output_folder(request: CompileRequest) -> Path:
 
 
 def _compile(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
-    with stages("import"):
-        from qcompile.compiler.pipelines.language_model import run_pipeline
-    run_pipeline(request, source_folder, folder, work, stages)
+    with _seldom_collecting_garbage():
+        with stages("import"):
+            from qcompile.compiler.pipelines.language_model import run_pipeline
+        run_pipeline(request, source_folder, folder, work, stages)
+
+
+@contextmanager
+def _seldom_collecting_garbage() -> Iterator[None]:
+    """Put off the collections of old objects. Importing torch makes millions, and walking them again takes seconds."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young and _YOUNG_OBJECTS, middle, old)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def _until_stopped(build: Callable[[Path, Path], None]) -> Path:

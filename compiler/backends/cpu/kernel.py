@@ -109,6 +109,15 @@ class Buffer:
         locality = 2 if from_memory else 3
         self.code.emit(f"memref.prefetch {self._address(indices)}, read, locality<{locality}>, data : {self.type}")
 
+    def select(self, condition: Value, otherwise: Buffer) -> Buffer:
+        """Return this buffer where the condition holds, and else one that differs at most in its first size."""
+        length = condition.select(self.code.index(self.sizes[0]), self.code.index(otherwise.sizes[0]))
+        either = replace(self, sizes=(length, *self.sizes[1:]))
+        casts = [
+            self.code.define(f"memref.cast {each.name} : {each.type} to {either.type}") for each in (self, otherwise)
+        ]
+        return replace(either, name=self.code.define(f"arith.select {condition}, {', '.join(casts)} : {either.type}"))
+
     def pointer(self, indices: Sequence[Index]) -> Value:
         """Return an element's address in scratch memory, as an i64. An operand's would miss its binding's offset."""
         start = self.code.value(f"memref.extract_aligned_pointer_as_index {self.name} : {self.type} -> index", INDEX)

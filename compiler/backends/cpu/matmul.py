@@ -6,17 +6,17 @@ A task takes a *block* of one output's columns for some rows. It multiplies them
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.cpu.activations import RowWriter, Writer, quantized_shape
+from qcompile.compiler.backends.cpu.activations import Writer, quantized_shape
 from qcompile.compiler.backends.cpu.amx import TileUnit
-from qcompile.compiler.backends.cpu.cache import CacheStore
+from qcompile.compiler.backends.cpu.endings import Ending, declare_writers
 from qcompile.compiler.backends.cpu.experts import expert_tasks
 from qcompile.compiler.backends.cpu.head import BLOCK_LIMIT, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
-from qcompile.compiler.backends.cpu.norms import NormEnd, NormStart
+from qcompile.compiler.backends.cpu.norms import NormEnd
 from qcompile.compiler.backends.cpu.panels import activation_group_size, make_stage, takes_integers
 from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
 from qcompile.compiler.backends.cpu.tiles import PanelBlock
@@ -25,7 +25,7 @@ from qcompile.compiler.mlir.builder import I32, Index, Value
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.weights.codecs import weight_codec
-from qcompile.compiler.weights.layout import PANEL, ROW_PADDING, ceil_div
+from qcompile.compiler.weights.layout import PANEL, ROW_PADDING, PackedMatrix, ceil_div
 from qcompile.runtime.artifact.formats import WeightFormat
 
 TUNED_GROUP_STEP = 32
@@ -47,39 +47,6 @@ def is_tuned(format: WeightFormat) -> bool:
 def can_write_heads(head_size: int) -> bool:
     """Whether a matmul's blocks can hold whole heads of this size, so that it can take in a `CacheStore`."""
     return head_size.bit_count() == 1 and head_size <= _WIDEST_BLOCK
-
-
-@dataclass(frozen=True)
-class NextNorm:
-    """Says that a matmul's only output also goes through `NormStart`, with this group size."""
-
-    group_size: int
-
-
-class _FloatsAndNormStart(NormStart):
-    """The `Writer` for `NextNorm`. Its last result is the rows as they are."""
-
-    def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
-        super().__init__(kernel, width, group_size)
-        self._floats = RowWriter(kernel, width, group_size=0)
-
-    def write(self, row: Value, column: Value, values: Value) -> None:
-        super().write(row, column, values)
-        self._floats.write(row, column, values)
-
-
-Ending = CacheStore | NextNorm | Head | None
-"""What a matmul kernel does with its outputs. With None it just writes each."""
-
-
-def _writers(kernel: CpuKernel, outputs: Sequence[Output], ending: Ending) -> list[Writer]:
-    """Declare the ending's operands and the kernel's results, and return a writer for each output."""
-    if isinstance(ending, CacheStore):
-        return ending.writers(kernel)
-    if isinstance(ending, NextNorm):
-        (output,) = outputs
-        return [_FloatsAndNormStart(kernel, output.width, ending.group_size)]
-    return [RowWriter(kernel, output.width, output.group_size) for output in outputs]
 
 
 @dataclass(frozen=True)
@@ -108,6 +75,53 @@ class _Result:
         return ceil_div(self.output.width, self.block_width)
 
 
+@dataclass(frozen=True)
+class _Factor:
+    """Neighbouring panels of one matrix, by which a task multiplies its rows if `is_wanted`."""
+
+    is_wanted: Value
+    matrix: PackedMatrix
+    weights: Buffer
+    first_panel: Value
+    panel_count: int
+
+    def or_else(self, other: "_Factor") -> "_Factor":
+        """Return whichever is wanted of two with the same format and width."""
+        return replace(
+            self,
+            is_wanted=self.is_wanted | other.is_wanted,
+            weights=self.weights.select(self.is_wanted, other.weights),
+            first_panel=self.is_wanted.select(self.first_panel, other.first_panel),
+        )
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Neighbouring columns of one output, which a task computes if it `exists`."""
+
+    result: _Result
+    exists: Value
+    first_column: Value
+    columns: int
+
+    def slice(self, index: Value) -> "_Block":
+        """Return this block's nth panel."""
+        first_column = self.first_column + index * PANEL
+        exists = self.exists & (first_column < self.result.output.width)
+        return _Block(self.result, exists, first_column, columns=PANEL)
+
+    def factors(self, wanted_projection: Value, expert: Index) -> Iterator[_Factor]:
+        """Yield the block's panels in the matrix of each projection."""
+        for index, projection in enumerate(self.result.output.projections):
+            yield _Factor(
+                is_wanted=self.exists & wanted_projection.equals(index),
+                matrix=projection.matrix,
+                weights=self.result.operands.weights[index],
+                first_panel=self.first_column // PANEL + expert * projection.matrix.panels,
+                panel_count=self.columns // PANEL,
+            )
+
+
 class _Matmul:
     """Writes the kernel of `matmul_kernel`."""
 
@@ -130,7 +144,7 @@ class _Matmul:
         self._norm = None if epsilon is None else NormEnd(kernel, inputs, self._group_size, epsilon)
         self._experts = kernel.input(TensorType((kernel.leading[-1],), I32)) if matrices[0].experts else None
         all_operands = [self._declare_operands(output) for output in outputs]
-        writers = _writers(kernel, outputs, ending)
+        writers = declare_writers(kernel, outputs, ending)
         self._results = list(map(_Result, outputs, all_operands, writers))
 
         self._widest_block = max(result.block_width for result in self._results)
@@ -155,10 +169,11 @@ class _Matmul:
         can_slice = blocks < _ENOUGH_BLOCKS and not self._experts
         can_slice &= not any(result.writer.needs_whole_chunks for result in self._results)
         with self._tasks(blocks, can_slice=can_slice) as (task, expert):
-            first_block = 0
-            for result in self._results:
-                self._compute_block(result, task, expert, block=task.part - first_block, can_slice=can_slice)
-                first_block += result.block_count
+            with self._code.when(task.is_slice.equals(0)):
+                self._compute(task, expert, self._blocks_of(task))
+            if can_slice:
+                with self._code.when(task.is_slice):
+                    self._compute(task, expert, [block.slice(task.slice) for block in self._blocks_of(task)])
 
     @contextmanager
     def _tasks(self, blocks: int, *, can_slice: bool) -> Iterator[tuple[Task, Index]]:
@@ -177,45 +192,63 @@ class _Matmul:
         with self._kernel.tasks(grid, limit=self._block_limit) as task:
             yield task, 0
 
-    def _compute_block(self, result: _Result, task: Task, expert: Index, *, block: Value, can_slice: bool) -> None:
-        """Compute the task's block or its slice of that, if `result` has such a block."""
-        code = self._code
-        block_width = result.block_width
-        first_column = block * block_width
-        with code.when((block > -1) & (block < result.block_count)):
-            with code.when(task.is_slice.equals(0)):
-                self._compute_columns(result, task, expert, first_column, columns=block_width)
-            if can_slice:
-                first_column += task.slice * PANEL
-                with code.when(task.is_slice & (first_column < result.output.width)):
-                    self._compute_columns(result, task, expert, first_column, columns=PANEL)
+    def _blocks_of(self, task: Task) -> list[_Block]:
+        """Return what the task's part would be in each output. It exists in just one."""
+        blocks = []
+        index = task.part
+        for result in self._results:
+            exists = (index > -1) & (index < result.block_count)
+            blocks.append(_Block(result, exists, first_column=index * result.block_width, columns=result.block_width))
+            index -= result.block_count
+        return blocks
 
-    def _compute_columns(self, result: _Result, task: Task, expert: Index, first_column: Value, columns: int) -> None:
-        """Multiply the task's rows into `_products`, and write those columns of the result."""
+    def _compute(self, task: Task, expert: Index, blocks: Sequence[_Block]) -> None:
+        """Multiply the task's rows into `_products`, and write its block of the result.
+
+        Matrices of one format share the loops, which are most of a kernel's code and of the time to compile it.
+        """
         code = self._code
+        with code.loop(0, self._products.sizes[0]) as projection:
+            alike: dict[tuple[WeightFormat, int], _Factor] = {}
+            for block in blocks:
+                for factor in block.factors(projection, expert):
+                    kind = (factor.matrix.format, factor.panel_count)
+                    alike[kind] = factor.or_else(alike[kind]) if kind in alike else factor
+            for factor in alike.values():
+                with code.when(factor.is_wanted):
+                    self._multiply(task, factor, projection)
+        for block in blocks:
+            with code.when(block.exists):
+                self._write(task, block)
+
+    def _multiply(self, task: Task, factor: _Factor, projection: Value) -> None:
+        block = PanelBlock(
+            isa=self._isa,
+            matrix=factor.matrix,
+            weights=factor.weights,
+            first_panel=factor.first_panel,
+            panel_count=factor.panel_count,
+            activations=self._activations,
+            group_size=self._group_size,
+            first_row=task.first,
+            row_count=task.end - task.first,
+            products=self._products,
+            projection=projection,
+        )
+        block.multiply(self._stage, self._tile_unit)
+
+    def _write(self, task: Task, block: _Block) -> None:
+        """Apply what follows the products, and hand them to the block's writer."""
+        code = self._code
+        result = block.result
         output = result.output
-        row_count = task.end - task.first
-        for index, projection in enumerate(output.projections):
-            block = PanelBlock(
-                isa=self._isa,
-                matrix=projection.matrix,
-                weights=result.operands.weights[index],
-                first_panel=first_column // PANEL + expert * projection.matrix.panels,
-                panel_count=columns // PANEL,
-                activations=self._activations,
-                group_size=self._group_size,
-                first_row=task.first,
-                row_count=row_count,
-                products=self._products,
-                projection=index,
-            )
-            block.multiply(self._stage, self._tile_unit)
-
+        first_column = block.first_column
+        columns = block.columns
         lanes = min(result.writer.chunk, columns)
         columns_inside: Index = columns
         if output.width % columns:  # The last block hangs over the end of the row.
             columns_inside = (code.index(output.width) - first_column).min(columns)
-        with code.loop(0, row_count) as row, code.loop(0, columns_inside, step=lanes) as offset:
+        with code.loop(0, task.end - task.first) as row, code.loop(0, columns_inside, step=lanes) as offset:
             products = [self._products.load([index, row, offset], lanes) for index in range(len(output.projections))]
             result_row = task.first + row
             if self._norm:

@@ -27,10 +27,11 @@ from qcompile.compiler.backends.cpu.activations import ROW_KERNELS, quantize_ker
 from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.attention import attend_kernel
 from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
+from qcompile.compiler.backends.cpu.endings import Ending, NextNorm
 from qcompile.compiler.backends.cpu.head import LIMIT_FUNCTION, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
-from qcompile.compiler.backends.cpu.matmul import Ending, NextNorm, can_write_heads, is_tuned, matmul_kernel
+from qcompile.compiler.backends.cpu.matmul import can_write_heads, is_tuned, matmul_kernel
 from qcompile.compiler.backends.cpu.norms import layer_norm_kernel, norm_start_kernel, rms_norm_kernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size, takes_integers
 from qcompile.compiler.mlir.bindings import IrValue

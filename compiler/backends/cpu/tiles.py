@@ -61,7 +61,7 @@ class PanelBlock:
     row_count: Value
     products: Buffer
     """The result, `[projections, rows, columns]`. They are counted from the block's first. It has a spare row."""
-    projection: int
+    projection: Index
     """The projection of `products` to write."""
 
     @property

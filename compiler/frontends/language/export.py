@@ -5,6 +5,7 @@ decode, batches and scoring are all that one call.
 """
 
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from torch.fx import Graph, Node
 
 from qcompile.compiler.frontends.language.attention import PAGED, Paging
 from qcompile.compiler.frontends.language.experts import SORTED
+from qcompile.compiler.frontends.language.float_model import block_paths
+from qcompile.compiler.frontends.language.repeats import RepeatedBlocks
 from qcompile.compiler.frontends.language.rope import Rope, ropes_of
 from qcompile.compiler.frontends.language.tensors import meta_model, set_tensor
 from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, find_ops, origin, set_argument, sizes
@@ -105,8 +108,7 @@ def export_step(model: HfModel, sources: Mapping[str, Parameter], format: CacheF
     for name, source in sources.items():
         stand_in = torch.zeros((), dtype=source.dtype).expand(source.shape)  # A single number in memory.
         set_tensor(model, name, nn.Parameter(stand_in, requires_grad=False))
-    paging = Paging(format)
-    program = _export(_StepModule(model, ropes_of(model), paging))
+    program, paging = _export_without_repeats(model, format) or _export(model, format)
     skeleton = Skeleton.of(program, sources.get, "model.")
     for mask in paging.used:
         mask.check()
@@ -122,7 +124,24 @@ def export_step(model: HfModel, sources: Mapping[str, Parameter], format: CacheF
     return ExportedStep(skeleton=skeleton, description=_describe(skeleton, dimension_names), caches=caches)
 
 
-def _export(step: _StepModule) -> ExportedProgram:
+def _export_without_repeats(model: HfModel, format: CacheFormat) -> tuple[ExportedProgram, Paging] | None:
+    """Give what `_export` would, but quicker, or None if this model's blocks must all be traced."""
+    blocks = RepeatedBlocks({f"model.{path}": model.get_submodule(path) for path in block_paths(model)})
+    if not blocks:
+        return None
+    try:
+        with blocks.skipping():
+            program, paging = _export(model, format)
+        blocks.fill_in(program)
+    except Exception as error:  # If the fault is the model's own, tracing it whole reports that.
+        logging.getLogger("qcompile").debug("tracing every block, after %r", error)
+        return None
+    return program, paging
+
+
+def _export(model: HfModel, format: CacheFormat) -> tuple[ExportedProgram, Paging]:
+    paging = Paging(format)
+    step = _StepModule(model, ropes_of(model), paging)
     dimensions = {name: Dim(name) for name in _EXAMPLE_SIZES}
     examples = []
     dynamic_shapes = []
@@ -132,8 +151,8 @@ def _export(step: _StepModule) -> ExportedProgram:
         dynamic_axes = {axis: dimensions[size] for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         dynamic_shapes.append(dynamic_axes or None)
     try:
-        with step.paging().active():
-            return export(step, tuple(examples), dynamic_shapes=tuple(dynamic_shapes))
+        with paging.active():
+            return export(step, tuple(examples), dynamic_shapes=tuple(dynamic_shapes)), paging
     except QcompileError:
         raise
     except Exception as error:  # The model's code, and torch's tracing of it, raise errors of all kinds.

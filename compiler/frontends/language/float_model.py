@@ -123,7 +123,7 @@ def _forward_experts(module: HfModule, forward: Callable[..., Tensor], *args: ob
         module._parameters |= unread
 
 
-def _block_paths(model: HfModel) -> list[str]:
+def block_paths(model: HfModel) -> list[str]:
     """Name the model's blocks: the members of the first `ModuleList` in its decoder, or else anywhere in it."""
     paths = {module: path for path, module in model.named_modules()}
     for module in (*model.get_decoder().modules(), *model.modules()):
@@ -154,7 +154,7 @@ class FloatModel:
             if is_experts(module):
                 module.forward = partial(_forward_experts, module, module.forward)
 
-        self.blocks = _block_paths(self._model)
+        self.blocks = block_paths(self._model)
         """The module path of each block, in order."""
         for index, path in enumerate(self.blocks):
             block = self._model.get_submodule(path)

@@ -1,0 +1,45 @@
+"""What a matmul kernel can do with its outputs besides writing them, so that no kernel of its own has to follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qcompile.compiler.backends.common.dispatch_groups import Output
+from qcompile.compiler.backends.cpu.activations import RowWriter, Writer
+from qcompile.compiler.backends.cpu.cache import CacheStore
+from qcompile.compiler.backends.cpu.head import Head
+from qcompile.compiler.backends.cpu.kernel import CpuKernel
+from qcompile.compiler.backends.cpu.norms import NormStart
+from qcompile.compiler.mlir.builder import Value
+
+
+@dataclass(frozen=True)
+class NextNorm:
+    """Says that a matmul's only output also goes through `NormStart`, with this group size."""
+
+    group_size: int
+
+
+class _FloatsAndNormStart(NormStart):
+    """The `Writer` for `NextNorm`. Its last result is the rows as they are."""
+
+    def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
+        super().__init__(kernel, width, group_size)
+        self._floats = RowWriter(kernel, width, group_size=0)
+
+    def write(self, row: Value, column: Value, values: Value) -> None:
+        super().write(row, column, values)
+        self._floats.write(row, column, values)
+
+
+Ending = CacheStore | NextNorm | Head | None
+"""What a matmul kernel does with its outputs. With None it just writes each."""
+
+
+def declare_writers(kernel: CpuKernel, outputs: Sequence[Output], ending: Ending) -> list[Writer]:
+    """Declare the ending's operands and the kernel's results, and return a writer for each output."""
+    if isinstance(ending, CacheStore):
+        return ending.writers(kernel)
+    if isinstance(ending, NextNorm):
+        (output,) = outputs
+        return [_FloatsAndNormStart(kernel, output.width, ending.group_size)]
+    return [RowWriter(kernel, output.width, output.group_size) for output in outputs]
