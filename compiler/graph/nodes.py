@@ -4,10 +4,12 @@ import operator
 import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_aggregate
 
 from qcompile.compiler.ops.in_torch import definition_of, torch_arguments, torch_op
 from qcompile.compiler.ops.op import AnyOp, OpType
@@ -140,13 +142,27 @@ def map_inputs(node: Node, change: Callable[[Node], object]) -> tuple[list[NodeA
     return list(positional), dict(keywords)
 
 
+_results: WeakKeyDictionary[Graph, dict[tuple[TorchOp, str], object]] = WeakKeyDictionary()
+"""The result, without data, of each call that has been inserted into a graph."""
+
+
 def insert(before: Node, target: TorchOp, *positional: NodeArgument, **keywords: NodeArgument) -> Node:
     """Add a call ahead of `before`, with that node's module and source line."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, positional, keywords)
     values, keyword_values = map_inputs(node, lambda source: source.meta["val"])
-    node.meta = before.meta | {"val": target(*values, **keyword_values)}
+    # Each block repeats the same calls, and torch takes milliseconds to work out a symbolic shape.
+    results = _results.setdefault(before.graph, {})
+    call = (target, repr(map_aggregate((values, keyword_values), _form)))
+    if call not in results:
+        results[call] = target(*values, **keyword_values)
+    node.meta = before.meta | {"val": results[call]}
     return node
+
+
+def _form(value: NodeArgument) -> NodeArgument:
+    """Return all of an argument on which a result's shape and dtype can depend."""
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
 
 
 def insert_op(before: Node, op: AnyOp) -> Node:

@@ -32,6 +32,7 @@ class CpuLevel:
         return [
             *_target_flags(self.architecture, self.llvm_cpu),
             _STACK_FLAG,
+            "--iree-llvmcpu-debug-symbols=false",
             f"--iree-llvmcpu-target-cpu-features={features}",
         ]
 

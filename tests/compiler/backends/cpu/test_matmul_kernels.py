@@ -11,8 +11,9 @@ from kernel_harness import FIRST_LEVEL, LEVELS, SIBLINGS, Kernels
 from numpy_kernels import activate, rms_norm
 from qcompile.compiler.backends.common.dispatch_groups import Output, Projection
 from qcompile.compiler.backends.cpu.activations import quantize_kernel, round_to_fp8_kernel
+from qcompile.compiler.backends.cpu.endings import NextNorm
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
-from qcompile.compiler.backends.cpu.matmul import NextNorm, matmul_kernel
+from qcompile.compiler.backends.cpu.matmul import matmul_kernel
 from qcompile.compiler.backends.cpu.norms import norm_start_kernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size
 from qcompile.compiler.weights.codecs import Nf4Codec
