@@ -58,7 +58,7 @@ class _Attend:
         self._isa = isa
         self._heads = heads
         self._tallest_tile = max(isa.attention_heights)
-        self._queries = kernel.input_rows(heads.queries, heads.size)
+        self._queries = kernel.input_planes(heads.kv, heads.shared, heads.size)
         self._finished_splits = kernel.input_rows(heads.kv, element=I32, updated=True)
         self._cache = kernel.input(heads.cache)
         self._places = RowPlaces(kernel)
@@ -119,9 +119,10 @@ class _Attend:
         return _Run(first=row, end=end, last_position=last_position)
 
     def _query(self, index: Value) -> Query:
-        """Return the key head's nth query, counted head by head through all rows."""
-        shared = self._heads.shared
-        return Query(row=index // shared, head=self._kv_head * shared + index % shared, split=self._split)
+        return Query(self._kv_head, index, self._split)
+
+    def _row(self, query: Query) -> Value:
+        return query.index // self._heads.shared
 
     def _attend_run(self, run: _Run) -> None:
         """Compute the partial results of a run's queries, over each page of this split."""
@@ -129,7 +130,9 @@ class _Attend:
         first_query = run.first * self._heads.shared
         end_query = run.end * self._heads.shared
         with code.loop(first_query, end_query) as index:
-            self._start_query(self._query(index))
+            for channel in range(0, self._heads.size, FLOATS_PER_CACHE_LINE):
+                self._queries.prefetch([self._kv_head, index, channel])
+            self._partials.clear(self._query(index))
         with (
             code.loop(self._split * SEGMENT, run.last_position + 1, step=SPLITS * SEGMENT) as segment,
             code.loop(segment, (segment + SEGMENT).min(run.last_position + 1), step=PAGE_SIZE) as page_start,
@@ -138,12 +141,6 @@ class _Attend:
             next_page = self._next_page(run, page_start)
             for height, index in tiles(code, first_query, end_query, self._isa.attention_heights):
                 self._attend_tile(index, height, page, page_start, next_page)
-
-    def _start_query(self, query: Query) -> None:
-        """Prefetch a query, and set its partial result to that of no positions."""
-        for channel in range(0, self._heads.size, FLOATS_PER_CACHE_LINE):  # Rows lie too far apart to be guessed.
-            self._queries.prefetch([query.row, query.head, channel])
-        self._partials.clear(query)
 
     def _next_page(self, run: _Run, page_start: Value) -> Value:
         """Return the page that this task will most likely read next: in this split, or the next, or the next run."""
@@ -161,7 +158,7 @@ class _Attend:
         """Add one page, whose first position is `page_start`, to the partial results of `height` queries."""
         window = self._heads.window
         queries = [self._query(first_query + down) for down in range(height)]
-        positions = [self._places.position(query.row) for query in queries]
+        positions = [self._places.position(self._row(query)) for query in queries]
         visible_positions = reduce(Value.max, positions) + 1 - page_start
         is_needed = visible_positions > 0
         if window:
@@ -190,7 +187,7 @@ class _Attend:
                 keys = concatenate(key_runs)
                 self._prefetch(len(queries), page, VALUES, done=first_slot * size + channel * width, count=width)
                 for down, query in enumerate(queries):
-                    scores[down] = keys.fma(self._queries.load([query.row, query.head, channel]), scores[down])
+                    scores[down] = keys.fma(self._queries.load([self._kv_head, query.index, channel]), scores[down])
             for down, score in enumerate(scores):
                 self._weights.store([down, first_slot], score)
 
@@ -214,7 +211,7 @@ class _Attend:
         """Return the scores of the tile's nth query, after the soft cap, the bias and the causal mask."""
         heads = self._heads
         slots = self._code.vector(range(PAGE_SIZE))
-        own_slot = (self._places.position(query.row) - page_start).to(I32)
+        own_slot = (self._places.position(self._row(query)) - page_start).to(I32)
         is_visible = slots <= own_slot
         if heads.window:
             is_visible &= slots > own_slot - heads.window
@@ -222,7 +219,8 @@ class _Attend:
         scores = soft_capped(scores, heads.softcap * LOG2_E, exp)
         if self._bias:
             length = self._bias.sizes[1]
-            bias = self._bias.load([query.row // length, query.row % length, page_start], PAGE_SIZE)
+            row = self._row(query)
+            bias = self._bias.load([row // length, row % length, page_start], PAGE_SIZE)
             scores = bias.fma(LOG2_E, scores)
         return is_visible.select(scores, MASKED)
 

@@ -55,8 +55,8 @@ class CacheStore:
     multiplied by `scale` and by log2(e), since `attend_kernel` computes its softmax in base 2.
 
     Operands: unless `rotary` is 0, cos and sin, each `[rows, rotary]`; the cache; positions, sequences and the page
-    table. Results: the cache, updated in place; the queries, `[rows, heads, size]`; and a zero for each row and key
-    head, from which `attend_kernel` counts its finished splits.
+    table. Results: the cache, updated in place; the queries, in a plane for each key head; and a zero for each row
+    and key head, from which `attend_kernel` counts its finished splits.
     """
 
     heads: Heads
@@ -94,12 +94,14 @@ class _Store:
         self._cos_and_sin: Sequence[Buffer] = [kernel.input_rows(rotary), kernel.input_rows(rotary)] if rotary else []
         self._cache = kernel.input(heads.cache, updated=True)
         self._places = RowPlaces(kernel)
-        self._queries = kernel.output_rows(heads.queries, heads.size)
+        self._queries = kernel.output_planes(heads.kv, heads.shared, heads.size)
         self._finished_splits = kernel.output_rows(heads.kv, element=I32)
         self._encoded_key = kernel.scratch(heads.size, element=self._cache.element)
 
     def write_query(self, row: Value, head: Value, query: Value) -> None:
-        self._queries.store([row, head, 0], self._rotated(query, row) * (self._settings.scale * LOG2_E))
+        shared = self._heads.shared
+        scaled = self._rotated(query, row) * (self._settings.scale * LOG2_E)
+        self._queries.store([head // shared, row * shared + head % shared, 0], scaled)
 
     def write_key(self, row: Value, head: Value, key: Value) -> None:
         size = self._heads.size

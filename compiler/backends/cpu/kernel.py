@@ -175,6 +175,18 @@ class CpuKernel(Dispatch):
         """Declare a result that the kernel sees as `[rows, *shape]`."""
         return self._bind(self.add_result(shape, element), (self.rows, *shape), element)
 
+    def input_planes(self, planes: int, per_row: int, width: int) -> Buffer:
+        """Declare an operand that another kernel wrote with `output_planes`."""
+        tensor = self.add_operand(TensorType((*self.leading, planes, per_row, width)))
+        return self._bind(tensor.name, (planes, self.rows * per_row, width), F32)
+
+    def output_planes(self, planes: int, per_row: int, width: int) -> Buffer:
+        """Declare a result of f32 for kernels alone to read, which see it as `[planes, rows * per_row, width]`.
+
+        A plane's rows lie side by side. A whole row apart, they would often compete for one set of the CPU's cache.
+        """
+        return self._bind(self.add_result((planes, per_row, width), F32), (planes, self.rows * per_row, width), F32)
+
     def scratch(self, *shape: int, element: Type = F32) -> Buffer:
         """Allocate memory on the worker's stack. `targets.py` has the limit."""
         name = self.code.define(f"memref.alloca() alignment = 64 : {_memref_type(shape, element)}")

@@ -28,10 +28,11 @@ def splits_up_to(position: Value) -> Value:
 
 @dataclass(frozen=True)
 class Query:
-    """One query head of one row, in one split."""
+    """One of the queries that share a key head, in one split."""
 
-    row: Value
-    head: Value
+    kv_head: Value
+    index: Value
+    """Its place among them, counted head by head through all rows."""
     split: Value
 
 
@@ -48,15 +49,15 @@ class Partials:
         """The column of the largest score."""
         self.weight_sum = heads.size + 1
         """The column of the sum of weights."""
-        self._partials = kernel.output_rows(SPLITS, heads.queries, heads.size + FLOATS_PER_CACHE_LINE)
+        self._partials = kernel.output_planes(heads.kv * SPLITS, heads.shared, heads.size + FLOATS_PER_CACHE_LINE)
         self._merged = kernel.output_rows(heads.queries * heads.size)
         self._quantized = RowWriter(kernel, self._merged.width, group_size) if group_size else None
 
     def load(self, query: Query, column: Index, lanes: int = 0) -> Value:
-        return self._partials.load([query.row, query.split, query.head, column], lanes)
+        return self._partials.load([query.kv_head * SPLITS + query.split, query.index, column], lanes)
 
     def store(self, query: Query, column: Index, value: Value) -> None:
-        self._partials.store([query.row, query.split, query.head, column], value)
+        self._partials.store([query.kv_head * SPLITS + query.split, query.index, column], value)
 
     def clear(self, query: Query) -> None:
         """Set a query's partial result to that of no positions."""
@@ -70,20 +71,21 @@ class Partials:
         end_head = first_head + self._heads.shared
         size = self._heads.size
         with self._code.loop(first_head, end_head) as head:
-            self._merged.store([row, head * size], self._merged_head(row, head, splits))
+            index = row * self._heads.shared + head - first_head
+            self._merged.store([row, head * size], self._merged_query(kv_head, index, splits))
         if self._quantized:
             copy_columns(self._merged, self._quantized, row, first_head * size, end_head * size)
 
-    def _merged_head(self, row: Value, head: Value, splits: Value) -> Value:
+    def _merged_query(self, kv_head: Value, index: Value, splits: Value) -> Value:
         code = self._code
         size = self._heads.size
         largest = [code.constant(MASKED, F32)]
         with code.loop(0, splits, carry=largest) as split:
-            largest[0] = self.load(Query(row, head, split), self.largest_score).max(largest[0])
+            largest[0] = self.load(Query(kv_head, index, split), self.largest_score).max(largest[0])
 
         sums = [code.constant(0.0, F32 * size), code.constant(0.0, F32)]
         with code.loop(0, splits, carry=sums) as split:
-            query = Query(row, head, split)
+            query = Query(kv_head, index, split)
             decay = exp2(self.load(query, self.largest_score) - largest[0])
             sums[0] = self.load(query, 0, size).fma(decay, sums[0])
             sums[1] = self.load(query, self.weight_sum).fma(decay, sums[1])
