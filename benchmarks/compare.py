@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import TypedDict
@@ -10,7 +11,7 @@ from typing import TypedDict
 import click
 from matplotlib.figure import Figure
 
-from contenders import Contender, LlamaCpp, PythonPeer, Qcompile, Setup, Speeds, markdown_table
+from contenders import Contender, IkLlamaCpp, LlamaCpp, PythonPeer, Qcompile, Setup, Speeds, markdown_table
 from paired_rounds import in_turn, ratios, speed_up_cell
 from qcompile.bench.machine import hardware
 
@@ -38,9 +39,18 @@ class Result(TypedDict):
     rounds: list[Speeds]
 
 
+def _gguf_peers(setup: Setup, build: str = "build") -> list[Contender]:
+    forks = [IkLlamaCpp(setup, build=build)] if setup.ik_llama_cpp else []
+    return [LlamaCpp(setup, build=build), *forks]
+
+
 def _all_peers(setup: Setup) -> list[Contender]:
     others = [PythonPeer(setup, name) for name in ("openvino", "onnxruntime") if setup.peer_python]
-    return [Qcompile(setup), LlamaCpp(setup), *others]
+    return [Qcompile(setup), *_gguf_peers(setup), *others]
+
+
+def _avx2_builds(setup: Setup) -> list[Contender]:
+    return [Qcompile(setup, cpu="avx2"), *_gguf_peers(setup, build="build-avx2")]
 
 
 CASES = {
@@ -60,7 +70,19 @@ CASES = {
     "avx2": Case(
         title="SmolLM2-1.7B, AVX2",
         model="smollm2-1.7b",
-        contenders=lambda setup: [Qcompile(setup, cpu="avx2"), LlamaCpp(setup, build="build-avx2")],
+        contenders=_avx2_builds,
+        measures_error=False,
+    ),
+    "135m-avx2": Case(
+        title="SmolLM2-135M, AVX2",
+        model="smollm2-135m",
+        contenders=_avx2_builds,
+        measures_error=False,
+    ),
+    "amx": Case(
+        title="SmolLM2-1.7B, with AMX and without",
+        model="smollm2-1.7b",
+        contenders=lambda setup: [Qcompile(setup, cpu="amx"), Qcompile(setup, cpu="avx512-vnni")],
         measures_error=False,
     ),
     "batch": Case(
@@ -70,6 +92,8 @@ CASES = {
         measures_error=False,
     ),
 }
+
+_USUAL_CASES = [name for name in CASES if name != "amx"]
 
 
 def measure(case: Case, setup: Setup, rounds: int) -> list[Result]:
@@ -135,39 +159,51 @@ def draw(measured: dict[str, list[Result]], path: Path) -> None:
     figure.savefig(path)
 
 
+def _saved_results(work: Path) -> dict[str, list[Result]]:
+    """Return the latest results of each case and thread count that was ever measured in `work`, by their title."""
+    measured = {}
+    for name, case in CASES.items():
+        for file in sorted(work.glob(f"result-{name}-[0-9][0-9][0-9]-threads.json")):
+            threads = int(file.stem.split("-")[-2])
+            measured[f"{case.title}, {threads} threads"] = json.loads(file.read_text())
+    return measured
+
+
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--llama-cpp", type=click.Path(exists=True, path_type=Path), required=True, help="Its source, built.")
+@click.option("--ik-llama-cpp", type=click.Path(exists=True, path_type=Path), help="Its source, built.")
 @click.option("--peer-python", type=click.Path(exists=True, path_type=Path), help="One with OpenVINO and ONNX Runtime.")
 @click.option("--text", type=click.Path(exists=True, path_type=Path), help="Also measure the error, on this text.")
 @click.option("--work", type=click.Path(path_type=Path), default="artifacts/benchmarks", show_default=True)
-@click.option("--threads", default=2, show_default=True)
+@click.option("--threads", multiple=True, default=[2], show_default=True, help="Repeat it to try several counts.")
 @click.option("--rounds", default=5, show_default=True, type=click.IntRange(1))
 def main(
     cases: tuple[str, ...],
     llama_cpp: Path,
+    ik_llama_cpp: Path | None,
     peer_python: Path | None,
     text: Path | None,
     work: Path,
-    threads: int,
+    threads: tuple[int, ...],
     rounds: int,
 ) -> None:
     """Measure the cases, then show the latest result of each case that was ever measured in `work`."""
     work.mkdir(parents=True, exist_ok=True)
-    files = {name: work / f"result-{name}.json" for name in CASES}
-    for name in cases or CASES:
+    for name, thread_count in product(cases or _USUAL_CASES, threads):
         case = CASES[name]
         setup = Setup(
             model=case.model,
             work=work.resolve(),
-            threads=threads,
+            threads=thread_count,
             llama_cpp=llama_cpp.resolve(),
+            ik_llama_cpp=ik_llama_cpp,
             peer_python=peer_python,
             text=text,
         )
         results = measure(case, setup, rounds)
-        files[name].write_text(json.dumps(results, indent=1))
-    measured = {CASES[name].title: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+        (work / f"result-{name}-{thread_count:03}-threads.json").write_text(json.dumps(results, indent=1))
+    measured = _saved_results(work)
     click.echo(markdown(measured))
     draw(measured, work / "speed.png")
 

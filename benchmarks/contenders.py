@@ -50,7 +50,8 @@ class Setup:
     model: str
     work: Path
     threads: int
-    llama_cpp: Path
+    llama_cpp: Path | None
+    ik_llama_cpp: Path | None = None
     peer_python: Path | None = None
     """The interpreter of an environment with OpenVINO and ONNX Runtime."""
     text: Path | None = None
@@ -94,6 +95,8 @@ class Qcompile:
     @property
     def name(self) -> str:
         name = f"qcompile {self.precision} {self.flags}".strip()
+        if self.cpu != "host":
+            name += f", {self.cpu}"
         return f"{name}, {self.batch} sequences" if self.batch > 1 else name
 
     @cached_property
@@ -157,17 +160,23 @@ class LlamaCpp:
     def size(self) -> int:
         return self.gguf.stat().st_size
 
-    def speeds(self, depth: int) -> Speeds:
-        """Time each phase. The first call tries it with and without flash attention, and later ones use the faster."""
-        phases = {
+    @property
+    def _bench(self) -> Path:
+        return self.tool("llama-bench")
+
+    def _phase_flags(self, depth: int) -> dict[str, list[object]]:
+        return {
             "prefill": ["-p", PROMPT_TOKENS, "-n", 0, "-d", depth],
             "decode": ["-p", 0, "-n", NEW_TOKENS, "-d", depth + PROMPT_TOKENS],
         }
+
+    def speeds(self, depth: int) -> Speeds:
+        """Time each phase. The first call tries it with and without flash attention, and later ones use the faster."""
         speeds = {}
-        for phase, flags in phases.items():
+        for phase, flags in self._phase_flags(depth).items():
             options = self._flash_attention.get(phase, "0,1")
             flags += ["-m", self.gguf, "-t", self.setup.threads, "-fa", options, "-r", 1, "-o", "json"]
-            tests = json.loads(run(self.tool("llama-bench"), *flags))
+            tests = json.loads(run(self._bench, *flags))
             rates = [test["avg_ts"] for test in tests]
             best_rate, best_option = max(zip(rates, options.split(","), strict=True))
             speeds[phase] = best_rate
@@ -185,6 +194,26 @@ class LlamaCpp:
         if not report.exists():
             report.write_text(run(tool, "-m", self.gguf, *flags, "--kl-divergence"))
         return float(re.findall(r"Mean\s+KLD:\s+(\S+)", report.read_text())[0])
+
+
+class IkLlamaCpp(LlamaCpp):
+    """ik_llama.cpp, on llama.cpp's file. It repacks the weights as it loads them, which leaves their error as it is."""
+
+    @property
+    def name(self) -> str:
+        return f"ik_llama.cpp {self.format}"
+
+    @property
+    def _bench(self) -> Path:
+        return self.setup.ik_llama_cpp / self.build / "bin" / "llama-bench"
+
+    def _phase_flags(self, depth: int) -> dict[str, list[object]]:
+        if depth:
+            raise NotImplementedError(f"{self.name} times a prefill only from an empty cache")
+        return {
+            "prefill": ["-rtr", 1, "-p", PROMPT_TOKENS, "-n", 0],
+            "decode": ["-rtr", 1, "-p", 0, "-n", 0, "-gp", f"{PROMPT_TOKENS},{NEW_TOKENS}"],
+        }
 
 
 @dataclass

@@ -180,28 +180,28 @@ def paired(measure: Callable[[openai.OpenAI, int], tuple[float, float]], *client
     return [cell(base_rates[client], rates[client]) for client in clients]
 
 
-def measure_case(case: str, target: Setup, draft: Setup, stack: ExitStack) -> list[list[str]]:
+def measure_case(case: str, target: Setup, draft: Setup, cpu: str, stack: ExitStack) -> list[list[str]]:
     """Return a case's rows of the table. Its servers run until `stack` closes."""
 
     def ours(*flags: object) -> openai.OpenAI:
-        server = Served(Qcompile(target).artifact, f"--threads={target.threads}", *flags)
+        server = Served(Qcompile(target, cpu=cpu).artifact, f"--threads={target.threads}", *flags)
         return stack.enter_context(server).client
 
     def theirs(*flags: object, slots: int = 1) -> openai.OpenAI:
         return stack.enter_context(llama_server(target, "-np", slots, *flags))
 
+    has_peer = target.llama_cpp is not None
     if case == "clients":
-        return [[case, *paired(alone_and_together, ours(), theirs(slots=CLIENTS))]]
+        peers = [theirs(slots=CLIENTS)] if has_peer else []
+        return [[case, *paired(alone_and_together, ours(), *peers)]]
     if case == "turns":
-        return [[case, *paired(turns, ours(), theirs())]]
+        peers = [theirs()] if has_peer else []
+        return [[case, *paired(turns, ours(), *peers)]]
 
-    lookup = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8]
-    servers = {
-        "our plain": ours("--no-speculate"),
-        "our lookup": ours(),
-        "their plain": theirs(),
-        "their lookup": theirs(*lookup),
-    }
+    servers = {"our plain": ours("--no-speculate"), "our lookup": ours()}
+    if has_peer:
+        lookup = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8]
+        servers |= {"their plain": theirs(), "their lookup": theirs(*lookup)}
     if case == "edit":
         methods = ["lookup"]
         rounds = [
@@ -211,32 +211,34 @@ def measure_case(case: str, target: Setup, draft: Setup, stack: ExitStack) -> li
         rates = decode_rates(servers, rounds, max_tokens=160)
     else:
         methods = ["lookup", "draft"]
-        servers["our draft"] = ours("--draft", Qcompile(draft).artifact)
-        servers["their draft"] = theirs("--spec-type", "draft-simple", "-md", LlamaCpp(draft).gguf)
+        servers["our draft"] = ours("--draft", Qcompile(draft, cpu=cpu).artifact)
+        if has_peer:
+            servers["their draft"] = theirs("--spec-type", "draft-simple", "-md", LlamaCpp(draft).gguf)
         rounds = [QUESTIONS[round_index::ROUNDS] for round_index in range(ROUNDS)]
         rates = decode_rates(servers, rounds, max_tokens=NEW_TOKENS)
 
+    sides = ["our", "their"] if has_peer else ["our"]
     rows = []
     for method in methods:
-        our_cell = cell(rates["our plain"], rates[f"our {method}"])
-        their_cell = cell(rates["their plain"], rates[f"their {method}"])
-        rows.append([f"{case}, {method}", our_cell, their_cell])
+        cells = [cell(rates[f"{side} plain"], rates[f"{side} {method}"]) for side in sides]
+        rows.append([f"{case}, {method}", *cells])
     return rows
 
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1, type=click.Choice(CASES))
-@click.option("--llama-cpp", type=click.Path(exists=True, path_type=Path), required=True, help="Its source, built.")
+@click.option("--llama-cpp", type=click.Path(exists=True, path_type=Path), help="Its source, built.")
+@click.option("--target-cpu", default="host", show_default=True)
 @click.option("--work", type=click.Path(path_type=Path), default="artifacts/benchmarks", show_default=True)
 @click.option("--threads", default=2, show_default=True)
-def main(cases: tuple[str, ...], llama_cpp: Path, work: Path, threads: int) -> None:
+def main(cases: tuple[str, ...], llama_cpp: Path | None, target_cpu: str, work: Path, threads: int) -> None:
     work.mkdir(parents=True, exist_ok=True)
     target = Setup(model="smollm2-1.7b", work=work.resolve(), threads=threads, llama_cpp=llama_cpp)
     draft = Setup(model="smollm2-135m", work=work.resolve(), threads=threads, llama_cpp=llama_cpp)
-    rows = [["case", "qcompile", "llama.cpp Q4_0"]]
+    rows = [["case", "qcompile", "llama.cpp Q4_0"] if llama_cpp else ["case", "qcompile"]]
     for case in cases or CASES:
         with ExitStack() as stack:
-            rows += measure_case(case, target, draft, stack)
+            rows += measure_case(case, target, draft, target_cpu, stack)
     click.echo(markdown_table(rows))
 
 
