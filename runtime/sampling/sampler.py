@@ -23,6 +23,9 @@ Nearly always, the few above the first or second decide the filters.
 A token's weight is its probability divided by that of the likeliest token.
 """
 _LEAST_TEMPERATURE = 1e-6
+_MOST_EXPONENT = 70.0
+"""Up to this, a million exponentials add up within an f32."""
+_UNIFORMS_AT_A_TIME = 64
 
 
 class Choice(NamedTuple):
@@ -77,20 +80,25 @@ class Sampler:
         self._generated = Counter[int]()
         """The answer's tokens alone, for the presence and frequency penalties."""
         self._uniforms: list[float] = []
+        self._picks = 0
+
+    def _uniform(self, index: int) -> float:
+        """Return the answer's nth random number."""
+        while len(self._uniforms) <= index:
+            self._uniforms += self._random.random(_UNIFORMS_AT_A_TIME).tolist()
+        return self._uniforms[index]
 
     def choice(self, index: int, mask: bytes | None) -> Choice:
         """Tell a device how to pick the answer's nth token. Each try of it gets the same, nth random number."""
         settings = self._settings
         if not settings.temperature:
             return Choice(mask=mask)
-        while len(self._uniforms) <= index:
-            self._uniforms.append(self._random.random())
         return Choice(
             temperature=max(settings.temperature, _LEAST_TEMPERATURE),
             top_k=settings.top_k if settings.top_k < 2**31 else 0,
             top_p=max(settings.top_p, LEAST_WEIGHT),
             log_min_p=math.log(max(settings.min_p, LEAST_WEIGHT)),
-            uniform=self._uniforms[index],
+            uniform=self._uniform(index),
             mask=mask,
         )
 
@@ -104,7 +112,8 @@ class Sampler:
             token = int(logits.argmax())
         if self._settings.temperature:
             tokens, cumulative = self.candidates(logits, logits.item(token))
-            draw = self._random.random() * cumulative.item(-1)
+            draw = self._uniform(self._picks) * cumulative.item(-1)
+            self._picks += 1
             token = tokens.item(cumulative.searchsorted(draw, side="right"))
         if self._changes_logits:
             self._seen.add(token)
@@ -132,18 +141,23 @@ class Sampler:
     def candidates(self, logits: Logits, largest: float) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
         """Return the tokens that pass the filters, and the running sum of their weights. It overwrites `logits`."""
         settings = self._settings
-        logits -= largest
-        logits *= 1 / max(settings.temperature, _LEAST_TEMPERATURE)
+        factor = 1 / max(settings.temperature, _LEAST_TEMPERATURE)
+        if settings.min_p or not 0 <= largest * factor <= _MOST_EXPONENT:
+            logits -= largest
+            largest = 0.0
+        if factor != 1:
+            logits *= factor
+        unit = math.exp(largest * factor)  # All weights are too large by this, which spares a pass over them.
         weights = np.exp(logits, out=logits)
         top_k = settings.top_k if settings.top_k < len(weights) else 0
         if not top_k and settings.top_p == 1:  # Nothing needs sorting.
-            (tokens,) = (weights >= max(settings.min_p, LEAST_WEIGHT)).nonzero()
+            (tokens,) = (weights >= max(settings.min_p, LEAST_WEIGHT) * unit).nonzero()
             return tokens, weights[tokens].cumsum(dtype=np.float64)
 
         # After top-k, top-p is a share of what top-k leaves, which is known only once the tokens are sorted.
         top_p_weight = 0.0 if top_k else settings.top_p * float(np.add.reduce(weights))
         for floor in _WEIGHT_FLOORS:
-            (tokens,) = (weights >= floor).nonzero()
+            (tokens,) = (weights >= floor * unit).nonzero()
             likeliest_first = weights[tokens].argsort()[::-1]
             tokens = tokens[likeliest_first[: top_k or None]]
             cumulative = np.add.accumulate(weights[tokens].astype(np.float64))
