@@ -61,7 +61,9 @@ def _step_limits(placement: Placement) -> StepLimits:
     Large steps need tuned kernels: the reference path's temporaries grow with rows times context.
     """
     build = placement.build
-    if not placement.gpu or placement.gpu.is_software or build.calling_convention == RUNS_AND_CHOOSES:
+    if not placement.gpu:
+        return StepLimits(measures_costs=bool(build.tuned_kernels) and not build.has_reference_op("matmul"))
+    if placement.gpu.is_software or build.calling_convention == RUNS_AND_CHOOSES:
         return StepLimits()
     if build.has_reference_op("matmul") or build.has_reference_op("paged_attention"):
         return StepLimits()
@@ -130,7 +132,8 @@ class Instance:
         if context < self.jobs.context:
             _log.warning("the draft %s proposes no draft tokens past a context of %d", draft, context)
         instance = Instance(draft, threads=self.threads, context=context, cache_tokens=cache_tokens, device=device)
-        return Draft(instance.engine, context, vocabulary)
+        limit_logits = instance.step.limit_logits if isinstance(instance.step, CpuStep) else None
+        return Draft(instance.engine, context, vocabulary, self.engine.step_times, limit_logits)
 
 
 @contextmanager

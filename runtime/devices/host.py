@@ -1,6 +1,5 @@
 """What this machine's CPU can do."""
 
-import os
 import platform
 from functools import cache
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from qcompile.errors import InputError, QcompileError
-from qcompile.runtime.devices import amx, cgroups
+from qcompile.runtime.devices import amx, cgroups, cores
 
 MOST_THREADS = 256
 """IREE's limit for one queue."""
@@ -58,11 +57,9 @@ def cpu_features() -> frozenset[str]:
 
 
 def default_threads() -> int:
-    """Count the physical cores that this process may use. More threads than its cgroup has time for would stall."""
-    allowed = len(os.sched_getaffinity(0))
-    physical = psutil.cpu_count(logical=False) or allowed
-    quota = cgroups.cpu_limit() or allowed
-    return min(allowed, physical, quota)
+    """Count the fast cores that this process may use. More threads than its cgroup has time for would stall."""
+    count = len(cores.fast_cores())
+    return min(count, cgroups.cpu_limit() or count)
 
 
 def choose_threads(threads: int | None) -> int:

@@ -5,6 +5,8 @@ had anyway, and the rows after a rejected draft token are dropped. So speculatio
 """
 
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar, cast
@@ -20,6 +22,7 @@ from qcompile.runtime.engine.batch import Part, batch_of
 from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.page_pool import PagePool
 from qcompile.runtime.engine.scheduler import Scheduler
+from qcompile.runtime.engine.step_times import StepTimes
 from qcompile.runtime.sampling.sampler import Logits, check_chosen
 
 MAX_DRAFT_TOKENS = 7
@@ -37,6 +40,8 @@ class StepLimits:
     """The most tokens in a batch."""
     rows_worth_a_step: int = 3
     """Reading the weights takes at least as long as computing this many rows."""
+    measures_costs: bool = False
+    """Whether measured times replace that. Timing then decides a step's rows, so those must not change logits."""
     fairness: Fairness = field(default_factory=Fairness)
 
 
@@ -75,6 +80,8 @@ class Engine:
         self.rows_per_step = self._limits.rows
         self.draft: Callable[[list[Job], float], None] | None = None
         """A draft model. It sets the jobs' `draft_tokens`, given the least acceptance rate that is worth a row."""
+        self.step_times: dict[int, StepTimes] = defaultdict(StepTimes)
+        """By the number of sequences. They stay empty unless the limits say to measure."""
         self._lock = threading.Lock()
         self._fork_guard = ForkGuard(self)
 
@@ -128,7 +135,11 @@ class Engine:
             return
         is_greedy = all(part.job.is_greedy or not part.wanted_rows for part in parts)
         forward = self._choose if self._choose and is_greedy else self._model
-        outputs = forward(*batch_of(parts))
+        batch = batch_of(parts)
+        start = time.perf_counter()
+        outputs = forward(*batch)
+        if self._limits.measures_costs and all(len(part.tokens) == 1 for part in parts):
+            self.step_times[len(parts)].add(len(batch.tokens), time.perf_counter() - start)
         self._deliver(parts, outputs)
 
     def _plan(self) -> list[Part]:
@@ -147,7 +158,9 @@ class Engine:
         A draft token is worth its row if its acceptance rate is above a row's cost in tokens. A busy step has few such.
         """
         rows = sum(len(part.tokens) for part in parts)
-        min_acceptance = rows / (rows + self._limits.rows_worth_a_step)
+        estimate = 1 / (rows + self._limits.rows_worth_a_step)
+        measured = self.step_times[rows].row_cost.value if rows == len(parts) else None
+        min_acceptance = rows * (measured or estimate)
         decoding = [part for part in parts if part.job.lookup and part.start + 1 >= len(part.job.tokens)]
         drafting = [part for part in decoding if part.job.request not in self.scheduler.held_back]
         self._propose(drafting, min_acceptance, whole_step=parts)

@@ -14,10 +14,11 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from qcompile.runtime.artifact.conventions import recorder_of
+from qcompile.runtime.artifact.conventions import LIMIT_LOGITS, recorder_of
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Build
 from qcompile.runtime.artifact.step import LOGITS, StepDescription
 from qcompile.runtime.devices.bindings import BufferView, CommandBuffer
+from qcompile.runtime.devices.cores import placing_workers
 from qcompile.runtime.devices.forks import ForkGuard
 from qcompile.runtime.devices.program import ELEMENTS, Program
 from qcompile.runtime.devices.timeline import Timeline
@@ -25,7 +26,9 @@ from qcompile.runtime.runners.inputs import InputOrder
 
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
-_MOST_RECORDINGS = 32
+_MOST_RECORDINGS = 64
+_SPIN_MICROSECONDS = 50
+"""How long a worker that a small kernel leaves idle spins before it sleeps. Much longer, and Python waits for a core."""
 _flags_lock = threading.Lock()
 
 
@@ -33,9 +36,11 @@ class CpuMemory:
     """IREE's CPU device with a given number of threads, and copies to and from its buffers."""
 
     def __init__(self, threads: int) -> None:
-        # The thread count is a process-wide flag, which a driver reads when it is created.
-        with _flags_lock:
-            rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+        # These flags are process-wide, and a driver reads them when it is created.
+        with _flags_lock, placing_workers(threads):
+            rt.flags.parse_flags(
+                f"--task_topology_group_count={threads}", f"--task_worker_spin_us={_SPIN_MICROSECONDS}"
+            )
             self.device = rt._binding.create_hal_driver("local-task").create_default_device()
         self._fork_guard = ForkGuard(self)
 
@@ -52,8 +57,13 @@ class CpuMemory:
         """Copy the elements of `view` into a new array."""
         if not view.byte_length:
             return np.empty(view.shape, dtype)
-        mapped: np.ndarray = view.map().asarray([view.byte_length], np.dtype(np.uint8))
-        return mapped.view(dtype).reshape(view.shape).copy()  # Freeing the mapping after its device would crash.
+        return _mapped(view, dtype).copy()
+
+
+def _mapped(view: BufferView, dtype: DTypeLike) -> np.ndarray:
+    """Return a buffer's own memory as an array. Freeing that after its device would crash, so no user may get it."""
+    mapped: np.ndarray = view.map().asarray([view.byte_length], np.dtype(np.uint8))
+    return mapped.view(dtype).reshape(view.shape)
 
 
 def _untouched_memory(size: int) -> mmap.mmap:
@@ -70,10 +80,10 @@ class _Recording(NamedTuple):
     commands: CommandBuffer
     batch: list[NDArray[np.int32]]
     """The memory of each field of the `Batch`."""
-    logits: BufferView
+    logits: NDArray[np.float32]
 
 
-_Recordings = dict[tuple[tuple[int, ...], ...], _Recording]
+_Recordings = dict[tuple[object, ...], _Recording]
 
 
 class CpuStep:
@@ -100,9 +110,10 @@ class CpuStep:
         ]
         self._context = self._integers([context])
         self._can_replay = recorder_of(ENTRY_POINT) in self._program.functions
+        self._logit_limit: int | None = None
         self._timeline = Timeline(self._device)
         self._recordings: _Recordings = {}
-        """By the shapes of the batch's fields, with the least recently used first."""
+        """By the limit on the logits and the shapes of the batch's fields, with the least recently used first."""
         weakref.finalize(self, _release, self._timeline, self._recordings, os.getpid())
 
     def __call__(self, *batch: ArrayLike) -> NDArray[np.float32]:
@@ -110,9 +121,14 @@ class CpuStep:
 
         Each row is appended to its sequence's KV cache.
         """
-        view = self._replay(batch) if self._can_replay else self._run(batch)
-        logits: NDArray[np.float32] = self._memory.read(view, np.float32)[0]
-        return logits
+        logits = self._replay(batch) if self._can_replay else self._run(batch)
+        return logits[0, :, : self._logit_limit].copy()
+
+    def limit_logits(self, count: int) -> None:
+        """Have later steps compute and return only the first `count` logits of a row, if this build can."""
+        if LIMIT_LOGITS in self._program.functions and count != self._logit_limit:
+            self._program.invoke(LIMIT_LOGITS, [count])
+            self._logit_limit = count
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy one page onto another, in every paged state."""
@@ -120,17 +136,18 @@ class CpuStep:
         for memory, page_bytes in self._paged:
             memory.move(target * page_bytes, source * page_bytes, page_bytes)
 
-    def _run(self, batch: Sequence[ArrayLike]) -> BufferView:
+    def _run(self, batch: Sequence[ArrayLike]) -> NDArray[np.float32]:
         inputs = self._input_order.arrange([self._integers(field) for field in batch], self._context)
         (logits,) = self._program(ENTRY_POINT, inputs + self._state_views, self._logits_result)
-        return logits
+        return self._memory.read(logits, np.float32)
 
-    def _replay(self, batch: Sequence[ArrayLike]) -> BufferView:
+    def _replay(self, batch: Sequence[ArrayLike]) -> NDArray[np.float32]:
         self._timeline.wait()  # An interrupted step may still be running.
         fields = [np.asarray(field, np.int32) for field in batch]
         shapes = tuple(field.shape for field in fields)
-        recording = self._recordings.pop(shapes, None) or self._record(shapes)
-        self._recordings[shapes] = recording
+        key = (self._logit_limit, *shapes)
+        recording = self._recordings.pop(key, None) or self._record(shapes)
+        self._recordings[key] = recording
         if len(self._recordings) > _MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
         for memory, field in zip(recording.batch, fields, strict=True):
@@ -145,7 +162,7 @@ class CpuStep:
         arguments = [*self._input_order.arrange(views, self._context), *self._state_views, commands]
         (logits,) = self._program(recorder_of(ENTRY_POINT), arguments, self._logits_result)
         commands.end()
-        return _Recording(commands=commands, batch=batch, logits=logits)
+        return _Recording(commands=commands, batch=batch, logits=_mapped(logits, np.float32))
 
     def _integers(self, values: ArrayLike) -> BufferView:
         array = np.ascontiguousarray(values, np.int32)

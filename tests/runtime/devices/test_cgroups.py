@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from qcompile.runtime.devices import cgroups, host
+from qcompile.runtime.devices import cgroups, cores, host
 
 V2 = "30 24 0:26 {root} {top} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = """37 36 0:33 {root} {top}/cpu,cpuacct ro - cgroup cgroup rw,cpu,cpuacct
@@ -29,7 +29,7 @@ def machine(tmp_path, monkeypatch):
     memory = psutil.virtual_memory()._replace(total=256 * GIB)
     monkeypatch.setattr(cgroups, "_PROC", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(cores, "_CPUS", tmp_path)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     return lay_out
 
