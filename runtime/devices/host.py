@@ -56,6 +56,14 @@ def cpu_features() -> frozenset[str]:
     return features
 
 
+def usable_features() -> frozenset[str]:
+    """Return `cpu_features`, without AMX if the system gives no permission for it."""
+    features = cpu_features()
+    if features.issuperset(AMX_FEATURES) and amx.is_refused():
+        return features.difference(AMX_FEATURES)
+    return features
+
+
 def default_threads() -> int:
     """Count the fast cores that this process may use. More threads than its cgroup has time for would stall."""
     count = len(cores.fast_cores())

@@ -48,9 +48,8 @@ _X86_VNNI = (*_X86_V4, "avx512vnni")
 
 # The best of each architecture comes first. Its last has no tuned kernels.
 _LEVELS = (
-    CpuLevel(name="avx512-vnni", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI),
-    # It comes second, and so is used only when named, since it has not been timed on a CPU with AMX.
     CpuLevel(name="amx", architecture="x86_64", llvm_cpu="x86-64-v4", features=(*_X86_VNNI, *host.AMX_FEATURES)),
+    CpuLevel(name="avx512-vnni", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI),
     CpuLevel(name="avx-vnni", architecture="x86_64", llvm_cpu="x86-64-v3", features=(*_X86_V3, "avxvnni")),
     CpuLevel(name="avx2", architecture="x86_64", llvm_cpu="x86-64-v3", features=_X86_V3),
     CpuLevel(name="x86-64", architecture="x86_64", llvm_cpu="x86-64"),
@@ -72,7 +71,7 @@ def cpu_level(name: str) -> CpuLevel:
     if name == "generic":
         return _best_level(host.architecture(), features=frozenset())
     if name == "host":
-        return _best_level(host.architecture(), host.cpu_features())
+        return _best_level(host.architecture(), host.usable_features())
     for architecture in ("x86_64", "aarch64"):
         # IREE lists a known CPU's features in the module's target, each after a plus sign.
         flags = [*_target_flags(architecture, name), "--compile-to=preprocessing"]

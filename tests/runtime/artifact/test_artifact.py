@@ -80,7 +80,7 @@ def test_the_best_level_follows_the_hosts_features(monkeypatch):
         monkeypatch.setattr(host, "cpuinfo", lambda features=features: {"Features": features})
         assert cpu_level("host").name == level
     named = [cpu_level(name).name for name in ("sapphirerapids", "znver4", "alderlake", "haswell", "nehalem")]
-    assert named == ["avx512-vnni", "avx512-vnni", "avx-vnni", "avx2", "x86-64"]
+    assert named == ["amx", "avx512-vnni", "avx-vnni", "avx2", "x86-64"]
 
 
 @pytest.mark.slow

@@ -89,14 +89,14 @@ def test_a_model_has_the_same_logits_with_tiles_and_without(stand_in, cli, tiny,
         assert ("no permission to use AMX" in caplog.text) != is_permitted
 
 
-def test_a_host_that_faults_on_tiles_counts_as_lacking_them(monkeypatch):
+def test_a_host_gets_tiles_unless_it_refuses_them_or_faults(monkeypatch):
     flags = "avx avx2 bmi1 bmi2 f16c fma abm movbe avx512bw avx512cd avx512dq avx512f avx512vl avx512_vnni"
     monkeypatch.setattr(host, "architecture", lambda: "x86_64")
     monkeypatch.setattr(host, "cpuinfo", lambda: {"flags": f"{flags} amx_tile amx_int8"})
-    for status, has_tiles in [(0, True), (-signal.SIGILL, False)]:
+    for status, level in [(0, "amx"), (amx._REFUSED, "avx512-vnni"), (-signal.SIGILL, "avx512-vnni")]:
         monkeypatch.setattr(amx, "_trial_status", lambda status=status: status)
-        assert ("amx-tile" in host.cpu_features()) == has_tiles
-        assert cpu_level("host").name == "avx512-vnni"
+        assert ("amx-tile" in host.cpu_features()) == (status >= 0)
+        assert cpu_level("host").name == level
 
 
 @pytest.mark.skipif(not host_runs("avx2") or "amx_tile" in host.cpuinfo()["flags"], reason="not such a CPU")
