@@ -5,6 +5,8 @@ from statistics import median
 
 _SAMPLES = 31
 _LEAST_SAMPLES = 5
+_STEPS_TO_FORGET = 128
+"""A row's cost is forgotten after this many steps of one size. Else a high one would stop the drafts that measure it."""
 _LEAST_ROW_COST = 1 / 16
 _MOST_ROW_COST = 1.0
 
@@ -40,12 +42,17 @@ class StepTimes:
         self.row_cost = RecentMedian()
         """The time that one more row takes, as a share of the smaller step's."""
         self._last: tuple[int, float] | None = None
+        self._steps_of_one_size = 0
 
     def add(self, rows: int, seconds: float) -> None:
         """Note a step with that many rows."""
         self.seconds.add(seconds)
+        self._steps_of_one_size += 1
         if self._last and self._last[0] != rows:
             (few_rows, short), (many_rows, long) = sorted([self._last, (rows, seconds)])
             cost = (long / short - 1) / (many_rows - few_rows)
             self.row_cost.add(min(max(cost, _LEAST_ROW_COST), _MOST_ROW_COST))
+            self._steps_of_one_size = 0
+        elif self._steps_of_one_size == _STEPS_TO_FORGET:
+            self.row_cost = RecentMedian()
         self._last = (rows, seconds)

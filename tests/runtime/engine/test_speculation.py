@@ -10,9 +10,16 @@ import torch
 from scipy import special, stats
 
 import qcompile
+from qcompile.runtime.engine.step_times import RecentMedian
 from tiny import edit_weights, random_tokens
 
 REPEATING = random_tokens(12) * 6
+
+
+@pytest.fixture(autouse=True)
+def estimated_costs(monkeypatch):
+    """Keep timing from deciding how many tokens are drafted: this draft is as slow as its target."""
+    monkeypatch.setattr(RecentMedian, "value", None)
 
 
 @pytest.fixture(scope="module")
