@@ -101,9 +101,7 @@ class PanelBlock:
         """
         code = self._code
         end = self.row_count
-        if (
-            4 in panels_by_height
-        ):  # A tile of four with its last row twice costs less than a tile of two and one of one.
+        if 4 in panels_by_height:  # Four rows, with the last one twice, cost less than two and then one.
             end += (end - first) % 4 // 3
         for height, row in tiles(code, first, end, heights=list(panels_by_height)):
             width = panels_by_height[height]

@@ -47,6 +47,8 @@ def _leaf_identity(leaf: object) -> Hashable:
         return repr(leaf)
     if isinstance(leaf, nn.Module) and not list(leaf.parameters()):
         return _make_of(leaf)
+    if isinstance(leaf, partial):
+        return id(leaf.func), _identity((leaf.args, leaf.keywords))
     return id(leaf)
 
 

@@ -41,6 +41,12 @@ def test_replays_give_the_same_bits_after_larger_steps_and_evictions(step, plain
     assert len(step._recordings) == min(most_recordings, len(set(sizes)))
 
 
+def test_a_limit_gives_the_first_logits_and_can_be_lifted(step, plain_step):
+    for limit, batch in zip([256, 100, 512, 256], batches([1, 1, 12, 1]), strict=True):
+        step.limit_logits(limit)
+        np.testing.assert_array_equal(step(*batch), plain_step(*batch)[:, :limit])
+
+
 def test_a_step_after_an_interrupted_one_is_right(step, plain_step, monkeypatch):
     first, second = batches([60, 60])
     submit = step._timeline.submit

@@ -1,5 +1,6 @@
 """The tuned matmul and norm kernels against NumPy, on every instruction set."""
 
+from dataclasses import replace
 from functools import partial
 
 import ml_dtypes
@@ -126,6 +127,26 @@ def test_siblings_of_different_formats_share_their_input(level):
     packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
     for found, weights in zip(kernels("matmul", kernels("q", rows), *packed, results=3), dense, strict=True):
         assert_close(found, rounded(rows, 64) @ weights.T, 1e-5)
+
+
+@on_the_first_level
+def test_each_row_gets_its_own_expert(level):
+    """Runs of any length, experts without rows, and runs that cross a task's 256 rows."""
+    random = np.random.default_rng(4)
+    stack = PackedMatrix(INT4, 1000, 128, experts=6)
+    weights = [random_weight(replace(stack, experts=0), random) for _ in range(stack.experts)]
+    packed = np.concatenate([packed for packed, _ in weights])
+    dense = np.stack([dense for _, dense in weights])
+    matmul = matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, [Output((Projection(stack),))])
+    kernels = Kernels(level, [matmul, quantize_kernel("quantize", ROWS, 128, 64)])
+    all_counts = [[0, 0, 0, 0, 0, 1], [1] * 6, [0, 600, 0, 0, 0, 0], [255, 1, 1, 0, 255, 3]]
+    all_counts += random.integers(0, 40, (5, 6)).tolist()
+    for counts in all_counts:
+        experts = np.repeat(np.arange(6, dtype=np.int32), counts)
+        rows = random.normal(size=(len(experts), 128)).astype(np.float32)
+        found = kernels("matmul", kernels("quantize", rows), experts, packed)
+        by_every_expert = rounded(rows, 64) @ dense.transpose(0, 2, 1)
+        assert_close(found, by_every_expert[experts, np.arange(len(rows))], 1e-5)
 
 
 def test_rounding_to_fp8_at_every_value_and_tie(level):
