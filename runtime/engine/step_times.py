@@ -6,7 +6,7 @@ from statistics import median
 _SAMPLES = 31
 _LEAST_SAMPLES = 5
 _STEPS_TO_FORGET = 128
-"""A row's cost is forgotten after this many steps of one size. Else a high one would stop the drafts that measure it."""
+"""A row's cost is forgotten after this many steps of one size, since a high one stops the drafts that measure it."""
 _LEAST_ROW_COST = 1 / 16
 _MOST_ROW_COST = 1.0
 

@@ -118,7 +118,7 @@ def test_dump_executables(cli, artifact_copy):
 def test_inspect(cli, tiny_artifact):
     report = json.loads(cli("inspect", tiny_artifact, "--json").stdout)
     kernels = {layer["name"]: (layer["precision"], layer["kernel"]) for layer in report["layers"]}
-    assert kernels["model.layers.0.mlp.down_proj.weight"] == ("int4", "matmul_int4_192x128_residual")
+    assert kernels["model.layers.0.mlp.down_proj.weight"] == ("int4", "matmul_int4_192x128_residual_norm_start")
     assert kernels["lm_head.weight"] == ("int8", "matmul_int8_128x512")
     assert report["sizes"]["weights_bytes"] == (tiny_artifact / "weights.irpa").stat().st_size
 
