@@ -15,6 +15,7 @@ from qcompile.errors import ArtifactError, DeviceError, InputError
 from qcompile.runtime.artifact.integrity import load_one_version
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Manifest, read_manifest
 from qcompile.runtime.artifact.signature import Array, Call, Constant, Fields, Tree, is_tensor
+from qcompile.runtime.devices.cores import giving_way_to_workers
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.gpus import cause_of
 from qcompile.runtime.devices.host import choose_threads
@@ -57,7 +58,8 @@ class LoadedBuild:
                 self._gpu.bind_thread()
             try:
                 inputs = [self._memory.view_of(array) for array in arrays]
-                views = self._program(ENTRY_POINT, inputs, *range(len(dtypes)))
+                with giving_way_to_workers():
+                    views = self._program(ENTRY_POINT, inputs, *range(len(dtypes)))
             except (RuntimeError, ValueError) as error:
                 shapes = ", ".join(str(list(array.shape)) for array in arrays[:8])
                 raise InputError(f"the module cannot take the shapes {shapes} ({cause_of(error)})") from error

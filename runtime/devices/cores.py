@@ -17,6 +17,7 @@ _LEAST_SPEED = 0.5
 """A core with less than this share of the fastest one's speed keeps the others waiting at each barrier."""
 _WORKER_NAME = "iree-worker"
 _MOST_START_SECONDS = 1.0
+_NO_PRIORITY = os.sched_param(0)
 
 
 def _attribute(cpu: int, name: str) -> str:
@@ -64,6 +65,27 @@ def placing_workers(count: int) -> Iterator[None]:
     for worker, cpus in zip(workers, worker_cpus(count), strict=False):
         with contextlib.suppress(OSError):  # A sandbox may forbid it.
             os.sched_setaffinity(worker, cpus)
+
+
+@contextlib.contextmanager
+def giving_way_to_workers() -> Iterator[None]:
+    """Keep this thread from taking a worker's core when it wakes. Wait for IREE's CPU device in this block.
+
+    A worker wakes the waiting thread before it has quite finished, and that thread then spins until it has. If it has
+    taken that very worker's core, it spins for a whole time slice, which is a fifth of a small model's step.
+    Linux lets no thread of the batch policy preempt another.
+    """
+    is_changed = False
+    try:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                is_changed = True
+                os.sched_setscheduler(0, os.SCHED_BATCH, _NO_PRIORITY)
+        yield
+    finally:
+        if is_changed:
+            with contextlib.suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, _NO_PRIORITY)
 
 
 def _thread_ids() -> set[int]:

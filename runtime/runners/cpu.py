@@ -18,7 +18,7 @@ from qcompile.runtime.artifact.conventions import LIMIT_LOGITS, recorder_of
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Build
 from qcompile.runtime.artifact.step import LOGITS, StepDescription
 from qcompile.runtime.devices.bindings import BufferView, CommandBuffer
-from qcompile.runtime.devices.cores import placing_workers
+from qcompile.runtime.devices.cores import giving_way_to_workers, placing_workers
 from qcompile.runtime.devices.forks import ForkGuard
 from qcompile.runtime.devices.program import ELEMENTS, Program
 from qcompile.runtime.devices.timeline import Timeline
@@ -27,8 +27,8 @@ from qcompile.runtime.runners.inputs import InputOrder
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _MOST_RECORDINGS = 64
-_SPIN_MICROSECONDS = 50
-"""How long a worker that a small kernel leaves idle spins before it sleeps. Much longer, and Python waits for a core."""
+_SPIN_MICROSECONDS = 10
+"""How long an idle worker spins before it sleeps, as IREE has it do between kernels. Python may be waiting its turn."""
 _flags_lock = threading.Lock()
 
 
@@ -121,7 +121,8 @@ class CpuStep:
 
         Each row is appended to its sequence's KV cache.
         """
-        logits = self._replay(batch) if self._can_replay else self._run(batch)
+        with giving_way_to_workers():
+            logits = self._replay(batch) if self._can_replay else self._run(batch)
         return logits[0, :, : self._logit_limit].copy()
 
     def limit_logits(self, count: int) -> None:

@@ -76,3 +76,13 @@ def test_real_workers_get_a_core_each_and_obey_taskset():
         assert cpus_of_new_workers(3) == [{max(allowed)}] * 3
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def test_a_waiting_thread_cannot_preempt_and_gets_its_policy_back():
+    with pytest.raises(KeyboardInterrupt), cores.giving_way_to_workers():
+        assert os.sched_getscheduler(0) == os.SCHED_BATCH
+        with cores.giving_way_to_workers():
+            pass
+        assert os.sched_getscheduler(0) == os.SCHED_BATCH  # A policy that it did not set stays.
+        raise KeyboardInterrupt
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
