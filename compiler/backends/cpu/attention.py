@@ -36,6 +36,15 @@ class _Run:
     """The highest position among them."""
 
 
+@dataclass(frozen=True)
+class _Upcoming:
+    """The keys or values that are to be read soon: the first `elements` of one half of a page."""
+
+    page: Value
+    half: int
+    elements: Value
+
+
 class _Attend:
     """Writes the kernel of `attend_kernel`. A task has one key head for some rows. A slice has one split.
 
@@ -45,6 +54,7 @@ class _Attend:
 
     # These are the task's, and are set inside the loop over tasks.
     _kv_head: Value
+    _end_row: Value
     _first_split: Value
     _end_split: Value
     _split: Value
@@ -80,6 +90,7 @@ class _Attend:
                 last_position[0] = last_position[0].max(self._places.position(row))
             used_splits = splits_up_to(last_position[0])
             self._kv_head = task.part
+            self._end_row = task.end
             self._first_split = task.slice
             self._end_split = task.is_slice.select(task.slice + 1, used_splits)
             with code.when(self._first_split < used_splits):
@@ -138,12 +149,12 @@ class _Attend:
             code.loop(segment, (segment + SEGMENT).min(run.last_position + 1), step=PAGE_SIZE) as page_start,
         ):
             page = self._places.page(run.first, page_start)
-            next_page = self._next_page(run, page_start)
+            next_keys = self._next_keys(run, page_start)
             for height, index in tiles(code, first_query, end_query, self._isa.attention_heights):
-                self._attend_tile(index, height, page, page_start, next_page)
+                self._attend_tile(index, height, page, page_start, next_keys)
 
-    def _next_page(self, run: _Run, page_start: Value) -> Value:
-        """Return the page that this task will most likely read next: in this split, or the next, or the next run."""
+    def _next_keys(self, run: _Run, page_start: Value) -> _Upcoming:
+        """Return the keys that this task will most likely read next: in this split, or the next, or the next run."""
         position = page_start + PAGE_SIZE
         leaves_segment = (position % SEGMENT).equals(0)
         position = leaves_segment.select(position + (SPLITS - 1) * SEGMENT, position)
@@ -152,9 +163,15 @@ class _Attend:
         is_in_this_run = position <= run.last_position
         row = is_in_this_run.select(run.first, run.end.min(self._kernel.rows - 1))
         position = is_in_this_run.select(position, self._first_split * SEGMENT)
-        return self._places.page(row, position.min(self._places.position(row)))
+        last_position = is_in_this_run.select(run.last_position, self._places.position(row))
+        position = position.min(last_position)
+        has_any = is_in_this_run | (run.end < self._end_row)
+        runs_of_keys = has_any.select((last_position - position) // KEY_RUN + 1, 0)
+        return _Upcoming(self._places.page(row, position), KEYS, runs_of_keys * KEY_RUN * self._heads.size)
 
-    def _attend_tile(self, first_query: Value, height: int, page: Value, page_start: Value, next_page: Value) -> None:
+    def _attend_tile(
+        self, first_query: Value, height: int, page: Value, page_start: Value, next_keys: _Upcoming
+    ) -> None:
         """Add one page, whose first position is `page_start`, to the partial results of `height` queries."""
         window = self._heads.window
         queries = [self._query(first_query + down) for down in range(height)]
@@ -168,13 +185,14 @@ class _Attend:
             self._score(queries, page, filled)
             with self._code.loop(0, height) as down:
                 self._update_softmax(self._query(first_query + down), down, page, page_start)
-            self._add_values(queries, page, next_page, filled)
+            self._add_values(queries, page, next_keys, filled)
 
     def _score(self, queries: Sequence[Query], page: Value, filled: Value) -> None:
         """Write each query's dot products with the page's first `filled` keys into `_weights`."""
         code = self._code
         size = self._heads.size
         width = self._tile_width(len(queries))
+        values = _Upcoming(page, VALUES, filled * size)
         with code.loop(0, filled, step=width) as first_slot:
             run_starts = []
             for offset in range(0, width, KEY_RUN):
@@ -185,7 +203,7 @@ class _Attend:
             with code.loop(0, size, carry=scores) as channel:
                 key_runs = [self._load_cached(page, KEYS, start + channel * KEY_RUN, KEY_RUN) for start in run_starts]
                 keys = concatenate(key_runs)
-                self._prefetch(len(queries), page, VALUES, done=first_slot * size + channel * width, count=width)
+                self._prefetch(len(queries), values, done=first_slot * size + channel * width, count=width)
                 for down, query in enumerate(queries):
                     scores[down] = keys.fma(self._queries.load([self._kv_head, query.index, channel]), scores[down])
             for down, score in enumerate(scores):
@@ -224,19 +242,25 @@ class _Attend:
             scores = bias.fma(LOG2_E, scores)
         return is_visible.select(scores, MASKED)
 
-    def _add_values(self, queries: Sequence[Query], page: Value, next_page: Value, filled: Value) -> None:
+    def _add_values(self, queries: Sequence[Query], page: Value, next_keys: _Upcoming, filled: Value) -> None:
         """Add the page's first `filled` values, times `_weights`, to the queries' partial results."""
         width = self._tile_width(len(queries))
         leftover = self._heads.size % width
         in_whole_tiles = self._heads.size - leftover
         if in_whole_tiles:
             with self._code.loop(0, in_whole_tiles, step=width) as channel:
-                self._add_channels(queries, page, next_page, filled, first_channel=channel, width=width)
+                self._add_channels(queries, page, next_keys, filled, first_channel=channel, width=width)
         if leftover:
-            self._add_channels(queries, page, next_page, filled, first_channel=in_whole_tiles, width=leftover)
+            self._add_channels(queries, page, next_keys, filled, first_channel=in_whole_tiles, width=leftover)
 
     def _add_channels(
-        self, queries: Sequence[Query], page: Value, next_page: Value, filled: Value, first_channel: Index, width: int
+        self,
+        queries: Sequence[Query],
+        page: Value,
+        next_keys: _Upcoming,
+        filled: Value,
+        first_channel: Index,
+        width: int,
     ) -> None:
         """Do the work of `_add_values` for `width` channels."""
         totals = []
@@ -247,7 +271,7 @@ class _Attend:
         with self._code.loop(0, filled, carry=totals) as slot:
             values = self._load_cached(page, VALUES, slot * self._heads.size + first_channel, width)
             done = slot * width + self._code.index(first_channel) * PAGE_SIZE
-            self._prefetch(len(queries), next_page, KEYS, done=done, count=width)
+            self._prefetch(len(queries), next_keys, done=done, count=width)
             for down in range(len(queries)):
                 totals[down] = values.fma(self._weights.load([down, slot]), totals[down])
         for query, total in zip(queries, totals, strict=True):
@@ -272,7 +296,7 @@ class _Attend:
         scale_bytes = self._cache.load([page, self._kv_head, half, shape.scale_offset], PAGE_SIZE * SCALE_BYTES)
         return per_position * scale_bytes.bitcast(F32)
 
-    def _prefetch(self, height: int, page: Value, half: int, *, done: Value, count: int) -> None:
+    def _prefetch(self, height: int, upcoming: _Upcoming, *, done: Value, count: int) -> None:
         """Prefetch `count` more elements of a page's keys or values, after the `done` that earlier calls covered.
 
         If that is two cache lines or more, they are taken from two streams: one from the start and one from the middle.
@@ -284,7 +308,8 @@ class _Attend:
         streams = 2 if count >= 2 * per_line else 1
         for stream_start in range(0, elements, elements // streams):
             for offset in range(stream_start, stream_start + count // streams, per_line):
-                self._cache.prefetch([page, self._kv_head, half, done // streams + offset], from_memory=True)
+                element = (done // streams + offset).min(upcoming.elements)
+                self._cache.prefetch([upcoming.page, self._kv_head, upcoming.half, element], from_memory=True)
 
 
 def attend_kernel(

@@ -187,6 +187,8 @@ class InstructionSet:
     dot: type[Dot]
     matmul_tiles: dict[int, int]
     """The panels of a matmul's tile, for each number of rows that it can have: tallest first, and ending in 1."""
+    odd_heights: tuple[int, ...] = ()
+    """More numbers of rows, for tiles of one panel. They spare a pass over the weights, and take time to compile."""
     staged_tile: MatmulTile
     """The tile for many rows, whose weights are first unpacked into a stage."""
     attention_heights: tuple[int, ...]
@@ -214,6 +216,7 @@ def _x86_256_bits(dot: type[Dot]) -> InstructionSet:
         lanes=8,
         dot=dot,
         matmul_tiles={4: 1, 2: 2, 1: 4},
+        odd_heights=(5, 3),
         staged_tile=MatmulTile(rows=6, panels=1),
         attention_heights=(6, 3, 2, 1),
         attention_width=16,

@@ -27,6 +27,9 @@ from qcompile.compiler.mlir.builder import F32, I8, I32, Code, Index, Value
 from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 
+_LARGE_MATRIX = 1 << 20
+"""With this many weights, unpacking them once less is worth the time to compile an instruction set's odd heights."""
+
 
 class _GroupProduct(NamedTuple):
     """What one group of inputs adds to the 16 results of one row and panel: `unscaled * scale`."""
@@ -92,7 +95,9 @@ class PanelBlock:
                 has_many_rows ^= takes_tiles
             with code.when(has_many_rows):
                 self._multiply_staged(stage, staged_rows)
-        self._multiply_directly(staged_rows, self.isa.matmul_tiles)
+        is_large = self.matrix.inputs * self.matrix.outputs >= _LARGE_MATRIX
+        odd_tiles = dict.fromkeys(self.isa.odd_heights, 1) if is_large and self.matrix.format.bits == 4 else {}
+        self._multiply_directly(staged_rows, self.isa.matmul_tiles | odd_tiles)
 
     def _multiply_directly(self, first: Value, panels_by_height: dict[int, int]) -> None:
         """Multiply the block's rows from `first` on, with the accumulators in registers throughout.
@@ -101,13 +106,14 @@ class PanelBlock:
         """
         code = self._code
         end = self.row_count
-        if 4 in panels_by_height:  # Four rows, with the last one twice, cost less than two and then one.
+        pads = 4 in panels_by_height and 3 not in panels_by_height
+        if pads:  # Four rows, with the last one twice, cost less than two and then one.
             end += (end - first) % 4 // 3
-        for height, row in tiles(code, first, end, heights=list(panels_by_height)):
+        for height, row in tiles(code, first, end, heights=sorted(panels_by_height, reverse=True)):
             width = panels_by_height[height]
             with code.loop(0, self.panel_count, step=width) as panel:
                 rows = self._tile_rows(row, height)
-                if height >= 4:
+                if pads and height >= 4:
                     rows[-1] = rows[-1].min(self.first_row + self.row_count - 1)
                 panels = [panel + across for across in range(width)]
                 totals = [code.constant(0.0, F32 * PANEL)] * (height * width)

@@ -107,6 +107,17 @@ def test_matmul(level, format):
         assert np.isfinite(multiply(rows[:count], packed)).sum(axis=1).tolist()[:3] == [0, 0, OUTPUTS]
 
 
+def test_a_large_matrix_takes_any_number_of_rows_in_tiles_of_odd_heights():
+    random, matrix = np.random.default_rng(0), PackedMatrix(INT4, 1024, 1024)
+    multiply = plain_matmul("avx2", matrix)
+    packed, dense = random_weight(matrix, random)
+    rows = random.normal(size=(18, 1024)).astype(np.float32)
+    product = multiply(rows, packed)
+    assert_close(product, rounded(rows, 64) @ dense.T, 1e-5)
+    for count in range(1, 18):
+        np.testing.assert_array_equal(multiply(rows[:count], packed), product[:count])
+
+
 @on_the_first_level
 def test_wide_matrix_gets_tall_tasks(level):
     """With up to 18 workers, 300 rows of 16,000 outputs are tasks of 256 rows and of 44."""
