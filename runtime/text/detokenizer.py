@@ -87,10 +87,12 @@ class StopFilter:
 
     def would_stop(self, more: str) -> bool:
         """Whether adding `more` would complete a stop string."""
-        return any(stop in self._held + more for stop in self._stops)
+        return bool(self._stops) and any(stop in self._held + more for stop in self._stops)
 
     def add(self, piece: str, *, is_last: bool = False) -> str:
         """Take a piece of text, and return what is safe to show. After the last piece nothing is held back."""
+        if not self._stops:
+            return piece
         text = self._held + piece
         matches = [(text.index(stop), stop) for stop in self._stops if stop in text]
         if matches:
@@ -103,8 +105,6 @@ class StopFilter:
 
     def _possible_start(self, text: str) -> int:
         """Return the first index from which the rest of `text` is the start of a stop string, or else its length."""
-        if not self._stops:
-            return len(text)
         for index in range(len(text)):
             ending = text[index:]
             nearest = bisect_left(self._stops, ending)

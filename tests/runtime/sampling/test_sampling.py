@@ -47,6 +47,25 @@ def test_draws_follow_the_probabilities_with_a_penalty():
     np.testing.assert_allclose(np.bincount(draws, minlength=5) / len(draws), expected, atol=0.02)
 
 
+@pytest.mark.parametrize(("top_p", "temperature"), [(0.3, 1.0), (0.7, 2.0), (0.95, 0.6)])
+def test_draws_by_rejection_follow_the_nucleus(top_p, temperature):
+    logits = np.random.default_rng(0).normal(5, 1.5, 40).astype(np.float32)
+    settings = Settings(temperature=temperature, top_p=top_p, seed=1)
+    sampler = Sampler(settings, [])
+    shares = np.bincount([sampler.pick(logits.copy()) for _ in range(10_000)], minlength=len(logits)) / 10_000
+    expected = transformers_probabilities(logits, settings)
+    np.testing.assert_array_equal(shares > 0, expected > 0)
+    np.testing.assert_allclose(shares, expected, atol=0.012)
+
+
+def test_a_long_flat_tail_can_be_in_the_nucleus():
+    logits = np.append(np.linspace(0, 0.01, 2000), 8).astype(np.float32)
+    settings = Settings(temperature=1.0, top_p=0.9, seed=1)
+    sampler = Sampler(settings, [])
+    share = np.mean([sampler.pick(logits.copy()) == 2000 for _ in range(2000)])
+    assert share == pytest.approx(transformers_probabilities(logits, settings)[2000], abs=0.03)
+
+
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_non_finite_logits_are_an_error(value, temperature):
