@@ -11,7 +11,7 @@ from typing import TypedDict
 import click
 from matplotlib.figure import Figure
 
-from contenders import Contender, IkLlamaCpp, LlamaCpp, PythonPeer, Qcompile, Setup, Speeds, markdown_table
+from contenders import RANDOM_7B, Contender, IkLlamaCpp, LlamaCpp, PythonPeer, Qcompile, Setup, Speeds, markdown_table
 from paired_rounds import in_turn, ratios, speed_up_cell
 from qcompile.bench.machine import hardware
 
@@ -79,6 +79,12 @@ CASES = {
         contenders=_avx2_builds,
         measures_error=False,
     ),
+    "7b": Case(
+        title="LLaMA-7B's shape",
+        model=RANDOM_7B,
+        contenders=lambda setup: [Qcompile(setup), *_gguf_peers(setup)],
+        measures_error=False,
+    ),
     "amx": Case(
         title="SmolLM2-1.7B, with AMX and without",
         model="smollm2-1.7b",
@@ -93,7 +99,7 @@ CASES = {
     ),
 }
 
-_USUAL_CASES = [name for name in CASES if name != "amx"]
+_USUAL_CASES = [name for name in CASES if name not in ("7b", "amx")]
 
 
 def measure(case: Case, setup: Setup, rounds: int) -> list[Result]:

@@ -5,12 +5,13 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from llama_7b import write_llama_7b
 from qcompile.compiler.sources.model_source import locate
 from qcompile.evaluation.scores import score
 from qcompile.evaluation.session import DEFAULT_WINDOWS, evaluate, reference_of, text_windows
@@ -20,6 +21,7 @@ from qcompile.windows import WINDOW_TOKENS
 
 PROMPT_TOKENS = 256
 NEW_TOKENS = 64
+RANDOM_7B = "7b-shape"
 
 Speeds = dict[str, float]
 """Tokens a second for "prefill" and "decode", and whatever else was measured."""
@@ -61,9 +63,18 @@ class Setup:
         return self.work / f"{self.model}-{suffix}"
 
     @cached_property
+    def location(self) -> str:
+        """What `qcompile` is to compile: the model's name, or a folder of random weights."""
+        if self.model != RANDOM_7B:
+            return self.model
+        folder = self.path("checkpoint")
+        write_llama_7b(folder, tokenizer_source=replace(self, model="smollm2-135m").source)
+        return str(folder)
+
+    @cached_property
     def source(self) -> Path:
         """The folder of the model's checkpoint."""
-        model = locate(self.model, None)
+        model = locate(self.location, None)
         return model.fetch_shards(model.fetch())[0].parent
 
     def text_path(self, suffix: str) -> Path:
@@ -104,7 +115,7 @@ class Qcompile:
         flag_words = self.flags.replace("--", "").split()
         output = self.setup.path("-".join([self.precision, self.cpu, *flag_words]))
         flags = ["--precision", self.precision, "--target-cpu", self.cpu, *self.flags.split()]
-        run(sys.executable, "-m", "qcompile", self.setup.model, *flags, "-o", output)
+        run(sys.executable, "-m", "qcompile", self.setup.location, *flags, "-o", output)
         return output
 
     def size(self) -> int:

@@ -24,7 +24,7 @@ import torch
 import transformers
 
 import qcompile
-from costs import LLAMA_7B
+from llama_7b import LLAMA_7B
 from qcompile.compiler.backends.gpu.targets import GpuTarget
 from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.pipelines.driver import rebuild_artifact
