@@ -23,7 +23,7 @@ _ENOUGH_FROM_LOOKUP = 4
 _USUAL_ACCEPTANCE_RATE = 0.7
 _DRAFT_STEP_COST = 0.25
 """The time of one step of the draft model, in tokens of the target model, until it is measured."""
-_USUAL_SPEED_UP = 1.5
+_USUAL_SPEED_UP = 1.6
 """How many tokens the time of one step of the target is worth, while the draft model helps."""
 _CALLS_BETWEEN_TRIALS = 64
 """How often a draft model that was measured as too slow runs all the same, to be measured again."""
@@ -116,7 +116,7 @@ class Draft:
     def __call__(self, targets: list[Job], min_acceptance: float) -> None:
         """Replace the `draft_tokens` of the targets for which prompt lookup found too few."""
         self._calls += 1
-        costs = _Costs(row=min_acceptance, draft_step=self._step_cost(len(targets)))
+        costs = self._costs(len(targets), min_acceptance)
         if not costs.is_worth_a_step(1) and self._calls % _CALLS_BETWEEN_TRIALS == 0:
             costs = _Costs(row=min_acceptance, draft_step=_DRAFT_STEP_COST)
         jobs = self._jobs_for(targets, costs)
@@ -136,11 +136,14 @@ class Draft:
                 self._has_warned = True
                 _log.warning("answers go on without the draft where it fails: %s", job.error)
 
-    def _step_cost(self, sequences: int) -> float:
+    def _costs(self, sequences: int, row_share: float) -> _Costs:
+        """Turn the measured shares of a target's step into tokens. `row_share` is that of one more row."""
         own = self._step_seconds[sequences].value
         times = self._target_times.get(sequences)
         target = times.seconds.value if times else None
-        return _USUAL_SPEED_UP * own / target if own and target else _DRAFT_STEP_COST
+        if not (own and target):
+            return _Costs(row=row_share, draft_step=_DRAFT_STEP_COST)
+        return _Costs(row=_USUAL_SPEED_UP * row_share, draft_step=_USUAL_SPEED_UP * own / target)
 
     def _jobs_for(self, targets: list[Job], costs: _Costs) -> list[_DraftJob]:
         if not costs.is_worth_a_step(1):
