@@ -197,6 +197,8 @@ class InstructionSet:
     """The number of positions, or of value channels, in the tallest tile of attention."""
     byte_shuffle: str
     """The intrinsic that looks each byte up in a table of 16."""
+    most_prefetched_words: int = 1 << 16
+    """The most words of weights that are prefetched ahead, in all the panels that a loop reads together."""
     has_tiles: bool = False
     """Whether many rows are multiplied by AMX, where the system permits it."""
 
@@ -221,6 +223,7 @@ def _x86_256_bits(dot: type[Dot]) -> InstructionSet:
         attention_heights=(6, 3, 2, 1),
         attention_width=16,
         byte_shuffle="x86.avx2.pshuf.b",
+        most_prefetched_words=1024,
     )
 
 

@@ -142,7 +142,8 @@ class PackedPanel:
         Near the panel's end, that is in the panel which takes its place: the next in memory is already being read.
         """
         groups = self.matrix.groups
-        distance = min(ceil_div(PREFETCH_WORDS, self.matrix.record_words), groups)
+        words = min(PREFETCH_WORDS, self.isa.most_prefetched_words // self.panels_side_by_side)
+        distance = min(ceil_div(words, self.matrix.record_words), groups)
         ahead = self._weight_group() + distance
         skipped = (ahead < groups).select(ahead.like(0), (self.panels_side_by_side - 1) * groups)
         self.weights.prefetch([self.panel, ahead + skipped, word], from_memory=True)
