@@ -135,7 +135,8 @@ class PanelBlock:
         height, width = self.isa.staged_tile
         with self._staged_groups(stage, row_count) as group, code.loop(0, row_count, step=height) as row:
             rows = self._tile_rows(row, height)
-            self._prefetch_next_rows(rows, group)
+            if width > 1:  # A narrow tile uses the same rows for several turns, which hides the wait for them.
+                self._prefetch_next_rows(rows, group)
             with code.loop(0, self.panel_count, step=width) as panel:
                 panels = [StagedPanel(stage, panel + across) for across in range(width)]
                 products = self._group_products(rows, panels, group)
