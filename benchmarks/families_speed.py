@@ -1,4 +1,4 @@
-"""Decode's GB/s for a random Qwen3 and Gemma 3 of about 1B, against a Llama's. docs/performance.md has the method."""
+"""Decode's GB/s and prefill's multiply-adds for random models of about 1B, against a Llama's. See performance.md."""
 
 import json
 import subprocess
@@ -14,8 +14,8 @@ import qcompile
 from contenders import markdown_table
 from paired_rounds import in_turn, ratios
 from qcompile.files import JsonObject
+from qcompile.runtime.artifact.manifest import read_manifest
 
-ROUNDS = 21
 SHAPES = {
     # Llama 3.2 1B
     "llama": {
@@ -48,6 +48,17 @@ SHAPES = {
         "vocab_size": 262144,
         "sliding_window": 512,
     },
+    # Granite 3.1 1B-A400M, a mixture of experts
+    "granitemoe": {
+        "hidden_size": 1024,
+        "intermediate_size": 512,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "vocab_size": 49155,
+    },
 }
 
 
@@ -70,28 +81,49 @@ def artifact_of(family: str, work: Path) -> Path:
 
 
 def bench(artifact: Path, threads: int) -> JsonObject:
-    command = [sys.executable, "-m", "qcompile", "bench", artifact, f"--threads={threads}", "--prompt-tokens=64"]
+    command = [sys.executable, "-m", "qcompile", "bench", artifact, f"--threads={threads}", "--prompt-tokens=256"]
     return json.loads(subprocess.check_output([*command, "--new-tokens=48", "--runs=1", "--json"]))
 
 
+def multiply_adds(artifact: Path) -> int:
+    """Count those of one token in the blocks' matrices. A prompt needs the head only once."""
+    manifest = read_manifest(artifact)
+    in_blocks = [layer for layer in manifest.layers if ".layers." in layer.name]
+    used_experts = manifest.model.experts_per_token
+    return sum(layer.outputs * layer.inputs * (used_experts if layer.experts else 1) for layer in in_blocks)
+
+
+def share_cell(rates: list[float], llama_rates: list[float]) -> str:
+    shares = ratios(rates, llama_rates)
+    return f"**{median(shares):.0%}** ({min(shares):.0%} to {max(shares):.0%})"
+
+
 @click.command(help=__doc__)
+@click.argument("families", nargs=-1, type=click.Choice(list(SHAPES)))
 @click.option("--work", type=click.Path(path_type=Path), default="artifacts/benchmarks", show_default=True)
 @click.option("--threads", default=2, show_default=True)
-def main(work: Path, threads: int) -> None:
-    artifacts = {family: artifact_of(family, work) for family in SHAPES}
-    reports = {family: [] for family in SHAPES}
-    for round_index in range(ROUNDS):
-        for family in in_turn(SHAPES, round_index):
+@click.option("--rounds", default=21, show_default=True, type=click.IntRange(1))
+def main(families: tuple[str, ...], work: Path, threads: int, rounds: int) -> None:
+    artifacts = {family: artifact_of(family, work) for family in ("llama", *(families or SHAPES))}
+    reports = {family: [] for family in artifacts}
+    for round_index in range(rounds):
+        for family in in_turn(artifacts, round_index):
             reports[family].append(bench(artifacts[family], threads))
 
-    llama_gb_per_s = [report["decode_gb_per_s"] for report in reports["llama"]]
-    rows = [["family", "decode tokens/s", "GB/s", "of Llama's GB/s"]]
-    for family in SHAPES:
-        tokens_per_s = [report["decode_tokens_per_s"] for report in reports[family]]
-        gb_per_s = [report["decode_gb_per_s"] for report in reports[family]]
-        shares = ratios(gb_per_s, llama_gb_per_s)
-        share_cell = f"**{median(shares):.0%}** ({min(shares):.0%} to {max(shares):.0%})"
-        rows.append([family, f"{median(tokens_per_s):.1f}", f"{median(gb_per_s):.1f}", share_cell])
+    def figures(family: str, key: str, factor: int = 1) -> list[float]:
+        return [report[key] * factor for report in reports[family]]
+
+    gb_per_s = {family: figures(family, "decode_gb_per_s") for family in artifacts}
+    products_per_s = {
+        family: figures(family, "prefill_tokens_per_s", multiply_adds(artifact))
+        for family, artifact in artifacts.items()
+    }
+    rows = [["family", "decode tokens/s", "of Llama's GB/s", "prefill tokens/s", "of Llama's multiply-adds"]]
+    for family in artifacts:
+        row = [family]
+        for key, work_per_s in (("decode_tokens_per_s", gb_per_s), ("prefill_tokens_per_s", products_per_s)):
+            row += [f"{median(figures(family, key)):.1f}", share_cell(work_per_s[family], work_per_s["llama"])]
+        rows.append(row)
     click.echo(markdown_table(rows))
 
 
