@@ -69,20 +69,19 @@ class Sampler:
     """Samples the tokens of one answer.
 
     It runs between steps, when the CPU's caches are cold, so it overwrites the logits and makes few passes over them.
+    Sampling top-p by rejection would be quicker, but a seed must keep giving the text that it gave in a release.
     """
 
     def __init__(self, settings: Settings, prompt: Iterable[int]) -> None:
         self._settings = settings
         self._random = np.random.default_rng(settings.seed)
         self._changes_logits = settings.changes_logits
-        has_other_filters = settings.top_k or settings.min_p
-        self._filters_by_top_p_alone = bool(settings.temperature and settings.top_p < 1 and not has_other_filters)
         self._seen = set(prompt)
         """The tokens of the prompt and the answer, for the repetition penalty."""
         self._generated = Counter[int]()
         """The answer's tokens alone, for the presence and frequency penalties."""
         self._uniforms: list[float] = []
-        self._draws = 0
+        self._picks = 0
 
     def _uniform(self, index: int) -> float:
         """Return the answer's nth random number."""
@@ -112,41 +111,15 @@ class Sampler:
         if forbidden is not None:
             logits[forbidden] = -np.inf
             token = int(logits.argmax())
-        if self._filters_by_top_p_alone:
-            token = self._pick_from_nucleus(logits, logits.item(token))
-        elif self._settings.temperature:
+        if self._settings.temperature:
             tokens, cumulative = self.candidates(logits, logits.item(token))
-            token = tokens.item(self._draw(cumulative))
+            draw = self._uniform(self._picks) * cumulative.item(-1)
+            self._picks += 1
+            token = tokens.item(cumulative.searchsorted(draw, side="right"))
         if self._changes_logits:
             self._seen.add(token)
             self._generated[token] += 1
         return token
-
-    def _draw(self, cumulative: NDArray[np.float64]) -> int:
-        """Return a random index, given the running sum of their weights."""
-        draw = self._uniform(self._draws) * cumulative.item(-1)
-        self._draws += 1
-        return int(cumulative.searchsorted(draw, side="right"))
-
-    def _pick_from_nucleus(self, logits: Logits, largest: float) -> int:
-        """Sample what top-p leaves by rejection, which seldom needs a sort or the exponential of every logit.
-
-        A token is drawn from a superset of the nucleus. If it turns out not to be in that, another is drawn from there.
-        """
-        top_p = self._settings.top_p
-        temperature = max(self._settings.temperature, _LEAST_TEMPERATURE)
-        floor = (1 - top_p) / len(logits)  # All the tokens below it together weigh less than top-p cuts off.
-        (tokens,) = (logits >= largest + temperature * math.log(floor)).nonzero()
-        weights = np.exp((logits.take(tokens).astype(np.float64) - largest) / temperature)
-        cumulative = np.add.accumulate(weights)
-        index = self._draw(cumulative)
-        token: int = tokens.item(index)
-        weight = weights.item(index)
-        cut = top_p * cumulative.item(-1)
-        if cumulative.item(-1) - weight < cut or np.add.reduce(weights[weights >= weight]) - weight < cut:
-            return token  # Those ahead of it do not fill the nucleus.
-        nucleus, cumulative = self.candidates(logits, largest)
-        return token if token in nucleus else nucleus.item(self._draw(cumulative))
 
     @cached_property
     def _bias(self) -> tuple[NDArray[np.intp], NDArray[np.float64]]:

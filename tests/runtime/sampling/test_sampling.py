@@ -48,7 +48,7 @@ def test_draws_follow_the_probabilities_with_a_penalty():
 
 
 @pytest.mark.parametrize(("top_p", "temperature"), [(0.3, 1.0), (0.7, 2.0), (0.95, 0.6)])
-def test_draws_by_rejection_follow_the_nucleus(top_p, temperature):
+def test_draws_follow_the_nucleus(top_p, temperature):
     logits = np.random.default_rng(0).normal(5, 1.5, 40).astype(np.float32)
     settings = Settings(temperature=temperature, top_p=top_p, seed=1)
     sampler = Sampler(settings, [])
