@@ -88,7 +88,7 @@ def bench(artifact: Path, threads: int) -> JsonObject:
 def multiply_adds(artifact: Path) -> int:
     """Count those of one token in the blocks' matrices. A prompt needs the head only once."""
     manifest = read_manifest(artifact)
-    in_blocks = [layer for layer in manifest.layers if ".layers." in layer.name]
+    in_blocks = [layer for layer in manifest.model.layers if ".layers." in layer.name]
     used_experts = manifest.model.experts_per_token
     return sum(layer.outputs * layer.inputs * (used_experts if layer.experts else 1) for layer in in_blocks)
 
