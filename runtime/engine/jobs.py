@@ -112,7 +112,7 @@ class Generation(Job):
         self.last_token_at = self.created_at
 
     def receive(self, logits: Logits) -> None:
-        row = logits[0]
+        (row,) = logits
         # Log-probabilities come first, since the sampler overwrites the logits.
         logprobs = None if self._top_logprobs is None else log_probabilities(row)
         token = self._sampler.pick(row, self._forbidden(len(row)))
