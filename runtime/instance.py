@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime.artifact.conventions import RECORDS, RUNS_AND_CHOOSES
 from qcompile.runtime.artifact.integrity import load_one_version
 from qcompile.runtime.artifact.manifest import Manifest, read_language_model
-from qcompile.runtime.artifact.paging import pages_for
+from qcompile.runtime.artifact.state_sizes import longest_window, state_sizes
+from qcompile.runtime.artifact.step import WINDOW_PAGES, StateSizes
 from qcompile.runtime.devices.gpus import cause_of
 from qcompile.runtime.devices.host import choose_threads as choose_threads
 from qcompile.runtime.devices.placement import Placement, device_failure, place
@@ -18,6 +20,7 @@ from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.loop import Engine, StepLimits
 from qcompile.runtime.engine.queueing import QueueingEngine
+from qcompile.runtime.engine.rolling_state import RollingState
 from qcompile.runtime.runners.blocking_gpu import BlockingGpuStep
 from qcompile.runtime.runners.cpu import CpuStep
 from qcompile.runtime.runners.gpu import MOST_ROWS, GpuStep
@@ -99,31 +102,39 @@ class Instance:
         context = choose_context(self.manifest, context)
         if cache_tokens is not None and (not isinstance(cache_tokens, int) or cache_tokens < context):
             raise InputError(f"the cache must hold at least the context's {context} tokens, not {cache_tokens!r}")
-        pages = pages_for(cache_tokens or context)
-        self.placement: Placement = place(folder, self.manifest, device, pages)
+        sizes = state_sizes(self.manifest, context, cache_tokens or context)
+        self.sizes = sizes
+        self.placement: Placement = place(folder, self.manifest, device, sizes)
         self.build = self.placement.build
         self.jobs: JobMaker = JobMaker(folder, self.manifest, context)
-        with explained_loading(folder, self.manifest, self.placement, pages):
-            self.step = self._load_step(folder, pages, context)
-        self.engine: Engine = self._make_engine(pages)
+        with explained_loading(folder, self.manifest, self.placement, sizes):
+            self.step = self._load_step(folder, sizes, context)
+        self.engine: Engine = self._make_engine(sizes)
 
-    def _load_step(self, folder: Path, pages: int, context: int) -> CpuStep | GpuStep | BlockingGpuStep:
+    def _load_step(self, folder: Path, sizes: StateSizes, context: int) -> CpuStep | GpuStep | BlockingGpuStep:
         step = self.manifest.step
         assert step
         build = self.build
         gpu = self.placement.gpu
         if not gpu:
-            return CpuStep(threads=self.threads, folder=folder, build=build, step=step, pages=pages, context=context)
+            return CpuStep(threads=self.threads, folder=folder, build=build, step=step, sizes=sizes, context=context)
         runner = GpuStep if build.calling_convention == RECORDS else BlockingGpuStep
-        return runner(gpu=gpu, folder=folder, build=build, step=step, pages=pages, context=context)
+        return runner(gpu=gpu, folder=folder, build=build, step=step, sizes=sizes, context=context)
 
-    def _make_engine(self, pages: int) -> Engine:
+    def _make_engine(self, sizes: StateSizes) -> Engine:
         limits = _step_limits(self.placement)
+        window = longest_window(self.manifest)
+        rolling = RollingState(
+            slots=sizes.slots,
+            window_pages=sizes.window_pages if window and sizes.window_pages < sizes.pages else 0,
+            window=window,
+            copy_window_page=partial(self.step.copy_page, unit=WINDOW_PAGES),
+        )
         if isinstance(self.step, GpuStep):
-            return QueueingEngine(self.step, pages, limits)
+            return QueueingEngine(self.step, sizes.pages, limits, rolling)
         if isinstance(self.step, BlockingGpuStep) and self.build.calling_convention == RUNS_AND_CHOOSES:
-            return Engine(self.step, pages, self.step.choose, limits)
-        return Engine(self.step, pages, limits=limits)
+            return Engine(self.step, sizes.pages, self.step.choose, limits, rolling)
+        return Engine(self.step, sizes.pages, limits=limits, rolling=rolling)
 
     def _load_draft(self, folder: Path, draft: Path, cache_tokens: int, device: str | None) -> Draft:
         manifest = read_language_model(draft)
@@ -137,12 +148,12 @@ class Instance:
 
 
 @contextmanager
-def explained_loading(folder: Path, manifest: Manifest, placement: Placement, pages: int) -> Iterator[None]:
+def explained_loading(folder: Path, manifest: Manifest, placement: Placement, sizes: StateSizes) -> Iterator[None]:
     """Turn an error that IREE raises in the block into one that says what the user can do."""
     try:
         yield
     except (RuntimeError, ValueError, IndexError) as error:
-        failure = device_failure(error, manifest, placement, pages) if placement.gpu else None
+        failure = device_failure(error, manifest, placement, sizes) if placement.gpu else None
         if failure:
             raise failure from error
         remedy = manifest.compile_command(folder)

@@ -13,6 +13,7 @@ from qcompile.runtime.engine.loop import Engine
 from qcompile.runtime.instance import Instance
 from qcompile.runtime.sampling.sampler import Logits
 from qcompile.runtime.serving_loop import ServingLoop, prepare_for_many_clients
+from qcompile.runtime.text.answers import Piece
 from qcompile.runtime.text.prompts import Prompt
 
 Request = Prompt | Mapping[str, Any]
@@ -32,7 +33,11 @@ class Stream(Iterator[str]):
         self._pieces = _pieces(engine, job)
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(piece.text for piece in self._pieces if not piece.is_reasoning)
+
+    def with_reasoning(self) -> Iterator[tuple[str, bool]]:
+        """Iterate over the reasoning as well as the text. Each piece comes with whether it is reasoning."""
+        return self._pieces
 
     def cancel(self) -> None:
         """End the answer after the current step. Unlike `close`, it is safe in a signal handler or another thread."""
@@ -51,7 +56,7 @@ class Stream(Iterator[str]):
         return self._job.result()
 
 
-def _pieces(engine: Engine, job: Generation) -> Generator[str]:
+def _pieces(engine: Engine, job: Generation) -> Generator[Piece]:
     for _ in engine.run([job]):
         while job.unread:
             yield job.unread.popleft()
@@ -148,9 +153,19 @@ class Model:
         job = self._instance.jobs.generation(prompt, settings, {"max_new_tokens": max_new_tokens})
         return Stream(self._instance.engine, job)
 
-    def tokenize(self, prompt: Prompt, *, raw: bool = False, system: str | None = None) -> list[int]:
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+        reasoning_effort: str | None = None,
+    ) -> list[int]:
         """Return the token ids that `generate` would feed for this prompt, even if they do not fit the context."""
-        return self._instance.jobs.encoder.encode(prompt, raw=raw, system=system).tokens
+        jobs = self._instance.jobs
+        settings = jobs.settings({"chat_template_kwargs": chat_template_kwargs, "reasoning_effort": reasoning_effort})
+        return jobs.encoder.encode(prompt, raw=raw, system=system, variables=settings.template_variables).tokens
 
     def logits(self, token_ids: Sequence[int]) -> Logits:
         """Return the logits after each token, as `[tokens, vocabulary]`."""

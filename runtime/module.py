@@ -15,6 +15,7 @@ from qcompile.errors import ArtifactError, DeviceError, InputError
 from qcompile.runtime.artifact.integrity import load_one_version
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Manifest, read_manifest
 from qcompile.runtime.artifact.signature import Array, Call, Constant, Fields, Tree, is_tensor
+from qcompile.runtime.artifact.step import NO_STATE
 from qcompile.runtime.devices.cores import giving_way_to_workers
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.gpus import cause_of
@@ -45,7 +46,7 @@ class LoadedBuild:
         self.device = placement.device
         self._gpu = placement.gpu
         self._lock = threading.Lock()
-        with explained_loading(path, manifest, placement, 0):
+        with explained_loading(path, manifest, placement, NO_STATE):
             self._memory = GpuMemory(self._gpu.open()) if self._gpu else CpuMemory(threads)
             vmfb = (path / placement.build.vmfb).read_bytes()
             self._program = Program(self._memory.device, vmfb, path / placement.build.weights)

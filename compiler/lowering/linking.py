@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from iree.compiler import ir
 
-from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation, IrType
+from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation, IrType, IrValue
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.mlir.text import located_text, place_of
+from qcompile.compiler.ops.attention import CacheWrite
 from qcompile.compiler.ops.calls import (
     OpFunction,
     append_text,
@@ -51,7 +52,7 @@ def link_reference(linalg: str) -> tuple[str, bytes]:
 def _unshare_destinations(forward: IrFunction, ops: Mapping[str, OpFunction]) -> dict[str, OpFunction]:
     """Give each op that writes in place its own copy of the destination, and return the functions that copy.
 
-    Arguments and scalars are not copied.
+    Arguments, scalars and a cache that an earlier layer has written are not copied.
     Without the copies, IREE merges equal tensors, such as two of zeros, and lets two ops write into the same memory.
     """
     names: dict[TensorType, str] = {}
@@ -59,7 +60,11 @@ def _unshare_destinations(forward: IrFunction, ops: Mapping[str, OpFunction]) ->
         operands = operation.operands
         for number in _destinations(operation, ops):
             destination = operands[number]
-            if isinstance(destination.owner, ir.Block) or not destination.type.rank:
+            if (
+                isinstance(destination.owner, ir.Block)
+                or not destination.type.rank
+                or _is_written_cache(destination, ops)
+            ):
                 continue
             name = names.setdefault(tensor_type(destination.type), f"copy{len(names)}_unshared")
             copy = ir.Operation.create(
@@ -74,6 +79,11 @@ def _unshare_destinations(forward: IrFunction, ops: Mapping[str, OpFunction]) ->
     return {
         name: OpFunction(attribute=op_attribute(Unshared(type)), operand_types=(type,)) for type, name in names.items()
     }
+
+
+def _is_written_cache(value: IrValue, ops: Mapping[str, OpFunction]) -> bool:
+    producer = value.owner.operation
+    return producer.name == "func.call" and ops[producer.attributes["callee"].value].kind == CacheWrite.name
 
 
 def _destinations(operation: IrOperation, ops: Mapping[str, OpFunction]) -> list[int]:

@@ -179,14 +179,13 @@ def _name(op: IrOperation) -> str:
 def _read_op(operation: IrOperation) -> Op[IrValue]:
     """Return a custom op of the torch IR, in which each setting is the result of a constant."""
     definition = TORCH_OPS[_name(operation)]
-    operands = []
-    settings = {}
+    fields = {}
     for argument, value in zip(definition.arguments(), operation.operands, strict=True):
-        if not argument.is_operand:
-            settings[argument.name] = value.owner.attributes["value"].value
+        if argument.setting_type:
+            fields[argument.name] = argument.setting_type(value.owner.attributes["value"].value)
         elif str(value.type) != "!torch.none":
-            operands.append(value)
-    return definition.from_call(operands, settings)
+            fields[argument.name] = value
+    return definition(**fields)
 
 
 def _pack(weights: IrValue, matrices: Mapping[str, PackedMatrix]) -> PackedMatrix:
@@ -207,8 +206,8 @@ def _replace_with_call(module: IrModule, operation: IrOperation, op: Op[IrValue]
     Equal ops share one function. `declared` has the functions' names so far, by their attribute and type.
     """
     attribute = dictionary_text(op_attribute(op))
-    result = operation.result
-    type = ir.FunctionType.get([operand.type for operand in op.operands], [result.type])
+    result_types = [result.type for result in operation.results]
+    type = ir.FunctionType.get([operand.type for operand in op.operands], result_types)
     key = f"{attribute}{type}"
     if key not in declared:
         declared[key] = f"op{len(declared)}_{op.name}"  # No tuned kernel's name starts like this.
@@ -221,13 +220,14 @@ def _replace_with_call(module: IrModule, operation: IrOperation, op: Op[IrValue]
         ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
     call = ir.Operation.create(
         "func.call",
-        results=[result.type],
+        results=result_types,
         operands=op.operands,
         attributes={"callee": ir.FlatSymbolRefAttr.get(declared[key])},
         loc=operation.location,
         ip=ir.InsertionPoint(operation),
     )
-    result.replace_all_uses_with(call.result)
+    for result, replacement in zip(operation.results, call.results, strict=True):
+        result.replace_all_uses_with(replacement)
     operation.erase()
 
 

@@ -78,6 +78,8 @@ class Dispatch:
         self._result_sizes: dict[int, Sequence[Index]] = {}
         """The sizes of each result that is not rows, by its position."""
         self._passed_sizes: list[_PassedSize] = []
+        self.row_counter: Tensor | None = None
+        """An operand whose first axis counts the rows of a batch of one, where the first operand's do not."""
 
     def add_operand(self, type: TensorType, *, updated: bool = False) -> Tensor:
         """Declare the next operand, and return the launcher's tensor. Its binding in the kernel has the same name.
@@ -129,6 +131,8 @@ class Dispatch:
         return rows
 
     def _leading_sizes(self) -> list[Index]:
+        if self.row_counter:
+            return [1, self.row_counter.sizes[0]]
         return self._operands[0].sizes[: len(self.leading)]
 
     def text(self, grid: Sequence[Index], translation: str = "") -> str:

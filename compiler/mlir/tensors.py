@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from qcompile.compiler.mlir.builder import F32, INDEX, Code, Index, Type, Value, comma_separated
@@ -157,3 +158,31 @@ def tabulate(code: Code, sizes: Sequence[Index], body: Callable[..., Value], ele
         return body(*indices)
 
     return generic("->...", [], empty(code, sizes, element), element_at_loop_indices)
+
+
+def scatter(updates: Tensor, places: Tensor, target: Tensor) -> Tensor:
+    """Write each update at its coordinates on the first axes. Upstream linalg cannot in place, so this is IREE's op."""
+    scalar = target.type.element
+    axes = list(range(places.type.size(1)))
+    text = (
+        f"iree_linalg_ext.scatter dimension_map = {axes} unique_indices(true) "
+        f"ins({updates}, {places} : {updates.type}, {places.type}) outs({target} : {target.type}) {{\n"
+        f"^bb0(%new: {scalar}, %old: {scalar}):\niree_linalg_ext.yield %new : {scalar}\n}} -> {target.type}"
+    )
+    return define_tensor(target.code, text, target.type)
+
+
+@contextmanager
+def tensor_loop(code: Code, count: Index, carry: list[Tensor]) -> Iterator[Value]:
+    """Emit a loop that carries tensors, as `Code.loop` does values, and yield its index."""
+    types = [tensor.type for tensor in carry]
+    values = [Value(code, tensor.name, Type(str(tensor.type))) for tensor in carry]
+
+    def as_tensors() -> list[Tensor]:
+        return [Tensor(code, value.name, type) for value, type in zip(values, types, strict=True)]
+
+    with code.loop(0, count, carry=values) as index:
+        carry[:] = as_tensors()
+        yield index
+        values[:] = [Value(code, tensor.name, Type(str(tensor.type))) for tensor in carry]
+    carry[:] = as_tensors()

@@ -3,6 +3,6 @@
 Rows of activations are `[..., width]`, with all heads side by side in the last dimension.
 """
 
-from qcompile.compiler.ops import attention, experts, matrices, rows
+from qcompile.compiler.ops import attention, experts, matrices, recurrent, rows
 
-__all__ = ["attention", "experts", "matrices", "rows"]  # Importing these registers their ops.
+__all__ = ["attention", "experts", "matrices", "recurrent", "rows"]  # Importing these registers their ops.

@@ -6,15 +6,16 @@ Rows are numbered through all the batch. `positions` and `sequences` have an ite
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Value
 from qcompile.compiler.mlir.functions import soft_capped
-from qcompile.compiler.mlir.tensors import Tensor, define_tensor, empty, filled, generic, loop_index, tabulate
-from qcompile.compiler.ops.op import Op, T
+from qcompile.compiler.mlir.tensors import Tensor, empty, filled, generic, loop_index, scatter, tabulate
+from qcompile.compiler.ops.op import Op, Setting, T
 from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES, CacheFormat, CacheShape
 
@@ -133,7 +134,7 @@ class CacheWrite(CacheOp[T], name="cache_write"):
 
         updates = tabulate(code, [count], element, self.cache.type.element)
         places = tabulate(code, [count, 4], coordinate, I32)
-        return _scatter(updates, places, self.cache)
+        return scatter(updates, places, self.cache)
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,20 @@ class PagedAttention(CacheOp[T], name="paged_attention"):
     """The soft cap of the scores, or 0 for none."""
     bias: T | None = None
     """`[batch, rows, positions]`, added to the scores of every head."""
+    sinks: T | None = None
+    """For each query head, the score of one more position, whose value is zero."""
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        """Also says if there are sinks, since the linalg IR leaves out an absent bias before them."""
+        return super().settings | ({} if self.sinks is None else {"has_sinks": 1})
+
+    @classmethod
+    def from_call(cls, operands: Sequence[T], settings: Mapping[str, Setting]) -> Self:
+        if "has_sinks" not in settings:
+            return super().from_call(operands, settings)
+        *others, sinks = operands
+        return replace(super().from_call(others, settings), sinks=sinks)
 
     def compute(self: PagedAttention[torch.Tensor]) -> torch.Tensor:
         import torch
@@ -188,7 +203,10 @@ class PagedAttention(CacheOp[T], name="paged_attention"):
             bias = self.bias.flatten(0, 1)[rows, :length]
             is_seen &= bias > MASKED / 2
             scores = scores + bias
-        weights = scores.where(is_seen, -torch.inf).softmax(-1)
+        scores = scores.where(is_seen, -torch.inf)
+        if self.sinks is not None:
+            scores = torch.cat([scores, self.sinks[:, None, None].expand(-1, len(positions), 1)], -1)
+        weights = scores.softmax(-1)[..., :length]
         weights = weights.where(is_seen, 0.0)  # A row that sees nothing gives zeros.
         return (weights @ values).transpose(0, 1).flatten(1)
 
@@ -228,7 +246,11 @@ class PagedAttention(CacheOp[T], name="paged_attention"):
 
         def average(batch: Value, row: Value, column: Value) -> Value:
             row = batch * query.sizes[1] + row
-            return mixed.at(row, column // size, column % size) / sums.at(row, column // size).max(1e-30)
+            head = column // size
+            weight_sum = sums.at(row, head)
+            if self.sinks:
+                weight_sum += (self.sinks.at(head) - largest.at(row, head)).apply("math.exp")
+            return mixed.at(row, head, column % size) / weight_sum.max(1e-30)
 
         channels = filled(code, [size], 0.0)  # Only its shape matters: it gives the sum its range.
         scores = generic("d->rhp", [channels], filled(code, [rows, heads, span], 0.0), add_product)
@@ -246,8 +268,11 @@ class PagedAttention(CacheOp[T], name="paged_attention"):
         code = self.cache.code
         shape = self.cache_shape
         queries_per_key = self.query.type.size(-1) // self.head_size // self.heads
-        # Later positions may hold anything, so they read the row's own instead; their weight is zero.
-        position = position.min(self.positions.at(row).to(INDEX))
+        # Positions that the row does not see may hold anything, so they read its own instead; their weight is zero.
+        own_position = self.positions.at(row).to(INDEX)
+        position = position.min(own_position)
+        if self.window:
+            position = (position + self.window > own_position).select(position, own_position)
         page = self.page_table.at(self.sequences.at(row), position // PAGE_SIZE)
         kv_head = head // queries_per_key
         half = code.index(int(is_value))
@@ -277,14 +302,3 @@ def _index_in_page(is_value: Value, position: Value, channel: Value, head_size: 
     slot = position % PAGE_SIZE
     key_index = (slot // KEY_RUN * head_size + channel) * KEY_RUN + slot % KEY_RUN
     return is_value.equals(1).select(slot * head_size + channel, key_index)
-
-
-def _scatter(updates: Tensor, places: Tensor, cache: Tensor) -> Tensor:
-    """Write each update at its four coordinates. Upstream linalg cannot do that in place, so this is IREE's op."""
-    scalar = cache.type.element
-    text = (
-        "iree_linalg_ext.scatter dimension_map = [0, 1, 2, 3] unique_indices(true) "
-        f"ins({updates}, {places} : {updates.type}, {places.type}) outs({cache} : {cache.type}) {{\n"
-        f"^bb0(%new: {scalar}, %old: {scalar}):\niree_linalg_ext.yield %new : {scalar}\n}} -> {cache.type}"
-    )
-    return define_tensor(cache.code, text, cache.type)

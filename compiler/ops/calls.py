@@ -60,7 +60,8 @@ class OpFunction:
         code = Code()
         operands = [Tensor(code, f"%in{number}", type) for number, type in enumerate(self.operand_types)]
         result = LINALG_OPS[self.kind].from_call(operands, self.attribute).reference_body()
-        return function_text(name, operands, [result], f"{OP_ATTRIBUTE} = {dictionary_text(self.attribute)}")
+        results = result if isinstance(result, tuple) else [result]
+        return function_text(name, operands, results, f"{OP_ATTRIBUTE} = {dictionary_text(self.attribute)}")
 
 
 def dictionary_text(entries: Mapping[str, Setting]) -> str:

@@ -26,15 +26,18 @@ def torch_op(definition: type[AnyOp]) -> OpOverload:
 def _define(definition: type[AnyOp]) -> OpOverload:
     """Add an op to `torch.ops`, with a schema from its fields and a fake kernel from its shape rule."""
 
-    def fake_result(*arguments: object) -> torch.Tensor:
+    def fake_result(*arguments: object) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         op = definition(*arguments)
         dtype = getattr(torch, op.result_dtype) if op.result_dtype else None
         result: torch.Tensor = op.first_operand.new_empty(op.result_shape(), dtype=dtype)
-        return result
+        if op.result_count == 1:
+            return result
+        return result, torch.empty_like(getattr(op, str(op.updated_operand)))
 
     name = f"{definition.namespace}::{definition.name}"
     schema = ", ".join(f"{_schema_type(argument)} {argument.name}" for argument in definition.arguments())
-    torch.library.define(name, f"({schema}) -> Tensor")
+    results = "Tensor" if definition.result_count == 1 else "(Tensor, Tensor)"
+    torch.library.define(name, f"({schema}) -> {results}")
     torch.library.register_fake(name, fake_result)
     namespace = getattr(torch.ops, str(definition.namespace))
     overload: OpOverload = getattr(namespace, definition.name).default

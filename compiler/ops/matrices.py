@@ -64,7 +64,7 @@ class QuantizedMatmul(Matmul[T], name="matmul_rhs_group_quant", namespace="quant
 
 @dataclass(frozen=True)
 class CodedMatmul(Matmul[T], name="matmul_rhs_group_coded", namespace="quant"):
-    """A matmul with weights in fp8 or nf4, whose codes stand for floats and have no zero point."""
+    """A matmul with weights in fp8, nf4 or mxfp4, whose codes stand for floats and have no zero point."""
 
     scale: T
     precision: str

@@ -55,7 +55,9 @@ class Op(Generic[T]):
     Passes may then move the op past a reshape, or have it compute only some rows.
     """
     updated_operand: ClassVar[str | None] = None
-    """The operand whose memory the result takes over."""
+    """The operand whose memory the last result takes over."""
+    result_count: ClassVar[int] = 1
+    """With 2, the updated operand is the second result."""
     result_dtype: ClassVar[str | None] = None
     """The name in torch of the result's dtype, or None for that of the first operand."""
     has_shape_functions: ClassVar[bool] = False
@@ -79,11 +81,11 @@ class Op(Generic[T]):
         """Return the result's shape, from the operands' shapes. By default it is that of the first operand."""
         return self.first_operand.shape
 
-    def compute(self: Op[torch.Tensor]) -> torch.Tensor:
+    def compute(self: Op[torch.Tensor]) -> torch.Tensor | tuple[torch.Tensor, ...]:
         """Compute the result in torch, with nothing quantized. The checks of a rewritten graph run this."""
         raise NotImplementedError(f"{self.name} cannot run in torch")
 
-    def reference_body(self: Op[Tensor]) -> Tensor:
+    def reference_body(self: Op[Tensor]) -> Tensor | tuple[Tensor, ...]:
         """Emit the op in plain linalg. That compiles for any target, and defines what a tuned kernel must compute."""
         raise NotImplementedError(f"{self.name} has no body in linalg")
 
@@ -128,7 +130,8 @@ class Op(Generic[T]):
 
     def with_operands(self, operands: Sequence[object]) -> Self:
         """Return the same op on other operands, which may stand for tensors in another way."""
-        return replace(self, **self._named_operands(operands))
+        names = [name for name in self.operand_names() if getattr(self, name) is not None]
+        return replace(self, **dict(zip(names, operands, strict=True)))
 
     @classmethod
     def _named_operands(cls, operands: Sequence[object]) -> dict[str, object]:

@@ -70,6 +70,9 @@ def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
     chosen: list[Precision | None] = [] if scheme else [precision]
     chosen.append(head)
     chosen += [layer_precision for _, layer_precision in layers]
+    for name in chosen:
+        if name and PRECISIONS[name].is_only_imported:
+            raise InputError(f"{name} is only for the layers that a checkpoint has in it already. Use int4")
     _check_group_options(given, chosen)
 
     recipe = Recipe(

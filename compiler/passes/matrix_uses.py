@@ -11,7 +11,7 @@ from torch.fx import Node
 from qcompile.compiler.graph.nodes import TorchOp, arguments, as_op, aten, expand, is_op, operand, sizes
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops.matrices import ExpertMatmul
-from qcompile.compiler.sources.parameters import Parameter
+from qcompile.compiler.sources.parameters import Codes, Parameter, StackedCodes
 from qcompile.errors import ModelError
 
 _TRANSPOSES = (aten.t.default, aten.transpose.int, aten.permute.default, aten.numpy_T.default, aten.mT.default)
@@ -95,8 +95,8 @@ def _stored_matrix(skeleton: Skeleton, node: Node, is_transposed: bool) -> tuple
     parameter = skeleton.parameter(node)
     if parameter is None:
         return None
-    if parameter.imported and (is_transposed or views):
-        raise ModelError(f"{parameter.name} is quantized, and not used as a plain linear layer. Use the original model")
+    if parameter.imported:
+        parameter = replace(parameter, imported=_viewed_codes(parameter, views, is_transposed))
     if not parameter.dtype.is_floating_point or parameter.is_constant:
         return None
     for view in views:
@@ -107,6 +107,18 @@ def _stored_matrix(skeleton: Skeleton, node: Node, is_transposed: bool) -> tuple
         transposed = parameter.derived("", lambda tensor: tensor.mT)
         parameter = replace(transposed, is_transposed=not parameter.is_transposed)
     return parameter, node
+
+
+def _viewed_codes(parameter: Parameter, views: list[Node], is_transposed: bool) -> Codes | StackedCodes | None:
+    """Return the codes that a view of an imported matrix has. Only a stack of experts can be cut, by its outputs."""
+    codes = parameter.imported
+    if not views and is_transposed == (isinstance(codes, StackedCodes) and codes.is_transposed):
+        return codes
+    if isinstance(codes, StackedCodes) and not (is_transposed or codes.is_transposed) and len(views) == 1:
+        given = arguments(views[0])
+        if views[0].target == aten.slice.Tensor and given["dim"] == 1:
+            return codes.outputs(slice(given["start"], given["end"], given["step"]))
+    raise ModelError(f"{parameter.name} is quantized, and not used as a plain linear layer. Use the original model")
 
 
 def _spelling(view: Node) -> str:

@@ -21,13 +21,13 @@ from qcompile.compiler.frontends.language.rope import longest_context
 from qcompile.compiler.frontends.language.tensors import find_parameters
 from qcompile.compiler.frontends.language.text_assets import save_text_assets
 from qcompile.compiler.graph.nodes import find_ops
-from qcompile.compiler.ops.attention import PagedAttention
 from qcompile.compiler.ops.experts import SortSlots
 from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.options.recipe_options import RecipeOptions, make_recipe
 from qcompile.compiler.options.request import CompileRequest
 from qcompile.compiler.passes.assign_formats import pack_weights
 from qcompile.compiler.passes.fusion import fuse
+from qcompile.compiler.passes.recurrent_layouts import prepare_recurrent_ops
 from qcompile.compiler.pipelines.emit import emit, layers_of
 from qcompile.compiler.quantization.plan import plan_with_text, plan_without_text
 from qcompile.compiler.quantization.saved_work import SavedWork
@@ -35,6 +35,7 @@ from qcompile.compiler.quantization.text import windows_from, written_windows
 from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.in_memory import ObjectModel
 from qcompile.compiler.sources.lora import config_for, merged
+from qcompile.compiler.sources.model_classes import other_media
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.compiler.workspace.stages import Stages
@@ -54,6 +55,8 @@ def run_pipeline(request: CompileRequest, source_folder: Path, folder: Path, wor
             config, model, parameters = _read_model(request, source_folder)
             source = request.model.describe(source_folder)
             text = save_text_assets(source_folder, config, request.chat_template, folder, request.adapter, source.model)
+            if media := other_media(config):
+                _log.warning("only the text model is compiled: the parts for %s are left out", media)
             if request.scheme:
                 for note in request.scheme.notes:
                     _log.warning("%s", note)
@@ -62,6 +65,7 @@ def run_pipeline(request: CompileRequest, source_folder: Path, folder: Path, wor
             step = export_step(model, parameters, recipe.kv_cache)
             skeleton = step.skeleton
             stages.dump("export.txt", skeleton.text)
+            prepare_recurrent_ops(skeleton)
             pack_weights(skeleton, recipe, {name: parameter.name for name, parameter in parameters.items()})
             fuse(skeleton, stages)
 
@@ -116,7 +120,6 @@ def _read_model(request: CompileRequest, source_folder: Path) -> tuple[HfConfig,
 
 def _model_info(config: HfConfig, step: ExportedStep) -> ModelInfo:
     graph = step.skeleton.graph
-    attentions = find_ops(graph, PagedAttention).values()
     expert_choices = [sort.choices.meta["val"] for sort in find_ops(graph, SortSlots).values()]
     text_config = config.get_text_config(decoder=True)
     stated_context = getattr(text_config, "max_position_embeddings", None) or 0
@@ -127,9 +130,9 @@ def _model_info(config: HfConfig, step: ExportedStep) -> ModelInfo:
         vocabulary=step.description.vocabulary,
         context=context,
         longest_context=longest_context(text_config, context),
-        caches=step.caches,
+        caches=step.caches.shapes,
         layers=layers_of(step.skeleton),
-        windows=[attention.window for attention in attentions],
+        windows=step.caches.windows,
         experts_per_token=max((choices.shape[1] for choices in expert_choices), default=0),
     )
 

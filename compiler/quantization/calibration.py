@@ -1,13 +1,14 @@
 """Runs the float model over some text, and quantizes each block from the inputs that its matrices saw."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qcompile.compiler.frontends.language.float_model import FloatModel
+from qcompile.compiler.frontends.language.float_model import FloatModel, expert_name
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.passes.assign_formats import input_scale_name
 from qcompile.compiler.quantization.gptq import gptq
@@ -23,6 +24,12 @@ from qcompile.progress import progress_bar
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.artifact.recipe import Recipe
 
+_FEWEST_ROWS = 32
+"""With fewer tokens than this, calibrating an expert would fit it to them and to nothing else."""
+_SAMPLED_EXPERTS = 8
+_VIEWS = re.compile(r"(\.transpose\(.*|\[.*)\Z")
+"""What `matrix_uses.py` adds to the name of a part of a stack."""
+
 
 def calibrate(
     model: FloatModel, windows: Tensor, skeleton: Skeleton, links: Sequence[Link], recipe: Recipe, saved: SavedWork
@@ -35,7 +42,7 @@ def calibrate(
     inputs: dict[str, Tensor] = {}
 
     def record_input(name: str, operand: Tensor, result: Tensor) -> None:
-        if operand.is_floating_point() and name in skeleton.stored:
+        if operand.is_floating_point():
             inputs[name] = operand
 
     def calibrate_block(index: int, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -45,7 +52,7 @@ def calibrate(
         hidden = run(hidden)
         if not hidden.isfinite().all():
             raise ModelError(f"block {index} gives NaN or infinity in fp32. The checkpoint is damaged: use another")
-        results = _BlockQuantizer(skeleton, recipe, inputs).quantize(links)
+        results = _quantize_block(skeleton, recipe, links, inputs)
         saved.save_block(results, hidden)
         bar.update()
         return hidden
@@ -54,79 +61,113 @@ def calibrate(
         model.logits(windows, last=1)
 
 
-class _BlockQuantizer:
-    """Rescales and rounds the matrices of one block."""
+def _quantize_block(
+    skeleton: Skeleton, recipe: Recipe, links: Sequence[Link], seen: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return a block's factors, packed matrices and input scales, given the inputs that the observer has `seen`.
 
-    def __init__(self, skeleton: Skeleton, recipe: Recipe, inputs: Mapping[str, Tensor]) -> None:
+    A norm's factors hold for all the experts after it, and are chosen from a few. Each expert is then a block itself.
+    """
+    stacks = _inputs_of_experts(skeleton, seen)
+    inputs = {name: rows for name, rows in seen.items() if name in skeleton.matrices}
+    weights = {name: skeleton.stored[name].values() for name in inputs}
+    stack_weights = {name: skeleton.stored[name].read() for name in stacks}
+    quantizer = _Quantizer(skeleton, recipe, Rescaling())
+    quantizer.rescale(
+        [link for link in links if link.kind != "gate" or not link.has_experts],
+        weights | {name: _some_experts(stack) for name, stack in stack_weights.items()},
+        {name: torch.cat(list(rows.values())) for name, rows in stacks.items()} | inputs,
+    )
+    results = quantizer.rescaling.factors | quantizer.quantize(weights, inputs)
+
+    packed: dict[str, list[Tensor]] = {name: [] for name in stacks}
+    gates = [link for link in links if link.kind == "gate" and link.has_experts]
+    rare_experts = 0
+    for expert in range(max(map(len, stack_weights.values()), default=0)):
+        weights = {name: stack[expert].float().contiguous() for name, stack in stack_weights.items()}
+        inputs = {name: rows[expert] for name, rows in stacks.items() if len(rows.get(expert, ())) >= _FEWEST_ROWS}
+        rare_experts += not inputs
+        own = _Quantizer(skeleton, recipe, Rescaling(dict(quantizer.rescaling.factors)))
+        own.rescale(gates if inputs else [], weights, inputs)
+        for name, matrix in own.quantize(weights, inputs).items():
+            packed[name].append(matrix)
+    if rare_experts:
+        message = "%d experts of %s saw under %d tokens, and are rounded to the nearest. Give more varied text"
+        logging.getLogger("qcompile").warning(message, rare_experts, min(stacks).rpartition(".")[0], _FEWEST_ROWS)
+    return results | {name: torch.cat(matrices) for name, matrices in packed.items()}
+
+
+def _inputs_of_experts(skeleton: Skeleton, seen: Mapping[str, Tensor]) -> dict[str, dict[int, Tensor]]:
+    """Return the rows that each expert of each quantized stack has seen. A stack may be a slice of the model's."""
+    stacks = {}
+    for name, matrix in skeleton.matrices.items():
+        if matrix.experts and matrix.format.is_quantized:
+            whole = _VIEWS.sub("", name)
+            rows = {expert: seen.get(expert_name(whole, expert)) for expert in range(matrix.experts)}
+            stacks[name] = {expert: each for expert, each in rows.items() if each is not None}
+    return {name: rows for name, rows in stacks.items() if rows}
+
+
+def _some_experts(stack: Tensor) -> Tensor:
+    """Return the rows of a few experts as one matrix."""
+    return stack[:: max(1, len(stack) // _SAMPLED_EXPERTS)].float().flatten(0, 1)
+
+
+class _Quantizer:
+    """Rescales and rounds matrices, given each one's weights and the activations that it was given, by name.
+
+    Matrices that read the same activations have the same object.
+    """
+
+    def __init__(self, skeleton: Skeleton, recipe: Recipe, rescaling: Rescaling) -> None:
         self._skeleton = skeleton
         self._recipe = recipe
-        self._inputs = inputs
-        """The activations that each matrix was given. Matrices that read the same ones have the same object."""
-        self._rescaling = Rescaling()
-        self._weights = {name: skeleton.stored[name].values() for name in inputs}
-        formats = {name: skeleton.matrices[name].format for name in inputs}
-        self._formats = {name: format for name, format in formats.items() if format.is_quantized}
-        """The format of each matrix that is to be quantized."""
+        self._formats = {name: each.format for name, each in skeleton.matrices.items() if each.format.is_quantized}
+        self.rescaling = rescaling
 
-    def quantize(self, links: Sequence[Link]) -> dict[str, Tensor]:
-        """Return the rescaling's factors, the packed matrices and their input scales, by name."""
+    def rescale(self, links: Sequence[Link], weights: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> None:
+        """Choose factors by the recipe's method, for those of the links whose sinks are among the matrices."""
         for link in links:
-            factors = self._factors(link)
-            if factors is not None:
-                self._rescaling.add(link, factors)
-        results = dict(self._rescaling.factors)
-        for names in self._siblings():
-            results |= self._quantize_siblings(names)
-        return results
+            names = [name for name in link.sinks if name in self._formats and name in weights]
+            if not names:
+                continue
+            sinks = [weights[name] for name in names]
+            formats = [self._formats[name] for name in names]
+            rows = inputs[names[0]].flatten(0, -2)
+            if self._recipe.uses_smoothquant:
+                self.rescaling.add(link, smoothquant_factors(link, sinks, rows))
+            elif self._recipe.method != "rtn":
+                self.rescaling.add(link, awq_factors(link, list(zip(sinks, formats, strict=True)), rows))
+            elif any(format.bits == 4 for format in formats):
+                self.rescaling.add(link, equalizing_factors(link, sinks))
 
-    def _input_rows(self, name: str) -> Tensor:
-        return self._inputs[name].flatten(0, -2)
+    def quantize(self, weights: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return each quantized matrix packed, and the scale of its inputs if the graph rounds those to fp8."""
+        siblings: dict[tuple[int, WeightFormat], list[str]] = {}  # Such as q, k and v.
+        for name in filter(self._formats.__contains__, weights):
+            siblings.setdefault((id(inputs.get(name)), self._formats[name]), []).append(name)
 
-    def _factors(self, link: Link) -> Tensor | None:
-        """Choose the link's factors by the recipe's method, or return None if this block does not rescale it."""
-        sinks = [(self._weights[name], self._formats[name]) for name in link.sinks if name in self._formats]
-        if not sinks:
-            return None
-        weights = [weight for weight, _ in sinks]
-        inputs = self._input_rows(link.sinks[0])
-        if self._recipe.uses_smoothquant:
-            return smoothquant_factors(link, weights, inputs)
-        if self._recipe.method != "rtn":
-            return awq_factors(link, sinks, inputs)
-        if any(format.bits == 4 for _, format in sinks):
-            return equalizing_factors(link, weights)
-        return None
-
-    def _siblings(self) -> list[list[str]]:
-        """Group the matrices that read the same activations and have the same format, such as q, k and v."""
-        groups: dict[tuple[int, WeightFormat], list[str]] = {}
-        for name, format in self._formats.items():
-            groups.setdefault((id(self._inputs[name]), format), []).append(name)
-        return list(groups.values())
-
-    def _quantize_siblings(self, names: list[str]) -> dict[str, Tensor]:
-        """Return each matrix packed, and the scale of its inputs if the graph rounds those to fp8."""
-        format = self._formats[names[0]]
-        inputs = self._rescaling.inputs_of(names[0], self._input_rows(names[0]))
-        weights = [self._rescaling.apply(name, self._weights[name]) for name in names]
         results = {}
-        for name, chunks in zip(names, self._round(weights, format, inputs), strict=True):
-            packed = np.concatenate([packed_codes(name, chunk, format) for chunk in chunks])
-            results[name] = torch.from_numpy(packed)
-            if input_scale_name(name) in self._skeleton.stored:
-                input_scale = (inputs.abs().max() / LARGEST_FP8).clamp_min(1e-30)
-                results[input_scale_name(name)] = input_scale[None]
+        for (_, format), names in siblings.items():
+            rescaled = [self.rescaling.apply(name, weights[name]) for name in names]
+            rows = self.rescaling.inputs_of(names[0], inputs[names[0]].flatten(0, -2)) if names[0] in inputs else None
+            for name, chunks in zip(names, self._round(rescaled, format, rows), strict=True):
+                results[name] = torch.from_numpy(np.concatenate([packed_codes(name, each, format) for each in chunks]))
+                if rows is not None and input_scale_name(name) in self._skeleton.stored:
+                    results[input_scale_name(name)] = (rows.abs().max() / LARGEST_FP8).clamp_min(1e-30)[None]
         return results
 
-    def _round(self, weights: list[Tensor], format: WeightFormat, inputs: Tensor) -> Iterator[list[QuantizedWeight]]:
-        """Yield each matrix quantized, as one or more chunks of rows."""
-        if self._recipe.method == "gptq":
+    def _round(
+        self, weights: list[Tensor], format: WeightFormat, inputs: Tensor | None
+    ) -> Iterator[list[QuantizedWeight]]:
+        """Yield each matrix quantized, as one or more chunks of rows. Without `inputs`, to the nearest."""
+        if self._recipe.method == "gptq" and inputs is not None:
             stacked = gptq(torch.cat(weights), format, inputs)  # As one matrix, since they share its costly Hessian.
             start = 0
             for weight in weights:
                 yield [stacked[start : start + len(weight)]]
                 start += len(weight)
         else:
-            importance = inputs.square().mean(0) if self._recipe.method == "awq" else None
+            importance = inputs.square().mean(0) if self._recipe.method == "awq" and inputs is not None else None
             for weight in weights:
                 yield [quantize(rows, format, importance) for rows in row_chunks(weight)]

@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import STORED_NAME, as_op, is_op, stored_name
+from qcompile.compiler.graph.nodes import STORED_NAME, as_op, find_ops, is_op, stored_name
 from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
-from qcompile.compiler.ops.matrices import Matmul
+from qcompile.compiler.ops.matrices import ExpertMatmul, Matmul
 from qcompile.compiler.ops.rows import BiasAdd, GatedActivation, LayerNorm, RmsNorm, RoundToFp8, SelectRows
 
 
@@ -30,6 +30,8 @@ class Link:
     """The stored name of every matrix that reads those channels."""
     channels: Tensor
     """The channel of each of the sinks' columns. Heads that share values share channels."""
+    has_experts: bool = False
+    """Whether any of its tensors is a stack of experts. Within a gate, each expert then has scales of its own."""
 
     def per_channel(self, per_column: Tensor, how: Literal["mean", "amax"]) -> Tensor:
         """Reduce a value for each of the sinks' columns to one for each channel."""
@@ -43,13 +45,14 @@ def find_links(graph: Graph, shared: Collection[str]) -> list[Link]:
     for placeholder in graph.find_nodes(op="placeholder"):
         use_counts[placeholder.meta.get(STORED_NAME)] += len(placeholder.users)
 
+    stacks = {stored_name(matmul.rhs) for matmul in find_ops(graph, ExpertMatmul).values()}
     links = []
     for node in graph.nodes:
         link = _link_through(node)
         if link is None or not link.sources:
             continue
         if all(use_counts[name] == 1 and name not in shared for name in link.sources + link.sinks):
-            links.append(link)
+            links.append(replace(link, has_experts=not stacks.isdisjoint(link.sources + link.sinks)))
     return links
 
 
@@ -76,7 +79,7 @@ def _sinks(node: Node) -> tuple[str, ...]:
     """Name the matrices that multiply the node's result, or none if anything else reads it too."""
     names = []
     for reader in _readers(node):
-        matmul = as_op(reader, Matmul)
+        matmul = as_op(reader, Matmul) or as_op(reader, ExpertMatmul)
         if matmul is None:
             return ()
         names.append(stored_name(matmul.rhs))
@@ -108,7 +111,7 @@ def _projection(node: Node) -> tuple[str, ...]:
     """Name the weight and any bias of the linear layer that gives `node`, or none if its result has another use."""
     if len(node.users) != 1:
         return ()
-    if matmul := as_op(node, Matmul):
+    if matmul := as_op(node, Matmul) or as_op(node, ExpertMatmul):
         return (stored_name(matmul.rhs),)
     bias_add = as_op(node, BiasAdd)
     if bias_add is None or bias_add.bias.op != "placeholder":

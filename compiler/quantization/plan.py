@@ -65,12 +65,12 @@ def _warn_of_uncalibrated(skeleton: Skeleton, calibrated: Collection[str]) -> No
 
 
 def _equalized(skeleton: Skeleton, links: Sequence[Link]) -> Rescaling:
-    """Return the rescaling that evens out the columns of the 4-bit matrices."""
+    """Return the rescaling that evens out the columns of the 4-bit matrices, but for experts."""
     rescaling = Rescaling()
     matrices = skeleton.matrices
     for link in links:
         narrow_sinks = [name for name in link.sinks if matrices[name].format.bits == 4]
-        if narrow_sinks:
+        if narrow_sinks and not link.has_experts:
             weights = (skeleton.stored[name].read() for name in narrow_sinks)  # One is in memory at a time.
             rescaling.add(link, equalizing_factors(link, weights))
     return rescaling

@@ -34,7 +34,7 @@ def _widened(matrix: PackedMatrix) -> PackedMatrix:
 def usually_sensitive(links: Sequence[Link]) -> set[str]:
     """Return the value projections of the first third of the blocks, and the last block's up and down projections."""
     values = [link for link in links if link.kind == "value"]
-    gates = [link for link in links if link.kind == "gate"]
+    gates = [link for link in links if link.kind == "gate" and not link.has_experts]
     names = {link.sources[0] for link in values[: ceil_div(len(values), 3)]}
     if gates:
         names.add(gates[-1].sources[0])

@@ -8,6 +8,7 @@ from pathlib import Path
 import transformers
 
 from qcompile.compiler.sources.checkpoint import Checkpoint, digest_of
+from qcompile.compiler.sources.model_classes import model_classes
 from qcompile.compiler.sources.model_files import copy_tokenizer_files
 from qcompile.compiler.sources.model_source import locate
 from qcompile.compiler.sources.transformers_types import HfModel, HfTokenizer
@@ -58,9 +59,8 @@ class ObjectModel:
 
 def _check_model(model: HfModel) -> None:
     """Refuse anything but one of transformers' own causal language models, with float weights loaded."""
-    model_classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     config = getattr(model, "config", None)
-    if type(config) not in model_classes or type(model) is not model_classes[type(config)]:
+    if type(model) not in model_classes(config):
         if hasattr(model, "peft_config"):
             remedy = "Call its merge_and_unload first"
         else:

@@ -28,6 +28,22 @@ class Codes(Protocol):
 
 
 @dataclass(frozen=True)
+class StackedCodes:
+    """A layer's experts that were quantized elsewhere."""
+
+    matrix: PackedMatrix
+    read_expert: Callable[[int], QuantizedWeight]
+    is_transposed: bool = False
+    """Whether the model has each expert's matrix as `[inputs, outputs]`."""
+    order: None = None
+
+    def outputs(self, rows: slice) -> "StackedCodes":
+        """Return only these rows of each expert."""
+        matrix = replace(self.matrix, outputs=len(range(self.matrix.outputs)[rows]))
+        return replace(self, matrix=matrix, read_expert=lambda index: self.read_expert(index)[rows])
+
+
+@dataclass(frozen=True)
 class Parameter:
     """One entry of the weights file. It has the name that the model gives the tensor."""
 
@@ -37,7 +53,7 @@ class Parameter:
     """Reads the tensor, unchecked."""
     matrix: PackedMatrix | None = None
     """How the matrix is packed, or None for a tensor that is stored as it is."""
-    imported: Codes | None = None
+    imported: Codes | StackedCodes | None = None
     """The codes that the model came with, which are stored without being quantized again."""
     dtype: torch.dtype = torch.float32
     """The type in which the graph uses the tensor."""

@@ -286,6 +286,16 @@ class Nf4Codec(TableCodec):
     )
 
 
+class Mxfp4Codec(TableCodec):
+    """A code is an e2m1, as in the Open Compute Project's MXFP4. Its scales are powers of two."""
+
+    values = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+
+    @property
+    def byte_steps(self) -> float:
+        return 2.0
+
+
 class Fp8Codec(QuantizedCodec):
     """A code is an e4m3. Codes are multiplied as floats, so they lie as floats do: `[group_size, 16]` bytes."""
 
@@ -323,6 +333,7 @@ QUANTIZED_CODECS: dict[Precision, type[QuantizedCodec]] = {
     "w8a8": IntegerCodec,
     "fp8": Fp8Codec,
     "nf4": Nf4Codec,
+    "mxfp4": Mxfp4Codec,
 }
 
 

@@ -31,6 +31,8 @@ class PrecisionTraits:
     """Whether calibration text is used for SmoothQuant."""
     widens_to: Precision | None = None
     """For an integer precision: the wider one that its most sensitive matrices get instead."""
+    is_only_imported: bool = False
+    """Whether only a checkpoint that has it already can be compiled to it."""
 
     @property
     def is_quantized(self) -> bool:
@@ -38,7 +40,7 @@ class PrecisionTraits:
 
     @property
     def takes_group_size(self) -> bool:
-        return self.is_quantized and not self.scale_per_row
+        return self.is_quantized and not self.scale_per_row and not self.is_only_imported
 
     @property
     def takes_zero_point(self) -> bool:
@@ -51,6 +53,7 @@ PRECISIONS: dict[Precision, PrecisionTraits] = {
     "w8a8": PrecisionTraits(kind="integer", bits=8, scale_type="fp32", scale_per_row=True, smoothquant=True),
     "fp8": PrecisionTraits(kind="minifloat", bits=8, scale_type="fp32", scale_per_row=True),
     "nf4": PrecisionTraits(kind="table", bits=4, scale_type="e5m3"),
+    "mxfp4": PrecisionTraits(kind="table", bits=4, scale_type="e5m3", is_only_imported=True),
     "fp16": PrecisionTraits(kind="float", bits=16),
     "bf16": PrecisionTraits(kind="float", bits=16),
     "fp32": PrecisionTraits(kind="float", bits=32),

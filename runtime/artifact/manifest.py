@@ -4,7 +4,7 @@ import hashlib
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -14,7 +14,7 @@ from qcompile.runtime.artifact.migrations import migrate
 from qcompile.runtime.artifact.paging import CacheShape
 from qcompile.runtime.artifact.recipe import Recipe
 from qcompile.runtime.artifact.signature import Signature
-from qcompile.runtime.artifact.step import StepDescription, find_contradiction, find_unknown
+from qcompile.runtime.artifact.step import StateSizes, StepDescription, find_contradiction, find_unknown
 
 MANIFEST = "manifest.json"
 FORMAT = "qcompile-artifact"
@@ -101,6 +101,8 @@ class TextInfo(msgspec.Struct, frozen=True):
     """The model's own defaults for generation."""
     stop_strings: list[str] = []
     """Texts that end an answer as an EOS does, unless the answer has a format."""
+    response_template: dict[str, Any] | None = None
+    """The tokenizer's description of an answer's parts, as transformers reads it."""
 
 
 class BuildOptions(msgspec.Struct, frozen=True):
@@ -211,9 +213,9 @@ class Manifest(msgspec.Struct, frozen=True):
         """The notes of all builds, each once."""
         return list(dict.fromkeys(note for build in self.builds for note in build.notes))
 
-    def state_bytes(self, pages: int) -> int:
-        """Return the size of the step's state with a KV cache of that many pages. A module has no state."""
-        return sum(state.bytes_with(pages) for state in self.step.state) if self.step else 0
+    def state_bytes(self, sizes: StateSizes) -> int:
+        """Return the size of the step's state, when it is loaded with these sizes. A module has no state."""
+        return sum(state.bytes_with(sizes) for state in self.step.state) if self.step else 0
 
     def builds_for(self, target: str, folder: Path) -> list[Build]:
         """Return the target's builds. If there is none, the error says how to add one."""

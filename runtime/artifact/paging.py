@@ -92,3 +92,13 @@ def cache_bytes(caches: Sequence[CacheShape], pages: int) -> int:
 def pages_for(tokens: int) -> int:
     """Return how many pages hold that many tokens."""
     return -(-tokens // PAGE_SIZE)
+
+
+def pages_in_window(window: int) -> int:
+    """Return the most pages that a sliding window of that many positions can touch."""
+    return pages_for(window) + 1
+
+
+def first_page_in_window(position: int, window: int) -> int:
+    """Return the index of the first of a sequence's pages that the token at `position` sees."""
+    return max(0, position + 1 - window) // PAGE_SIZE

@@ -6,6 +6,7 @@ arguments from it, and allocate the state that it lists.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,9 +14,31 @@ from qcompile.runtime.artifact.paging import CacheShape
 
 PAGES = "pages"
 """The dimension that counts the pages of the KV cache. Its size is chosen at load."""
+WINDOW_PAGES = "window_pages"
+"""The same, for layers that see only a sliding window."""
+SLOTS = "slots"
+"""The dimension that counts the states of a recurrent layer. A slot holds one sequence's, after one of its tokens."""
 LOGITS = "logits"
 
+# The columns of the input `slots`. A *run* is one sequence's rows, which lie together and in order.
+FIRST_ROW, END_ROW, SOURCE_SLOT, TARGET_SLOT = SLOT_COLUMNS = range(4)
+"""For each row: its run's first row and end, the slot that the run starts from, and the slot to write after the row."""
+NO_SLOT = -1
+"""As a source, a state of zeros. As a target, none. A run may write its own source only if it has one row."""
+
 _ITEM_BYTES = {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "float16": 2, "bfloat16": 2, "float32": 4}
+
+
+class StateSizes(NamedTuple):
+    """The size of each dynamic dimension of state, under that dimension's name."""
+
+    pages: int = 0
+    window_pages: int = 0
+    """With as many as `pages`, both kinds are dealt out together, and have one page table."""
+    slots: int = 0
+
+
+NO_STATE = StateSizes()
 
 
 class TensorSpec(msgspec.Struct, frozen=True):
@@ -56,17 +79,31 @@ class StateSpec(TensorSpec, frozen=True):
     """The index of the result that holds its next value. That result is written in place, over this argument."""
 
     @property
+    def unit(self) -> str | None:
+        """The name of its first dimension, if that counts what sequences are given: pages or slots."""
+        return next((name for name in StateSizes._fields if self.shape[:1] == (name,)), None)
+
+    @property
     def is_paged(self) -> bool:
-        """Whether its first dimension counts pages, which the page table gives to sequences."""
-        return self.shape[:1] == (PAGES,)
+        """Whether it is a KV cache."""
+        return self.unit in (PAGES, WINDOW_PAGES)
 
-    def shape_with(self, pages: int) -> tuple[int, ...]:
-        """Return its shape in a model that is loaded with that many pages."""
-        return self.sized({PAGES: pages})
+    @property
+    def unit_bytes(self) -> int:
+        """The size of one page or slot."""
+        return math.prod(self.static_shape) * _ITEM_BYTES[self.dtype]
 
-    def bytes_with(self, pages: int) -> int:
-        """Return its size in a model that is loaded with that many pages."""
-        return math.prod(self.shape_with(pages)) * _ITEM_BYTES[self.dtype]
+    def shape_with(self, sizes: StateSizes) -> tuple[int, ...]:
+        """Return its shape in a model that is loaded with these sizes."""
+        return self.sized(sizes._asdict())
+
+    def bytes_with(self, sizes: StateSizes) -> int:
+        """Return its size in a model that is loaded with these sizes."""
+        return math.prod(self.shape_with(sizes)) * _ITEM_BYTES[self.dtype]
+
+    def table_with(self, sizes: StateSizes) -> str | None:
+        """Return the unit whose numbers it goes by, in a model that is loaded with these sizes."""
+        return PAGES if self.is_paged and sizes.window_pages == sizes.pages else self.unit
 
 
 class StepDescription(msgspec.Struct, frozen=True):
@@ -84,6 +121,10 @@ class StepDescription(msgspec.Struct, frozen=True):
         """The number of logits in a row."""
         return self.output(LOGITS).static_shape[-1]
 
+    def bytes_per(self, unit: str) -> int:
+        """Return the size of one page or slot, in all the states that have that unit."""
+        return sum(state.unit_bytes for state in self.state if state.unit == unit)
+
 
 KNOWN_INPUTS = {
     spec.name: spec
@@ -94,9 +135,13 @@ KNOWN_INPUTS = {
         TensorSpec("page_table", "int32", ("sequences", "table_width")),
         TensorSpec("logit_rows", "int32", ("logit_rows",)),
         TensorSpec("context", "int32", (1,)),
+        TensorSpec("window_table", "int32", ("sequences", "table_width")),
+        TensorSpec("slots", "int32", ("rows", len(SLOT_COLUMNS))),
     )
 }
 """The inputs that this runtime can give a step. A description may list them in any order."""
+INPUT_OF_UNIT = {WINDOW_PAGES: "window_table", SLOTS: "slots"}
+"""The inputs that a step has only if some of its state has that unit."""
 
 
 def find_unknown(step: StepDescription) -> str | None:
@@ -107,7 +152,7 @@ def find_unknown(step: StepDescription) -> str | None:
     for state in step.state:
         if state.dtype not in _ITEM_BYTES:
             return f"the element type {state.dtype} of the state {state.name}"
-        inner_shape = state.shape[1:] if state.is_paged else state.shape
+        inner_shape = state.shape[1:] if state.unit else state.shape
         for size in inner_shape:
             if isinstance(size, str):
                 return f"the dimension {size} of the state {state.name}"
@@ -125,8 +170,10 @@ def find_contradiction(step: StepDescription, vocabulary: int, caches: Sequence[
 
 def _input_problems(step: StepDescription) -> Iterator[str]:
     names = [spec.name for spec in step.inputs]
+    units = {state.unit for state in step.state}
+    needless = {name for unit, name in INPUT_OF_UNIT.items() if unit not in units}
     for name in KNOWN_INPUTS:
-        if names.count(name) != 1:
+        if names.count(name) != (name not in needless):
             yield f"the step has {names.count(name)} inputs named {name}"
     for spec in step.inputs:
         expected = KNOWN_INPUTS[spec.name]
@@ -145,7 +192,7 @@ def _state_problems(step: StepDescription, caches: Sequence[CacheShape]) -> Iter
     if len(paged) != len(caches):
         yield f"the step has {len(paged)} KV caches, and the model has {len(caches)}"
     for state, cache in zip(paged, caches, strict=False):
-        expected = kv_cache_spec(state.name, cache, state.replaced_by)
+        expected = kv_cache_spec(state.name, cache, state.replaced_by, unit=state.unit or PAGES)
         if state != expected:
             yield f"the step's state {state.name} is {state.type_text}, not {expected.type_text}"
 
@@ -159,7 +206,7 @@ def _result_problems(step: StepDescription, vocabulary: int) -> Iterator[str]:
         yield f"the step's outputs and state do not name each of the results 0 to {len(results) - 1} once"
 
 
-def kv_cache_spec(name: str, cache: CacheShape, replaced_by: int) -> StateSpec:
+def kv_cache_spec(name: str, cache: CacheShape, replaced_by: int, unit: str = PAGES) -> StateSpec:
     """Describe one layer's KV cache as state."""
     page_shape = cache.dimensions(1)[1:]
-    return StateSpec(name=name, dtype=cache.dtype, shape=(PAGES, *page_shape), replaced_by=replaced_by)
+    return StateSpec(name=name, dtype=cache.dtype, shape=(unit, *page_shape), replaced_by=replaced_by)

@@ -10,7 +10,8 @@ from pathlib import Path
 from qcompile.errors import ArtifactError, DeviceError, InputError, QcompileError
 from qcompile.runtime.artifact.integrity import find_damage, shared_files
 from qcompile.runtime.artifact.manifest import CPU_TARGET, TENSOR_CORES_FROM, Build, Manifest, compute_capability
-from qcompile.runtime.artifact.paging import PAGE_SIZE, cache_bytes
+from qcompile.runtime.artifact.paging import PAGE_SIZE
+from qcompile.runtime.artifact.step import NO_STATE, StateSizes
 from qcompile.runtime.artifact.vulkan_levels import VULKAN_LEVELS, best_level
 from qcompile.runtime.devices import amx, host
 from qcompile.runtime.devices.gpus import Gpu, cause_of, find_gpus
@@ -64,8 +65,8 @@ class Placement:
         return notes
 
 
-def place(folder: Path, manifest: Manifest, device: str | None = None, pages: int = 0) -> Placement:
-    """Place a model on the named device, or on the best one that can hold its weights and a KV cache of `pages`.
+def place(folder: Path, manifest: Manifest, device: str | None = None, sizes: StateSizes = NO_STATE) -> Placement:
+    """Place a model on the named device, or on the best one that can hold its weights and state of these `sizes`.
 
     Of a target's builds, it takes the most demanding one that the device can run. The files under ir/ are not needed.
     """
@@ -86,7 +87,7 @@ def place(folder: Path, manifest: Manifest, device: str | None = None, pages: in
             continue
         for candidate in candidates:
             try:
-                _check(folder, manifest, candidate, pages)
+                _check(folder, manifest, candidate, sizes)
                 usable.append(candidate)
             except QcompileError as error:
                 refusals.append((candidate, error))
@@ -117,7 +118,7 @@ def parse_device(device: str) -> tuple[str, int | None]:
     return target, index
 
 
-def device_failure(error: Exception, manifest: Manifest, placement: Placement, pages: int) -> DeviceError | None:
+def device_failure(error: Exception, manifest: Manifest, placement: Placement, sizes: StateSizes) -> DeviceError | None:
     """Explain an error that IREE raised while loading, if it is the GPU's fault. `place` cannot foresee these."""
     build = placement.build
     gpu = placement.gpu
@@ -126,7 +127,7 @@ def device_failure(error: Exception, manifest: Manifest, placement: Placement, p
     message = str(error)
     if re.search(r"RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_)?MEMORY", message):
         remedy = "Close the other programs that use it, or choose a smaller context"
-        return DeviceError(f"{_memory_needed(manifest, build, pages)}, and {name} has less than that free. {remedy}")
+        return DeviceError(f"{_memory_needed(manifest, build, sizes)}, and {name} has less than that free. {remedy}")
     unreported = [feature for feature in build.vulkan_features if feature not in gpu.features]
     if "does not support any variant" in message and unreported:
         return DeviceError(f"{name} lacks Vulkan's {' or '.join(unreported)}. {_UPDATE_THE_DRIVER}")
@@ -146,15 +147,15 @@ def _candidates(build: Build, index: int | None) -> list[Placement]:
     return [Placement(build, gpu) for gpu in gpus if index in (None, gpu.index)]
 
 
-def _check(folder: Path, manifest: Manifest, placement: Placement, pages: int) -> None:
-    """Raise an error if the device cannot run the build, or cannot hold it with a KV cache of `pages`."""
+def _check(folder: Path, manifest: Manifest, placement: Placement, sizes: StateSizes) -> None:
+    """Raise an error if the device cannot run the build, or cannot hold it with state of these `sizes`."""
     if mismatch := _host_mismatch(placement.build):
         raise ArtifactError(f"{folder} {mismatch}. {_rebuild_remedy(folder)}")
     if placement.gpu:
         _check_gpu_features(folder, placement.build, placement.gpu)
-        _check_gpu_memory(manifest, placement.build, placement.gpu, pages)
+        _check_gpu_memory(manifest, placement.build, placement.gpu, sizes)
     else:
-        _check_host_memory(manifest, pages)
+        _check_host_memory(manifest, sizes)
 
 
 def _host_mismatch(build: Build) -> str | None:
@@ -175,12 +176,12 @@ def _host_mismatch(build: Build) -> str | None:
     return None
 
 
-def _check_host_memory(manifest: Manifest, pages: int) -> None:
-    cache = cache_bytes(manifest.model.caches, pages)
+def _check_host_memory(manifest: Manifest, sizes: StateSizes) -> None:
+    cache = manifest.state_bytes(sizes)
     memory = host.memory_bytes()
     if cache > memory:
         raise InputError(
-            f"a KV cache of {pages * PAGE_SIZE} tokens needs {cache / 1e9:.1f} GB, and this process may use "
+            f"a KV cache of {sizes.pages * PAGE_SIZE} tokens needs {cache / 1e9:.1f} GB, and this process may use "
             f"{memory / 1e9:.1f} GB. {_SHRINK_THE_CACHE}"
         )
 
@@ -200,11 +201,11 @@ def _check_gpu_features(folder: Path, build: Build, gpu: Gpu) -> None:
         raise DeviceError(f"{_full_name(gpu)} lacks Vulkan's {', '.join(missing)}. {remedy}")
 
 
-def _check_gpu_memory(manifest: Manifest, build: Build, gpu: Gpu, pages: int) -> None:
+def _check_gpu_memory(manifest: Manifest, build: Build, gpu: Gpu, sizes: StateSizes) -> None:
     weights = manifest.files[build.weights]
-    cache = cache_bytes(manifest.model.caches, pages)
+    cache = manifest.state_bytes(sizes)
     if weights + cache > gpu.memory_bytes:
-        needed = _memory_needed(manifest, build, pages)
+        needed = _memory_needed(manifest, build, sizes)
         remedy = _SHRINK_THE_CACHE if weights < gpu.memory_bytes else "Choose a lower precision, or another device"
         raise DeviceError(f"{needed}, and {_full_name(gpu)} has {gpu.memory_bytes / 1e9:.2f} GB. {remedy}")
 
@@ -225,12 +226,12 @@ def _full_name(gpu: Gpu) -> str:
     return f"{gpu.name} ({gpu.model})"
 
 
-def _memory_needed(manifest: Manifest, build: Build, pages: int) -> str:
+def _memory_needed(manifest: Manifest, build: Build, sizes: StateSizes) -> str:
     weights = manifest.files[build.weights]
-    cache = cache_bytes(manifest.model.caches, pages)
+    cache = manifest.state_bytes(sizes)
     return (
         f"the model needs {(weights + cache) / 1e9:.2f} GB, of which {cache / 1e9:.2f} GB "
-        f"is a KV cache of {pages * PAGE_SIZE} tokens"
+        f"is a KV cache of {sizes.pages * PAGE_SIZE} tokens"
     )
 
 

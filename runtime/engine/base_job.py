@@ -38,6 +38,12 @@ class Job:
 
         self.pages: list[int] = []
         """The job's pages of the KV cache, in order. A waiting job has none."""
+        self.window_pages: dict[int, int] = {}
+        """Its pages for the layers with a sliding window, by their index in the sequence."""
+        self.slots: dict[int, int] = {}
+        """Its slots of recurrent state, each by the number of tokens that it holds, or will after a planned step."""
+        self.snapshot_lengths: set[int] = set()
+        """The numbers of tokens after which those two are to go into the prefix cache."""
         self.cached = 0
         """How many of its tokens are in the KV cache."""
         self.max_cached = max_cached

@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompile.runtime.artifact.paging import pages_for
+from qcompile.runtime.artifact.step import END_ROW, FIRST_ROW, NO_SLOT, SLOT_COLUMNS, SOURCE_SLOT, TARGET_SLOT
 from qcompile.runtime.engine.base_job import Job
+
+_NO_TABLE = np.zeros((0, 0), np.int32)
 
 
 class Part:
@@ -41,10 +44,14 @@ class Batch(NamedTuple):
     """Each sequence's pages of the KV cache. vLLM calls this the block table."""
     logit_rows: list[int]
     """The rows to compute logits for. It is never empty, even if no logits are wanted."""
+    window_table: NDArray[np.int32] = _NO_TABLE
+    """The page table of the layers with a sliding window. They do not read its entries from before the window."""
+    slots: NDArray[np.int32] = _NO_TABLE
+    """For each row, where the recurrent layers read and write. `runtime/artifact/step.py` has the columns."""
 
 
 def batch_of(parts: Sequence[Part]) -> Batch:
-    """Join the parts into the inputs of one step."""
+    """Join the parts into the inputs of one step. It must then be run, since the jobs' slots count on it."""
     tokens: list[int] = []
     positions: list[int] = []
     sequences: list[int] = []
@@ -64,4 +71,35 @@ def batch_of(parts: Sequence[Part]) -> Batch:
         sequences=sequences,
         page_table=page_table,
         logit_rows=logit_rows or [0],
+        window_table=_window_table(parts, table_width) if parts[0].job.window_pages else page_table,
+        slots=_slot_table(parts, len(tokens)) if parts[0].job.slots else _NO_TABLE,
     )
+
+
+def _window_table(parts: Sequence[Part], width: int) -> NDArray[np.int32]:
+    table = np.zeros((len(parts), width), np.int32)
+    for pages, part in zip(table, parts, strict=True):
+        for index, page in part.job.window_pages.items():
+            if index < width:
+                pages[index] = page
+    return table
+
+
+def _slot_table(parts: Sequence[Part], rows: int) -> NDArray[np.int32]:
+    """Have each part write the slots that its job has reserved. Without one for its end, it overwrites its source."""
+    table = np.full((rows, len(SLOT_COLUMNS)), NO_SLOT, np.int32)
+    first = 0
+    for part in parts:
+        slots = part.job.slots
+        count = len(part.tokens) + len(part.draft_tokens)
+        run = table[first : first + count]
+        run[:, FIRST_ROW] = first
+        run[:, END_ROW] = first + count
+        run[:, SOURCE_SLOT] = slots[part.start] if part.start else NO_SLOT
+        if part.end not in slots:
+            slots[part.end] = slots.pop(part.start)
+        for length, slot in slots.items():
+            if part.start < length <= part.start + count:
+                run[length - part.start - 1, TARGET_SLOT] = slot
+        first += count
+    return table

@@ -11,6 +11,7 @@ from qcompile.errors import InputError, located
 from qcompile.runtime.artifact.manifest import Manifest
 from qcompile.runtime.engine.jobs import Generation, Scoring
 from qcompile.runtime.sampling.constraints import Constraint, grammar_of
+from qcompile.runtime.sampling.lark import START, after_reasoning, literal
 from qcompile.runtime.sampling.settings import Settings, make_settings
 from qcompile.runtime.text.prompts import EncodedPrompt, Prompt, PromptEncoder
 from qcompile.runtime.text.vocabulary import token_table
@@ -41,7 +42,7 @@ class JobMaker:
         # The jobs of a batch or of a request nearly always have one format, which may take long to check and compile.
         self._last_grammar: tuple[str, str | None] = ("", None)
         """The last format and salt as a key, and their checked grammar."""
-        self._compiled = lru_cache(maxsize=4)(lambda grammar, _salt: Constraint(self.token_table, grammar))
+        self._compiled = lru_cache(maxsize=4)(lambda grammars, _salt: Constraint(self.token_table, *grammars))
 
     @cached_property
     def token_table(self) -> LLTokenizer:
@@ -60,7 +61,7 @@ class JobMaker:
     def generation(self, prompt: Prompt, *given: Mapping[str, object]) -> Generation:
         """Make the job that answers `prompt`, with the `given` settings merged as in `settings`."""
         settings = self.settings(*given)
-        encoded = self.encoder.encode(prompt, settings.raw, settings.system)
+        encoded = self.encoder.encode(prompt, settings.raw, settings.system, settings.template_variables)
         return self.continuation(encoded, settings, self.grammar(settings))
 
     def grammar(self, settings: Settings) -> str | None:
@@ -77,19 +78,33 @@ class JobMaker:
             self._last_grammar = (key, grammar)
         return grammar
 
-    def constraint(self, grammar: str, cache_salt: str | None) -> Constraint:
-        """Return a new constraint at the start of `grammar`.
+    def constraint(self, grammars: Sequence[str], cache_salt: str | None) -> Constraint:
+        """Return a new constraint at the start of the `grammars`.
 
         Different salts do not share a compiled grammar, since the time saved would reveal that another had used it.
         """
-        return self._compiled(grammar, cache_salt).copy()
+        return self._compiled(tuple(grammars), cache_salt).copy()
 
-    def continuation(self, prompt: EncodedPrompt, settings: Settings, grammar: str | None) -> Generation:
-        """Make a job from a prompt that is already encoded, and from the results of `settings` and `grammar`."""
+    def continuation(
+        self,
+        prompt: EncodedPrompt,
+        settings: Settings,
+        grammar: str | None,
+        triggers: Sequence[str] = (),
+        *,
+        must_call: bool = False,
+    ) -> Generation:
+        """Make a job from a prompt that is already encoded, and from the results of `settings` and `grammar`.
+
+        It ends at any of the `triggers`, by which an answer turns to a tool call. With `must_call` it writes no text.
+        """
         self._check_length(len(prompt.tokens), self.context - 1)
-        constraint = self.constraint(grammar, settings.cache_salt) if grammar else None
+        constraint = None
+        if grammar or must_call:
+            grammars = self._answer_grammars(prompt, None if must_call else grammar, triggers)
+            constraint = self.constraint(grammars, settings.cache_salt)
         model_stops = self._manifest.text.stop_strings
-        if model_stops and not grammar and not settings.ignore_eos:
+        if model_stops and not constraint and not settings.ignore_eos:
             settings = msgspec.structs.replace(settings, stop=(*settings.stop, *model_stops))
         return Generation(
             prompt=prompt,
@@ -98,7 +113,28 @@ class JobMaker:
             eos_ids=self._manifest.text.eos_ids,
             tokenizer=self.encoder.tokenizer,
             constraint=constraint,
+            triggers=triggers,
         )
+
+    def _answer_grammars(self, prompt: EncodedPrompt, text: str | None, triggers: Sequence[str]) -> list[str]:
+        """Return the grammars of a whole answer: any reasoning, and then a text of that grammar or a trigger."""
+        table = self.token_table
+        thinking = prompt.thinking
+        grammars = []
+        if text:
+            header = literal(thinking.header, table) if thinking and thinking.header else ""
+            grammars.append(f"{START}{header} {text.removeprefix(START)}")
+        if triggers:
+            grammars.append(f"{START}({' | '.join(literal(trigger, table) for trigger in triggers)})")
+        if not thinking:
+            return grammars
+        with_reasoning = (after_reasoning(each, thinking, table, is_thinking=prompt.is_thinking) for each in grammars)
+        return [grammar for some in with_reasoning for grammar in some]
+
+    def end_tokens(self) -> list[str]:
+        """Return the texts of the tokens that end an answer."""
+        tokenizer = self.encoder.require_tokenizer()
+        return [text for token in self._manifest.text.eos_ids if token >= 0 and (text := tokenizer.id_to_token(token))]
 
     def scoring(self, token_ids: Sequence[int]) -> Scoring:
         """Make the job that computes the logits after each token."""

@@ -15,7 +15,8 @@ from qcompile.runtime.engine.lookup import PromptLookup
 from qcompile.runtime.sampling.constraints import ConstrainedText, Constraint
 from qcompile.runtime.sampling.sampler import Choice, Logits, Sampler, check_finite, log_probabilities
 from qcompile.runtime.sampling.settings import Settings
-from qcompile.runtime.text.detokenizer import Detokenizer, TokenStopFilter
+from qcompile.runtime.text.answers import AnswerReader, Piece
+from qcompile.runtime.text.detokenizer import Detokenizer
 from qcompile.runtime.text.prompts import EncodedPrompt
 
 FinishReason = Literal["stop", "length"]
@@ -64,6 +65,8 @@ class Result:
     accepted_tokens: int
     """How many draft tokens were accepted."""
     logprobs: list[Logprob] | None
+    reasoning_content: str | None = None
+    """What the model thought before its `text`, if it did."""
 
 
 class Generation(Job):
@@ -77,6 +80,7 @@ class Generation(Job):
         eos_ids: Collection[int],
         tokenizer: Tokenizer | None,
         constraint: Constraint | None = None,
+        triggers: Sequence[str] = (),
     ) -> None:
         self._prompt_length = len(prompt.tokens)
         self._max_length = min(context, self._prompt_length + settings.max_new_tokens)
@@ -95,17 +99,24 @@ class Generation(Job):
         self.logprobs: list[Logprob] = []
 
         self._eos_ids = () if settings.ignore_eos else eos_ids
-        self.stops = TokenStopFilter(settings.stop, tokenizer)
+        self.reader = AnswerReader(
+            tokenizer,
+            stops=settings.stop,
+            triggers=triggers,
+            thinking=prompt.thinking,
+            is_thinking=prompt.is_thinking,
+            has_format=self.is_constrained,
+        )
         self._finish_reason: FinishReason = "length"
 
         self._detokenizer: Detokenizer | ConstrainedText | None = None
         if constraint and tokenizer:
-            self._detokenizer = ConstrainedText(constraint.table)
+            self._detokenizer = ConstrainedText(constraint.table, self.reader.marks.of_token)
         elif tokenizer:
             preceding = () if prompt.is_chat else prompt.tokens
-            self._detokenizer = Detokenizer(tokenizer, preceding, self.stops.marks)
-        self._pieces: list[str] = []
-        self.unread: deque[str] = deque()
+            self._detokenizer = Detokenizer(tokenizer, preceding, self.reader.marks.of_token)
+        self._pieces: list[Piece] = []
+        self.unread: deque[Piece] = deque()
         """The pieces of text that a stream has not taken yet."""
 
         self.first_token_at = self.created_at
@@ -147,17 +158,18 @@ class Generation(Job):
         if self._detokenizer:
             text = "" if is_eos else self._detokenizer.add(token)
             pending = self._detokenizer.pending_text()
-            is_last = is_last or self.stops.would_stop(text + pending.rstrip("\ufffd"))
+            is_last = is_last or self.reader.would_stop(text + pending.rstrip("\ufffd"))
             if is_last:
                 text += pending
-            if piece := self.stops.add(text, is_last=is_last):
-                self._pieces.append(piece)
-                self.unread.append(piece)
+            pieces = self.reader.add(text, is_last=is_last)
+            self._pieces += pieces
+            self.unread += pieces
+            is_last = is_last or self.reader.has_stopped
 
         self.last_token_at = time.perf_counter()
         if len(self.tokens) == self._prompt_length + 1:
             self.first_token_at = self.last_token_at
-        if is_complete or self.stops.stopped:
+        if is_complete or self.reader.has_stopped:
             self._finish_reason = "stop"
         if is_last:  # Never set it to False: another thread may have cancelled the job meanwhile.
             self.done = True
@@ -166,7 +178,7 @@ class Generation(Job):
         """Return the answer as far as it has come."""
         new_tokens = self.tokens[self._prompt_length :]
         return Result(
-            text="".join(self._pieces),
+            text="".join(piece.text for piece in self._pieces if not piece.is_reasoning),
             tokens=new_tokens,
             finish_reason=self._finish_reason,
             prompt_tokens=self._prompt_length,
@@ -175,6 +187,7 @@ class Generation(Job):
             guessed_tokens=self.drafted,
             accepted_tokens=self.accepted,
             logprobs=None if self._top_logprobs is None else self.logprobs,
+            reasoning_content="".join(piece.text for piece in self._pieces if piece.is_reasoning) or None,
         )
 
     def _timings(self, new_tokens: int) -> Timings:

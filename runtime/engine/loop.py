@@ -21,6 +21,7 @@ from qcompile.runtime.engine.base_job import Job
 from qcompile.runtime.engine.batch import Part, batch_of
 from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.page_pool import PagePool
+from qcompile.runtime.engine.rolling_state import RollingState
 from qcompile.runtime.engine.scheduler import Scheduler
 from qcompile.runtime.engine.step_times import StepTimes
 from qcompile.runtime.sampling.sampler import Logits, check_chosen
@@ -70,13 +71,21 @@ class Engine:
     """
 
     def __init__(
-        self, model: Step, pages: int, choose: Callable[..., Tokens] | None = None, limits: StepLimits | None = None
+        self,
+        model: Step,
+        pages: int,
+        choose: Callable[..., Tokens] | None = None,
+        limits: StepLimits | None = None,
+        rolling: RollingState | None = None,
     ) -> None:
         self._model = model
         self._choose = choose
         self._limits = limits or StepLimits()
         self.pool = PagePool(pages)
-        self.scheduler = Scheduler(self.pool, model.copy_page, self._limits.fairness)
+        self.rolling = rolling or RollingState()
+        self._has_lost_state = False
+        """Whether a step was cut short that may have moved rolling state on. Unlike a page, that cannot be redone."""
+        self.scheduler = Scheduler(self.pool, self.rolling, model.copy_page, self._limits.fairness)
         self.rows_per_step = self._limits.rows
         self.draft: Callable[[list[Job], float], None] | None = None
         """A draft model. It sets the jobs' `draft_tokens`, given the least acceptance rate that is worth a row."""
@@ -120,9 +129,11 @@ class Engine:
         """Advance the jobs of every request by one forward pass, and free the pages of those that end."""
         self._fork_guard.check()
         with self._lock:
-            if not self.scheduler.is_consistent:
+            if self._has_lost_state or not self.scheduler.is_consistent:
                 self._recover()
+            self._has_lost_state = self.rolling.is_used
             self._advance()
+            self._has_lost_state = False
             self.scheduler.retire()
 
     def _recover(self) -> None:
@@ -146,8 +157,8 @@ class Engine:
         """Schedule the next step's rows, with its draft tokens."""
         parts = []
         for job, count in self.scheduler.plan(self.rows_per_step):
-            tokens = job.tokens[job.cached : job.cached + count]
-            parts.append(Part(job, start=job.cached, tokens=tokens))
+            if rows := self.rolling.reserve(job, job.cached, count):
+                parts.append(Part(job, start=job.cached, tokens=job.tokens[job.cached : job.cached + rows]))
         if parts:
             self._add_draft_tokens(parts)
         return parts
@@ -168,7 +179,8 @@ class Engine:
             draft_tokens = part.job.draft_tokens[: self.rows_per_step - rows]
             if draft_tokens:
                 capacity = self.scheduler.make_room(part.job, part.end + len(draft_tokens))
-                part.draft_tokens = draft_tokens[: capacity - part.end]
+                room = self.rolling.reserve_drafts(part.job, part.end, min(len(draft_tokens), capacity - part.end))
+                part.draft_tokens = draft_tokens[:room]
                 rows += len(part.draft_tokens)
 
     def _propose(self, drafting: list[Part], min_acceptance: float, whole_step: list[Part]) -> None:
@@ -203,6 +215,8 @@ class Engine:
                 job.error = GenerationError("this generation was interrupted")
                 job.done = True
                 raise
+            if self.rolling.is_used:
+                self.rolling.settle(job)
             has_filled_a_page = job.cached // PAGE_SIZE > part.start // PAGE_SIZE
             if has_filled_a_page:
                 self.scheduler.share_full_pages(job)

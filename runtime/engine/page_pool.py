@@ -18,7 +18,7 @@ _Parent = int | str
 """A page, or the salt that is a tree's root."""
 
 
-def _common_prefix_length(first: _Content, second: _Content) -> int:
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     agreements = (one == other for one, other in zip(first, second, strict=False))
     return sum(takewhile(bool, agreements))
 
@@ -103,6 +103,13 @@ class PagePool:
             return Grant(pages=pages, cached=cached + match.common_tokens, to_copy=0, source=match.page)
         return Grant(pages=pages, cached=cached, to_copy=match.common_tokens, source=match.page)
 
+    def known_length(self, prefix: Sequence[int], salt: str) -> int:
+        """Return how many of the first tokens of `prefix` the prefix cache has."""
+        pages = self._full_pages_of(prefix, salt)
+        cached = len(pages) * PAGE_SIZE
+        rest = tuple(prefix[cached : cached + PAGE_SIZE])
+        return cached + self._best_partial_match(pages[-1] if pages else salt, rest).common_tokens
+
     def remember(self, pages: list[int], tokens: Sequence[int], salt: str) -> None:
         """Put the pages that have `tokens` into the prefix cache. They may no longer be written.
 
@@ -152,7 +159,7 @@ class PagePool:
         """
         best = _PartialMatch(common_tokens=0, may_overwrite=False, page=_NO_PAGE)
         for content, page in self._children.get(parent, {}).items():
-            common = _common_prefix_length(content, wanted)
+            common = common_prefix_length(content, wanted)
             is_idle_leaf = page in self._idle and page not in self._children
             may_overwrite = is_idle_leaf and 2 * common > len(content)
             if (common, may_overwrite, page) > best:

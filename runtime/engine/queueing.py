@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from qcompile.errors import QcompileError
 from qcompile.runtime.engine.batch import Batch, Part, batch_of
 from qcompile.runtime.engine.loop import Engine, Step, StepLimits, Tokens
+from qcompile.runtime.engine.rolling_state import RollingState
 from qcompile.runtime.sampling.sampler import Choice, Logits
 
 _COST_OF_WAITING = 0.25
@@ -55,8 +56,10 @@ def _can_run_ahead_of(part: Part) -> bool:
 class QueueingEngine(Engine):
     """An engine that keeps one decode step queued behind the running one, so that the device does not idle."""
 
-    def __init__(self, model: QueueingStep, pages: int, limits: StepLimits) -> None:
-        super().__init__(model, pages, limits=limits)
+    def __init__(
+        self, model: QueueingStep, pages: int, limits: StepLimits, rolling: RollingState | None = None
+    ) -> None:
+        super().__init__(model, pages, limits=limits, rolling=rolling)
         self._device = model
         self._queue: deque[_QueuedStep] = deque()
         self._is_full = False
@@ -108,7 +111,7 @@ class QueueingEngine(Engine):
             return []
         for part in parts:
             capacity = self.scheduler.make_room(part.job, part.end)
-            if capacity < part.end:  # Some job must be preempted.
+            if capacity < part.end or not self.rolling.reserve(part.job, part.start, 1):  # A fresh plan can preempt.
                 return []
         self._add_draft_tokens(parts)
         return parts

@@ -9,6 +9,7 @@ from qcompile.runtime.artifact.paging import PAGE_SIZE, pages_for
 from qcompile.runtime.engine.base_job import Job
 from qcompile.runtime.engine.fairness import Demand, Fairness
 from qcompile.runtime.engine.page_pool import PagePool
+from qcompile.runtime.engine.rolling_state import RollingState
 from qcompile.runtime.engine.waiting import WaitingJobs
 
 MOST_SCORED_ROWS = 256
@@ -26,8 +27,11 @@ class Scheduler:
     those of its youngest.
     """
 
-    def __init__(self, pool: PagePool, copy_page: Callable[[int, int], None], fairness: Fairness) -> None:
+    def __init__(
+        self, pool: PagePool, rolling: RollingState, copy_page: Callable[[int, int], None], fairness: Fairness
+    ) -> None:
         self._pool = pool
+        self._rolling = rolling
         self._copy_page = copy_page
         self.fairness = fairness
         self.waiting = WaitingJobs()
@@ -82,10 +86,13 @@ class Scheduler:
         while self.running:
             job = self.running[-1]
             job.pages = []
+            job.window_pages = {}
+            job.slots = {}
             self.waiting.put_back(job)
             self.running.pop()
         self.waiting.remove_duplicates()
         self._pool.clear()
+        self._rolling.clear()
         self.is_consistent = True
 
     def _divide(self, rows: int) -> list[tuple[Job, int]]:
@@ -134,6 +141,8 @@ class Scheduler:
         self._pool.remember(job.pages, job.tokens[:shared], job.cache_salt)
         self._pool.release(job.pages)
         job.pages = []
+        if self._rolling.is_used:
+            self._rolling.stop(job)
         self.running.remove(job)
 
     def _preempt(self, job: Job) -> None:
@@ -147,10 +156,10 @@ class Scheduler:
         """Give a running job pages for all its tokens. That may preempt others, or the job itself."""
         while job.pages:
             missing = pages_for(len(job.tokens)) - len(job.pages)
-            if missing <= 0:
-                return
-            if missing <= self._pool.available:
+            if 0 < missing <= self._pool.available:
                 job.pages += self._pool.take(missing)
+            elif missing <= 0 and (not self._rolling.is_used or self._rolling.can_go_on(job)):
+                return
             else:
                 self._preempt(self._youngest_of_largest_request(self._running_counts()))
 
@@ -211,6 +220,14 @@ class Scheduler:
         growing_siblings = growing.pop(job.request, 0)
         spare = growing_siblings + len(growing)
         prefix = job.tokens[: min(job.shareable, len(job.tokens) - 1)]  # The last token must give logits.
+        snapshot = None
+        known_length = 0
+        if self._rolling.is_used:
+            if not self._rolling.can_admit(job, self.running):
+                return False
+            known_length = self._pool.known_length(prefix, job.cache_salt)
+            snapshot, usable_length = self._rolling.snapshots.best_for(prefix[:known_length], job.cache_salt)
+            prefix = prefix[:usable_length]
         grant = self._pool.take_for(len(job.tokens), prefix, spare, job.cache_salt)
         if not grant:
             return False
@@ -220,6 +237,8 @@ class Scheduler:
         if grant.to_copy:
             self._copy_page(grant.source, job.pages[job.cached // PAGE_SIZE])
             job.cached += grant.to_copy
+        if self._rolling.is_used:
+            self._rolling.start(job, snapshot, known_length)
         if not job.admitted_at:
             job.admitted_at = time.perf_counter()
             job.reused = job.cached

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qcompile.runtime.artifact.manifest import DECODE_ENTRY_POINT, Build
-from qcompile.runtime.artifact.step import LOGITS, StepDescription, TensorSpec
+from qcompile.runtime.artifact.step import LOGITS, PAGES, StateSizes, StepDescription, TensorSpec
 from qcompile.runtime.devices.bindings import Buffer, BufferView
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.gpus import Gpu
@@ -41,7 +41,7 @@ class BlockingGpuStep:
     """
 
     def __init__(
-        self, *, gpu: Gpu, folder: Path, build: Build, step: StepDescription, pages: int, context: int
+        self, *, gpu: Gpu, folder: Path, build: Build, step: StepDescription, sizes: StateSizes, context: int
     ) -> None:
         device = gpu.open()
         self._gpu = gpu
@@ -51,7 +51,7 @@ class BlockingGpuStep:
         self._context = np.array([context], np.int32)
         self._input_order = InputOrder(step)
         self._inputs = [_DeviceInput(spec) for spec in step.inputs]
-        self._state = GpuState(self._memory, step.state, pages)
+        self._state = GpuState(self._memory, step.state, sizes)
         self._logits_result = step.output(LOGITS).result
         self._greedy_tokens_result = len(step.outputs) + len(step.state)
         """The calling convention `RUNS_AND_CHOOSES` adds this result after the described ones."""
@@ -69,10 +69,10 @@ class BlockingGpuStep:
         tokens: NDArray[np.int32] = self._run(batch, self._greedy_tokens_result)[0]
         return tokens
 
-    def copy_page(self, source: int, target: int) -> None:
-        """Copy one page onto another, in every paged state."""
+    def copy_page(self, source: int, target: int, unit: str = PAGES) -> None:
+        """Copy one page onto another, in every state that has such pages."""
         self._gpu.bind_thread()
-        self._state.copy_page(source, target)
+        self._state.copy_page(source, target, unit)
 
     def _run(self, batch: Sequence[ArrayLike], result: int) -> np.ndarray:
         self._gpu.bind_thread()

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from qcompile.runtime.artifact.conventions import LIMIT_LOGITS, recorder_of
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Build
-from qcompile.runtime.artifact.step import LOGITS, StepDescription
+from qcompile.runtime.artifact.step import LOGITS, PAGES, StateSizes, StepDescription
 from qcompile.runtime.devices.bindings import BufferView, CommandBuffer
 from qcompile.runtime.devices.cores import giving_way_to_workers, placing_workers
 from qcompile.runtime.devices.forks import ForkGuard
@@ -78,8 +78,7 @@ class _Recording(NamedTuple):
     """A step of certain sizes as a command buffer, with the memory that it reads and writes."""
 
     commands: CommandBuffer
-    batch: list[NDArray[np.int32]]
-    """The memory of each field of the `Batch`."""
+    inputs: list[NDArray[np.int32]]
     logits: NDArray[np.float32]
 
 
@@ -94,26 +93,25 @@ class CpuStep:
     """
 
     def __init__(
-        self, *, threads: int, folder: Path, build: Build, step: StepDescription, pages: int, context: int
+        self, *, threads: int, folder: Path, build: Build, step: StepDescription, sizes: StateSizes, context: int
     ) -> None:
         self._memory = CpuMemory(threads)
         self._device = self._memory.device
         self._program = Program(self._device, (folder / build.vmfb).read_bytes(), folder / build.weights)
         self._input_order = InputOrder(step)
         self._logits_result = step.output(LOGITS).result
-        self.state_memory = {state.name: _untouched_memory(state.bytes_with(pages)) for state in step.state}
+        self.state_memory = {state.name: _untouched_memory(state.bytes_with(sizes)) for state in step.state}
         """The memory of each state, by its name. IREE only borrows it."""
-        self._paged = [(self.state_memory[state.name], state.bytes_with(1)) for state in step.state if state.is_paged]
-        """The memory of each paged state, with the bytes of one page."""
+        self._units = [(state, state.table_with(sizes)) for state in step.state]
         self._state_views = [
-            self._borrow(self.state_memory[state.name], state.shape_with(pages), state.dtype) for state in step.state
+            self._borrow(self.state_memory[state.name], state.shape_with(sizes), state.dtype) for state in step.state
         ]
-        self._context = self._integers([context])
+        self._context = np.array([context], np.int32)
         self._can_replay = recorder_of(ENTRY_POINT) in self._program.functions
         self._logit_limit: int | None = None
         self._timeline = Timeline(self._device)
         self._recordings: _Recordings = {}
-        """By the limit on the logits and the shapes of the batch's fields, with the least recently used first."""
+        """By the limit on the logits and the shapes of the inputs, with the least recently used first."""
         weakref.finalize(self, _release, self._timeline, self._recordings, os.getpid())
 
     def __call__(self, *batch: ArrayLike) -> NDArray[np.float32]:
@@ -121,8 +119,9 @@ class CpuStep:
 
         Each row is appended to its sequence's KV cache.
         """
+        inputs = [np.asarray(field, np.int32) for field in self._input_order.arrange(batch, self._context)]
         with giving_way_to_workers():
-            logits = self._replay(batch) if self._can_replay else self._run(batch)
+            logits = self._replay(inputs) if self._can_replay else self._run(inputs)
         return logits[0, :, : self._logit_limit].copy()
 
     def limit_logits(self, count: int) -> None:
@@ -131,43 +130,40 @@ class CpuStep:
             self._program.invoke(LIMIT_LOGITS, [count])
             self._logit_limit = count
 
-    def copy_page(self, source: int, target: int) -> None:
-        """Copy one page onto another, in every paged state."""
+    def copy_page(self, source: int, target: int, unit: str = PAGES) -> None:
+        """Copy one page onto another, in every state that has such pages."""
         self._timeline.wait()
-        for memory, page_bytes in self._paged:
-            memory.move(target * page_bytes, source * page_bytes, page_bytes)
+        for state, own_unit in self._units:
+            if own_unit == unit:
+                size = state.unit_bytes
+                self.state_memory[state.name].move(target * size, source * size, size)
 
-    def _run(self, batch: Sequence[ArrayLike]) -> NDArray[np.float32]:
-        inputs = self._input_order.arrange([self._integers(field) for field in batch], self._context)
-        (logits,) = self._program(ENTRY_POINT, inputs + self._state_views, self._logits_result)
+    def _run(self, inputs: Sequence[NDArray[np.int32]]) -> NDArray[np.float32]:
+        views = [self._memory.upload(np.ascontiguousarray(array)) for array in inputs]
+        (logits,) = self._program(ENTRY_POINT, views + self._state_views, self._logits_result)
         return self._memory.read(logits, np.float32)
 
-    def _replay(self, batch: Sequence[ArrayLike]) -> NDArray[np.float32]:
+    def _replay(self, inputs: Sequence[NDArray[np.int32]]) -> NDArray[np.float32]:
         self._timeline.wait()  # An interrupted step may still be running.
-        fields = [np.asarray(field, np.int32) for field in batch]
-        shapes = tuple(field.shape for field in fields)
+        shapes = tuple(array.shape for array in inputs)
         key = (self._logit_limit, *shapes)
         recording = self._recordings.pop(key, None) or self._record(shapes)
         self._recordings[key] = recording
         if len(self._recordings) > _MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
-        for memory, field in zip(recording.batch, fields, strict=True):
-            memory[...] = field
+        for memory, array in zip(recording.inputs, inputs, strict=True):
+            memory[...] = array
         self._timeline.wait(self._timeline.submit(recording.commands))
         return recording.logits
 
     def _record(self, shapes: Sequence[tuple[int, ...]]) -> _Recording:
-        batch = [_aligned_integers(shape) for shape in shapes]
-        views = [self._borrow(memory, memory.shape, "int32") for memory in batch]
+        inputs = [_aligned_integers(shape) for shape in shapes]
+        views = [self._borrow(memory, memory.shape, "int32") for memory in inputs]
         commands = self._program.reusable_commands()
-        arguments = [*self._input_order.arrange(views, self._context), *self._state_views, commands]
+        arguments = [*views, *self._state_views, commands]
         (logits,) = self._program(recorder_of(ENTRY_POINT), arguments, self._logits_result)
         commands.end()
-        return _Recording(commands=commands, batch=batch, logits=_mapped(logits, np.float32))
-
-    def _integers(self, values: ArrayLike) -> BufferView:
-        array = np.ascontiguousarray(values, np.int32)
-        return self._device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, self._device, array, ELEMENTS["int32"])
+        return _Recording(commands=commands, inputs=inputs, logits=_mapped(logits, np.float32))
 
     def _borrow(self, memory: mmap.mmap | np.ndarray, shape: Sequence[int], dtype: str) -> BufferView:
         """Return a view of our own memory, with no copy."""

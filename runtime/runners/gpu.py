@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from qcompile.runtime.artifact.conventions import BARRIER, SUBSPAN
 from qcompile.runtime.artifact.gpu_calls import FEED, SAMPLE
 from qcompile.runtime.artifact.manifest import DECODE_ENTRY_POINT, Build
-from qcompile.runtime.artifact.step import LOGITS, StepDescription
+from qcompile.runtime.artifact.step import LOGITS, PAGES, StateSizes, StepDescription
 from qcompile.runtime.devices.bindings import Buffer, BufferView, CommandBuffer
 from qcompile.runtime.devices.gpu_memory import GpuMemory, mapped_bytes
 from qcompile.runtime.devices.gpus import Gpu
@@ -74,7 +74,7 @@ class GpuStep:
     """A `QueueingStep`, for a build with the calling convention `RECORDS`."""
 
     def __init__(
-        self, *, gpu: Gpu, folder: Path, build: Build, step: StepDescription, pages: int, context: int
+        self, *, gpu: Gpu, folder: Path, build: Build, step: StepDescription, sizes: StateSizes, context: int
     ) -> None:
         device = gpu.open(with_graphs=os.environ.get("QCOMPILE_CUDA_GRAPHS") != "0")
         self._gpu = gpu
@@ -91,7 +91,7 @@ class GpuStep:
         self._layout_of = lru_cache(maxsize=_MOST_RECORDINGS)(partial(BlockLayout, step.inputs))
         self._logits_result = step.output(LOGITS).result
         self._vocabulary = step.vocabulary
-        self._state = GpuState(self._memory, step.state, pages)
+        self._state = GpuState(self._memory, step.state, sizes)
 
         self._chosen = self._memory.allocate(MOST_ROWS * WORD_BYTES)
         """The tokens that the last step picked."""
@@ -103,22 +103,16 @@ class GpuStep:
 
     def __call__(self, *fields: ArrayLike) -> Logits:
         """Run a step on the fields of a `Batch`, and wait for the logits of its `logit_rows`."""
-        tokens, positions, sequences, page_table, logit_rows = (np.asarray(field, np.int32) for field in fields)
-        batch = Batch(
-            tokens=tokens.tolist(),
-            positions=positions.tolist(),
-            sequences=sequences.tolist(),
-            page_table=page_table,
-            logit_rows=logit_rows.tolist(),
-        )
+        tokens, positions, sequences, page_table, logit_rows, *others = (np.asarray(each, np.int32) for each in fields)
+        batch = Batch(tokens.tolist(), positions.tolist(), sequences.tolist(), page_table, logit_rows.tolist(), *others)
         wait = self.submit(batch, [], fetched_rows=len(logit_rows))
         _, logits = wait()
         return logits
 
-    def copy_page(self, source: int, target: int) -> None:
-        """Copy one page onto another, in every paged state."""
+    def copy_page(self, source: int, target: int, unit: str = PAGES) -> None:
+        """Copy one page onto another, in every state that has such pages."""
         self._gpu.bind_thread()
-        self._state.copy_page(source, target)
+        self._state.copy_page(source, target, unit)
 
     def submit(self, batch: Batch, choices: Sequence[Choice], fetched_rows: int) -> Wait:
         """Queue a step, and return the function that waits for its results. `QueueingStep` has the details."""
@@ -136,7 +130,10 @@ class GpuStep:
             mask_words=len(masks),
         )
         layout = self._layout_of(shape)
-        flat_batch: Sequence[Sequence[int] | Words] = batch._replace(page_table=page_table.ravel())
+        window_table = page_table if batch.window_table is batch.page_table else self._padded(batch.window_table)
+        flat_batch: Sequence[Sequence[int] | Words] = batch._replace(
+            page_table=page_table.ravel(), window_table=window_table.ravel(), slots=batch.slots.ravel()
+        )
         inputs = self._input_order.arrange(flat_batch, self._context)
 
         self._turn = 1 - self._turn

@@ -1,12 +1,13 @@
 """A step's state, such as the KV cache, in a GPU's memory."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import iree.runtime as rt
 import numpy as np
 
-from qcompile.runtime.artifact.step import StateSpec
+from qcompile.runtime.artifact.step import StateSizes, StateSpec
 from qcompile.runtime.devices.bindings import Buffer, BufferView
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.program import ELEMENTS
@@ -21,19 +22,19 @@ class _StateBuffer(NamedTuple):
 
 
 class GpuState:
-    """A buffer for each state of a step. State without pages starts as zeros; a page is written before it is read."""
+    """A buffer for each state. A page or a slot is written before it is read, and the rest starts as zeros."""
 
-    def __init__(self, memory: GpuMemory, specs: Sequence[StateSpec], pages: int) -> None:
+    def __init__(self, memory: GpuMemory, specs: Sequence[StateSpec], sizes: StateSizes) -> None:
         self._memory = memory
         self._buffers: list[_StateBuffer] = []
-        self._paged: list[tuple[Buffer, int]] = []
-        """The buffer of each paged state, with the bytes of one page."""
+        self._by_unit: dict[str, list[tuple[Buffer, int]]] = defaultdict(list)
+        """The buffers of pages or slots, each with the bytes of one."""
         for spec in specs:
-            size = spec.bytes_with(pages)
+            size = spec.bytes_with(sizes)
             buffer = memory.allocate(size)
-            self._buffers.append(_StateBuffer(buffer, spec.dtype, spec.shape_with(pages), spec.static_shape))
-            if spec.is_paged:
-                self._paged.append((buffer, spec.bytes_with(1)))
+            self._buffers.append(_StateBuffer(buffer, spec.dtype, spec.shape_with(sizes), spec.static_shape))
+            if unit := spec.table_with(sizes):
+                self._by_unit[unit].append((buffer, spec.unit_bytes))
             else:
                 memory.write([(buffer, np.zeros(size, np.uint8))])
 
@@ -44,6 +45,7 @@ class GpuState:
             for state in self._buffers
         ]
 
-    def copy_page(self, source: int, target: int) -> None:
-        """Copy one page onto another, in every paged state."""
-        self._memory.copy_within(self._paged, source, target)
+    def copy_page(self, source: int, target: int, unit: str) -> None:
+        """Copy one page onto another, in every state that has such pages."""
+        if self._by_unit[unit]:
+            self._memory.copy_within(self._by_unit[unit], source, target)

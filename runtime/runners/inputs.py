@@ -6,7 +6,7 @@ from typing import TypeVar
 from qcompile.runtime.artifact.step import StepDescription
 from qcompile.runtime.engine.batch import Batch
 
-_GIVEN_INPUTS = (*Batch._fields, "context")
+_GIVEN_INPUTS = ("context", *Batch._fields)
 
 Item = TypeVar("Item")
 
@@ -18,6 +18,6 @@ class InputOrder:
         self._sources = [_GIVEN_INPUTS.index(spec.name) for spec in step.inputs]
 
     def arrange(self, batch: Sequence[Item], context: Item) -> list[Item]:
-        """Return the inputs in the entry point's order. `batch` has one item for each field of a `Batch`."""
-        given = (*batch, context)
+        """Return the inputs in the entry point's order. `batch` has the first fields of a `Batch`, or all."""
+        given = (context, *batch)
         return [given[source] for source in self._sources]

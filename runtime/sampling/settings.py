@@ -1,7 +1,7 @@
 """The settings of one generation."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -12,6 +12,7 @@ from qcompile.runtime.sampling.schemas import JsonValue
 
 _StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt"}
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -41,6 +42,19 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     speculate: bool = True
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     """A key to the prefix cache: only generations with the same salt share pages."""
+    chat_template_kwargs: dict[str, JsonValue] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    def __post_init__(self) -> None:
+        if reserved := _OWN_VARIABLES.intersection(self.chat_template_kwargs or ()):
+            raise ValueError(f"it may not set {min(reserved)}")
+
+    @property
+    def template_variables(self) -> dict[str, JsonValue]:
+        """The chat template's variables. An effort also sets `enable_thinking`, which is all that many read."""
+        effort = self.reasoning_effort
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return implied | (self.chat_template_kwargs or {})
 
     @property
     def changes_logits(self) -> bool:

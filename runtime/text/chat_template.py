@@ -57,6 +57,7 @@ class ChatTemplate:
     """A model's chat template. `tool_source` is its template named `tool_use`, which takes over if there are tools."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        self.source = source
         self.has_tool_template = tool_source is not None
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -71,11 +72,18 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"the chat template has an error in line {error.lineno}: {error.message}") from error
 
-    def render(self, messages: Sequence[Message], tools: Sequence[object] | None = None, is_open: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[object] | None = None,
+        is_open: bool = True,
+        variables: Mapping[str, object] | None = None,
+    ) -> str:
         """Return the conversation as text. An open one ends with the start of the assistant's answer."""
+        variables = {"documents": None, **(variables or {})}
         template = self._template if tools is None else self._tool_template
         messages = [_normalized(message) for message in messages]
         try:
-            return template.render(messages=messages, add_generation_prompt=is_open, tools=tools, documents=None)
+            return template.render(variables, messages=messages, add_generation_prompt=is_open, tools=tools)
         except Exception as error:  # A template can fail in any way that Python can.
             raise InputError(f"the chat template rejects these messages: {error}. Change them") from error

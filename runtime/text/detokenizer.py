@@ -1,6 +1,5 @@
 """Turns tokens into text as they come. The pieces always join to exactly the decode of all the tokens."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -11,9 +10,6 @@ _CONTEXT_TOKENS = 8
 """How many of a prompt's last tokens are decoded with the first new one."""
 _REPLACEMENT = "\ufffd"
 """What a tokenizer decodes invalid or unfinished UTF-8 to."""
-_MARKS = range(0xD800, 0xE000)
-"""Surrogates, which no decoded text holds. Each can stand for a special token."""
-_ANY_MARK = re.compile("[\ud800-\udfff]")
 
 
 @lru_cache(maxsize=2)
@@ -84,6 +80,8 @@ class StopFilter:
         self._held = ""
         self.stopped: str | None = None
         """The string that ended the text."""
+        self.rest = ""
+        """What came after that string."""
 
     def would_stop(self, more: str) -> bool:
         """Whether adding `more` would complete a stop string."""
@@ -97,6 +95,7 @@ class StopFilter:
         matches = [(text.index(stop), stop) for stop in self._stops if stop in text]
         if matches:
             end, self.stopped = min(matches)
+            self.rest = text[end + len(self.stopped) :]
             self._held = ""
             return text[:end]
         safe_length = len(text) if is_last else self._possible_start(text)
@@ -111,44 +110,3 @@ class StopFilter:
             if nearest < len(self._stops) and self._stops[nearest].startswith(ending):
                 return index
         return len(text)
-
-
-class TokenStopFilter(StopFilter):
-    """A `StopFilter` whose stop strings may hold special tokens, although those are left out of the text.
-
-    Each such token reaches it as its character in `marks`, which it does not pass on.
-    """
-
-    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer | None) -> None:
-        marked, self.marks = _with_marks(tuple(stops), tokenizer)
-        super().__init__(marked)
-
-    def add(self, piece: str, *, is_last: bool = False) -> str:
-        text = super().add(piece, is_last=is_last)
-        return _ANY_MARK.sub("", text) if self.marks else text
-
-
-@lru_cache(maxsize=16)
-def _with_marks(stops: tuple[str, ...], tokenizer: Tokenizer | None) -> tuple[tuple[str, ...], dict[int, str]]:
-    """Return the stop strings, each also with marks for its special tokens, and the mark of each such token.
-
-    The unmarked strings stay, since a model may also spell a special token's text out.
-    """
-    if not stops or not tokenizer:
-        return stops, {}
-    joined = "\0".join(stops)
-    named = [(text, token) for text, token in _special_tokens(tokenizer) if text in joined]
-    marks = {}
-    marked = list(stops)
-    for (text, token), code in zip(named, _MARKS, strict=False):
-        marks[token] = chr(code)
-        marked = [stop.replace(text, chr(code)) for stop in marked]
-    return tuple(dict.fromkeys([*stops, *marked])), marks
-
-
-@lru_cache(maxsize=2)
-def _special_tokens(tokenizer: Tokenizer) -> list[tuple[str, int]]:
-    """List each special token's text and id, longest first."""
-    added = tokenizer.get_added_tokens_decoder()
-    special = [(entry.content, token) for token, entry in added.items() if entry.special]
-    return sorted(special, key=lambda pair: -len(pair[0]))

@@ -12,6 +12,7 @@ from tokenizers import Encoding, Tokenizer
 from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime.artifact.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
 from qcompile.runtime.text.chat_template import TOOL_TEMPLATE, ChatTemplate, Message
+from qcompile.runtime.text.thinking import Thinking, find_thinking
 
 Prompt = str | Sequence[Message] | Sequence[int]
 """Text, chat messages, or token ids."""
@@ -27,6 +28,10 @@ class EncodedPrompt:
     tokens: list[int]
     is_chat: bool
     """Whether it went through the chat template. If not, the answer's text continues the prompt's."""
+    thinking: Thinking | None = None
+    """The model's tags, if the answer may have reasoning."""
+    is_thinking: bool = False
+    """Whether the prompt has opened that already."""
 
 
 def _is_message(message: object) -> bool:
@@ -42,6 +47,7 @@ class PromptEncoder:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._vocabulary = manifest.model.vocabulary
         self._special_tokens = manifest.text.special_tokens
+        self.response_template = manifest.text.response_template
         self._template_source = None
         self._tool_template_source = None
         self.tokenizer: Tokenizer | None = None
@@ -66,8 +72,18 @@ class PromptEncoder:
             )
         return ChatTemplate(self._template_source, self._special_tokens, self._tool_template_source)
 
-    def encode(self, prompt: Prompt, raw: bool, system: str | None) -> EncodedPrompt:
-        """Encode any kind of prompt. Text becomes a user's message, unless it is `raw` or there is no template."""
+    @cached_property
+    def thinking(self) -> Thinking | None:
+        """The tags round the model's reasoning, if it has any."""
+        return find_thinking(self.template, self.response_template)
+
+    def encode(
+        self, prompt: Prompt, raw: bool, system: str | None, variables: Mapping[str, object] | None = None
+    ) -> EncodedPrompt:
+        """Encode any kind of prompt. Text becomes a user's message, unless it is `raw` or there is no template.
+
+        The `variables` are for the template.
+        """
         if not isinstance(prompt, str | Sequence | np.ndarray) or isinstance(prompt, bytes):
             raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
         is_text = isinstance(prompt, str)
@@ -84,18 +100,23 @@ class PromptEncoder:
         messages: list[object] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
-        return self.encode_rendered(self.render(messages))
+        return self.encode_rendered(self.render(messages, variables))
 
-    def encode_rendered(self, conversation: str) -> EncodedPrompt:
+    def encode_rendered(self, conversation: str, *, may_think: bool = True) -> EncodedPrompt:
         """Encode the output of the chat template."""
-        return EncodedPrompt(self._tokenize(conversation, is_chat=True), is_chat=True)
+        tokens = self._tokenize(conversation, is_chat=True)
+        thinking = self.thinking if may_think else None
+        end = conversation.rstrip()
+        if not thinking or (end.endswith(thinking.closing) and not thinking.header):  # The template turns it off so.
+            return EncodedPrompt(tokens, is_chat=True)
+        return EncodedPrompt(tokens, is_chat=True, thinking=thinking, is_thinking=end.endswith(thinking.opening))
 
-    def render(self, messages: Sequence[object]) -> str:
+    def render(self, messages: Sequence[object], variables: Mapping[str, object] | None = None) -> str:
         """Check messages, and put them through the chat template."""
         for number, message in enumerate(messages, 1):
             if not _is_message(message):
                 raise InputError(f'message {number} must have a "role" and a "content", both text')
-        return self.template.render(cast(Sequence[Message], messages))
+        return self.template.render(cast(Sequence[Message], messages), variables=variables)
 
     @cached_property
     def opening_tokens(self) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 from qcompile.runtime.model import Model, Stream
 
 _MESSAGES_IN_A_TURN = 2
+_PROMPT_SETTINGS = ("system", "chat_template_kwargs", "reasoning_effort")
 
 
 class Conversation:
@@ -27,9 +28,10 @@ class Conversation:
         context = self._model.context
         room_for_answer = max(1, min(self._settings["max_new_tokens"], context // 4))
         longest_prompt = context - room_for_answer
+        prompt_settings = {name: value for name, value in self._settings.items() if name in _PROMPT_SETTINGS}
         for first_kept in range(0, len(self.messages) + 1, _MESSAGES_IN_A_TURN):
             messages = [*self.messages[first_kept:], {"role": "user", "content": question}]
-            tokens = self._model.tokenize(messages, system=self._settings.get("system"))
+            tokens = self._model.tokenize(messages, **prompt_settings)
             if len(tokens) <= longest_prompt:
                 break
             longest_prompt = context // 2
@@ -37,6 +39,7 @@ class Conversation:
         self.messages = messages
         return stream, first_kept // _MESSAGES_IN_A_TURN
 
-    def record(self, answer: str) -> None:
-        """Add the answer to the last question."""
-        self.messages.append({"role": "assistant", "content": answer})
+    def record(self, answer: str, reasoning: str | None = None) -> None:
+        """Add the answer to the last question. The chat template decides whether later prompts keep its reasoning."""
+        thought = {"reasoning_content": reasoning} if reasoning else {}
+        self.messages.append({"role": "assistant", "content": answer, **thought})

@@ -14,7 +14,7 @@ from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import Prompt
 
 MOST_PROMPTS = 1_000_000
-_TEXT_SETTINGS = {"system", "regex", "cache_salt"}
+_TEXT_SETTINGS = {"system", "regex", "cache_salt", "reasoning_effort"}
 
 
 @dataclass(frozen=True)

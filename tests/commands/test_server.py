@@ -141,7 +141,7 @@ def test_clients_get_the_same_text_together_as_alone(server, tiny):
     ("change", "cause"),
     [
         ({"audio": {"voice": "a"}}, "'audio' is not supported"),
-        ({"reasoning_effort": "high"}, "'reasoning_effort' is not supported"),
+        ({"reasoning_effort": "some"}, "reasoning_effort cannot be 'some'"),
         ({"settings": {}}, "'settings' is not supported"),
         ({"temperature": "hot"}, "temperature cannot be"),
         ({"top_k": -2}, "top_k cannot be"),
@@ -161,7 +161,6 @@ def test_clients_get_the_same_text_together_as_alone(server, tiny):
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/no"}}}}, "enforced"),
         ({"tool_choice": "required"}, "not in tools"),
         ({"tools": TOOLS * 2}, "same name"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "cannot turn to a call"),
         ({"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": 3}}}]}, "tools: "),
         (b"{", "JSON object"),
         (b"[]", "JSON object"),

@@ -97,8 +97,8 @@ def test_calibration_and_eval_with_conv1d_and_layer_norm(tmp_path, cli, text_fil
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("mamba", {}, "state-space"),
-        ("gpt_oss", {}, "unknown argument s_aux"),
+        ("minimax", {}, "recurrent layers other than"),
+        ("inkling_text", {}, "unknown argument position_bias"),
         ("bloom", {}, "attention in code of its own"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal nor a sliding window"),
         ("bart", {}, "relies on the order of its tokens"),

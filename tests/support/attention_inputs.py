@@ -33,6 +33,8 @@ class AttentionInputs:
         angles = random.uniform(0, 6, (count, rotary_size(heads))).astype(np.float32)
         self.cos = np.cos(angles)
         self.sin = np.sin(angles)
+        self.sinks = [random.normal(4, 3, heads.queries).astype(np.float32)] if heads.has_sinks else []
+        """The sinks, as a kernel's operands."""
 
     def unwritten_cache(self):
         """Return a cache full of NaN bits, since memory that no row has written may hold anything."""
@@ -59,5 +61,5 @@ class AttentionInputs:
         results = []
         for sequence in range(len(self.table)):
             rows = self.sequences == sequence
-            results.append(attention(query[rows], key[rows], value[rows], self.scale, self.heads))
+            results.append(attention(query[rows], key[rows], value[rows], self.scale, self.heads, *self.sinks))
         return np.concatenate(results)

@@ -5,6 +5,8 @@ from collections import deque
 
 import numpy as np
 
+from qcompile.runtime.engine.rolling_state import RollingState
+
 CONTEXT = 256
 VOCABULARY = 4
 
@@ -27,11 +29,63 @@ class PagedModel:
         assert source != target
         self.cache[target] = self.cache[source]
 
-    def __call__(self, tokens, positions, sequences, table, logit_rows):
+    def __call__(self, tokens, positions, sequences, table, logit_rows, *_):
         self.steps.append(len(tokens))
         self.cache[table[sequences, np.floor_divide(positions, 64)], np.mod(positions, 64)] = tokens
         texts = (self.cache[table[sequences[row]]].ravel()[: positions[row] + 1].tolist() for row in logit_rows)
         return 9 * np.eye(VOCABULARY, dtype=np.float32)[[following(text, self.surprise) for text in texts]]
+
+
+class RollingModel(PagedModel):
+    """Also keeps each sequence's tokens in a slot and in a window of pages, and checks them against its pages."""
+
+    def __init__(self, pages, slots=0, window_pages=0, window=0, surprise=5):
+        super().__init__(pages, surprise)
+        self.slots = [None] * slots
+        self.window_cache = np.full((window_pages, 64), 255, np.uint8)
+        self.window = window
+        self.rolling = RollingState(slots, window_pages, window, self.copy_window_page)
+
+    def copy_window_page(self, source, target):
+        self.window_cache[target] = self.window_cache[source]
+
+    def __call__(self, tokens, positions, sequences, table, logit_rows, window_table, slots):
+        logits = super().__call__(tokens, positions, sequences, table, logit_rows)
+        texts = [self.cache[table[each]].ravel()[: at + 1] for each, at in zip(sequences, positions, strict=True)]
+        if self.window:
+            self.window_cache[window_table[sequences, np.floor_divide(positions, 64)], np.mod(positions, 64)] = tokens
+            for text, sequence in zip(texts, sequences, strict=True):
+                seen = self.window_cache[window_table[sequence]].ravel()[: len(text)]
+                assert (seen[-self.window :] == text[-self.window :]).all()
+        if self.slots:
+            self._scan(tokens, texts, slots.tolist())
+        return logits
+
+    def _scan(self, tokens, texts, table):
+        targets = [target for *_, target in table if target >= 0]
+        assert len(set(targets)) == len(targets)
+        for row, (first, end, source, _) in enumerate(table):
+            assert source not in targets or table[row] == [row, row + 1, source, source]
+            before = self.slots[source] if source >= 0 else []
+            assert first <= row < end and [*before, *tokens[first : row + 1]] == texts[row].tolist()
+        for text, (*_, target) in zip(texts, table, strict=True):
+            if target >= 0:
+                self.slots[target] = text.tolist()
+
+    def assert_nothing_is_lost(self):
+        for pool in (self.rolling.slots, self.rolling.window_pages):
+            taken = [self.rolling.snapshots.take_from(pool) for _ in range(pool.capacity)]
+            assert sorted(taken) == list(range(pool.capacity))
+
+
+ROLLING = [
+    {},
+    {"slots": 3},
+    {"slots": 12},
+    {"window_pages": 4, "window": 20},
+    {"window_pages": 7, "window": 70, "slots": 6},
+]
+"""The kinds of rolling state that a `RollingModel` is tested with."""
 
 
 def continued(prompt, length):
@@ -48,9 +102,12 @@ TEXTS = [continued([first], CONTEXT) for first in range(2)]
 class LazyDevice:
     """A device whose work runs in order, and as late as possible."""
 
-    def __init__(self, pages):
-        self.model = PagedModel(pages)
+    def __init__(self, pages, **rolling):
+        self.model = RollingModel(pages, **rolling)
         self.work = deque()
+        copy_now = self.model.copy_window_page
+        self.rolling = self.model.rolling
+        self.rolling._copy_window_page = lambda *pages: self.work.append(lambda: copy_now(*pages))
         self.chosen = np.zeros(0, np.int32)
         self.steps = 0
         self.steps_queued_ahead = 0

@@ -168,10 +168,12 @@ def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
     tolerance = EXACT if heads.stored.format == "fp32" else 1e-3
 
     cache, queries = script.call("store", *inputs.store_operands(inputs.all_rows, inputs.unwritten_cache()), results=2)
-    script.expect(script.call("attend", queries, cache, *inputs.places(inputs.all_rows)), expected, tolerance)
+    script.expect(
+        script.call("attend", queries, cache, *inputs.places(inputs.all_rows), *inputs.sinks), expected, tolerance
+    )
 
     cache, queries = script.call("store", *inputs.store_operands(last, cache), results=2)
-    partials = script.call("split", queries, cache, *inputs.places(last))
+    partials = script.call("split", queries, cache, *inputs.places(last), *inputs.sinks)
     script.expect(script.call("combine", partials), expected[last], tolerance)
 
     attend = subgroup_attend_kernel if attends_on_subgroups(platform, heads) else attend_kernel
@@ -189,7 +191,7 @@ def attention_case(heads, script, platform, random, lengths=(130, 1, 70)):
     earlier = np.setdiff1d(inputs.all_rows, [*before_last, *last])
     cache, _ = script.call("store", *inputs.store_operands(earlier, inputs.unwritten_cache()), results=2)
     for rows in (before_last, last):
-        cache, partials = script.call("decode", *inputs.store_operands(rows, cache), results=2)
+        cache, partials = script.call("decode", *inputs.store_operands(rows, cache), *inputs.sinks, results=2)
         script.expect(script.call("combine", partials), expected[rows], tolerance)
     matrix = PackedMatrix(INT4, 24, expected.shape[1])
     packed, dense = random_weight(matrix, random)
@@ -214,10 +216,10 @@ FORMATS = [
 _HEADS = [
     Heads(6, CacheShape(2, 64, "fp16")),
     Heads(1, CacheShape(1, 160, "fp16")),
-    Heads(8, CacheShape(1, 22, "fp32"), window=50, softcap=3.0),
+    Heads(8, CacheShape(1, 22, "fp32"), window=50, softcap=3.0, has_sinks=True),
     Heads(4, CacheShape(2, 20, "int8")),
     Heads(2, CacheShape(1, 64, "fp8")),
-    Heads(2, CacheShape(1, 32, "int8"), window=50, softcap=3.0),
+    Heads(2, CacheShape(1, 32, "int8"), window=50, softcap=3.0, has_sinks=True),
 ]
 CASES = {
     **{f"{each.precision} 40 x 4096": partial(matrix_case, each, 40, 4096) for each in (INT4, INT8, FP16)},

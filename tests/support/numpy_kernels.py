@@ -67,13 +67,14 @@ def rotate(rows, cos, sin):
     return np.concatenate([turned, rest], axis=-1)
 
 
-def attention(query, key, value, scale, heads):
+def attention(query, key, value, scale, heads, sinks=-np.inf):
     key, value = (each.repeat(query.shape[1] // each.shape[1], axis=1).astype(float) for each in (key, value))
     scores = query.transpose(1, 0, 2) @ key.transpose(1, 2, 0) * scale
     scores = heads.softcap * np.tanh(scores / heads.softcap) if heads.softcap else scores
     is_seen = np.tri(len(query)) - np.tri(len(query), k=-(heads.window or len(query)))
     weights = np.exp(scores - scores.max(-1, keepdims=True)) * is_seen
-    mixed = weights / weights.sum(-1, keepdims=True) @ value.transpose(1, 0, 2)
+    sink_weights = np.exp(np.reshape(sinks, (-1, 1, 1)) - scores.max(-1, keepdims=True))
+    mixed = weights / (weights.sum(-1, keepdims=True) + sink_weights) @ value.transpose(1, 0, 2)
     return mixed.transpose(1, 0, 2).reshape(len(query), -1)
 
 

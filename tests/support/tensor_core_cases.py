@@ -161,15 +161,17 @@ def attention_case(heads, lengths, script, platform, random):
     earlier = np.setdiff1d(inputs.all_rows, last)
 
     cache, queries = script.call("store", *inputs.store_operands(earlier, inputs.unwritten_cache()), results=2)
-    script.expect(script.call("tiles", queries, cache, *inputs.places(earlier)), expected[earlier], 3e-3)
+    script.expect(script.call("tiles", queries, cache, *inputs.places(earlier), *inputs.sinks), expected[earlier], 3e-3)
 
     counters = script.call("counters", inputs.positions[last])
-    cache, counters, found, _ = script.call("fused", *inputs.store_operands(last, cache), counters, results=4)
+    cache, counters, found, _ = script.call(
+        "fused", *inputs.store_operands(last, cache), *inputs.sinks, counters, results=4
+    )
     script.expect(found, expected[last], 3e-3)
 
     is_packed = can_pack_result(heads)
     cache, queries = script.call("store", *inputs.store_operands(last, cache), results=2)
-    counters, found, _ = script.call("rows", queries, cache, *inputs.places(last), counters, results=3)
+    counters, found, _ = script.call("rows", queries, cache, *inputs.places(last), *inputs.sinks, counters, results=3)
     script.expect(counters, np.zeros((len(last), blocks_per_row(heads))), 0)
     kernels = [
         store_kernel("store", platform, ROWS, heads, scale, rotary_size(heads)),
@@ -204,7 +206,7 @@ _ATTENTIONS = [
     (Heads(6, CacheShape(2, 64, "fp16")), (70, 1, 3, 18)),
     (Heads(1, CacheShape(1, 32, "fp16")), (600, 2, 258)),
     (Heads(2, CacheShape(2, 128, "fp16")), (40, 2)),
-    (Heads(12, CacheShape(1, 48, "fp16"), window=50, softcap=3.0), (90, 5)),
+    (Heads(12, CacheShape(1, 48, "fp16"), window=50, softcap=3.0, has_sinks=True), (90, 5)),
     (Heads(1, CacheShape(1, 256, "fp16")), (20, 2)),
     (Heads(4, CacheShape(2, 32, "int8")), (70, 2)),
     (Heads(2, CacheShape(1, 128, "fp8")), (30, 2)),

@@ -100,7 +100,9 @@ def random_tokens(count, seed=0):
 
 
 def load_transformers(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    is_causal = type(transformers.AutoConfig.from_pretrained(folder)) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    builder = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForMultimodalLM
+    return builder.from_pretrained(folder, dtype=torch.float32)
 
 
 def with_stored_weights(folder, artifact, limit=0.2):
@@ -108,7 +110,11 @@ def with_stored_weights(folder, artifact, limit=0.2):
     model = load_transformers(folder)
     stored = StoredMatrices(artifact, read_manifest(artifact))
     for name, layer in stored.layers.items():
-        weight = model.get_parameter(name).data
+        whole, _, rows = name.partition("[:,")  # The gates of a stack of experts, or its up projections.
+        weight = model.get_parameter(whole).data
+        weight = weight.mT if layer.is_transposed else weight
+        if rows:
+            weight = weight[:, slice(*map(int, rows.removesuffix("]").split(":")))]
         allowed = limit if layer.format.bits == 4 else limit / 5
         assert (stored[name] - weight).norm() < allowed * weight.norm(), name
         weight.copy_(stored[name])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cmp_to_key
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from iree.compiler import ir
 
@@ -42,7 +42,13 @@ class OpCall(Generic[_CalledOp]):
 
     @property
     def result(self) -> IrValue:
-        return self.operation.result
+        """The first result. Only a recurrent op has another."""
+        return self.operation.results[0]
+
+    def replace_with_stateful(self, results: Sequence[IrValue]) -> None:
+        """Have a recurrent op's users take a kernel's results, which are its state and then its rows."""
+        for own, replacement in zip(self.operation.results, reversed(results), strict=True):
+            own.replace_all_uses_with(replacement)
 
     def comes_after(self, value: IrValue) -> bool:
         """Return whether `value` is defined before this call."""
@@ -50,6 +56,29 @@ class OpCall(Generic[_CalledOp]):
 
 
 AnyCall = OpCall[AnyOp]
+
+
+class Columns(NamedTuple):
+    """Where some rows lie within wider ones."""
+
+    row_width: int
+    start: int
+
+
+def widest_rows(rows: IrValue) -> tuple[IrValue, Columns]:
+    """Return the rows that `rows` are neighbouring columns of, and where. That may be all of themselves."""
+    slicing = None if isinstance(rows.owner, ir.Block) else rows.owner.operation
+    if slicing is not None and slicing.name == "tensor.extract_slice":
+        source = slicing.operands[0]
+        *row_offsets, start = slicing.attributes["static_offsets"]
+        has_same_rows = not any(row_offsets) and source.type.shape[:-1] == rows.type.shape[:-1]
+        # A dynamic size could stand for fewer rows, unless it is asked of the source itself.
+        sizes = [size.owner.operation for size in slicing.operands[1:]]
+        has_all_rows = all(size.name == "tensor.dim" and size.operands[0] == source for size in sizes)
+        is_dense = set(slicing.attributes["static_strides"]) == {1} and not source.type.is_dynamic_dim(len(row_offsets))
+        if has_same_rows and has_all_rows and is_dense and start >= 0:
+            return source, Columns(row_width=source.type.shape[-1], start=start)
+    return rows, Columns(row_width=rows.type.shape[-1], start=0)
 
 
 def as_call(call: AnyCall | None, definition: type[OpType]) -> OpCall[OpType] | None:
@@ -89,6 +118,11 @@ class CallGraph:
     def has_state(self) -> bool:
         """Whether this is a language model's step, and not a module."""
         return any(result is not None for result in updated_results(self.function))
+
+    @property
+    def most_experts(self) -> int:
+        """The most experts that any layer has."""
+        return max((op.matrix.experts for op in self._ops.values() if isinstance(op, PackedMatmul)), default=0)
 
     def copy(self, name: str) -> "CallGraph":
         """Return the same calls in a new function, which shares its kernels with this one."""
@@ -174,7 +208,7 @@ class CallGraph:
     def remove_dead_calls(self) -> None:
         """Erase the calls of custom ops whose results are unused, since kernels have taken their place."""
         for call in reversed(self._reference_calls()):
-            if not list(call.result.uses):
+            if not any(list(result.uses) for result in call.results):
                 call.erase()
 
     def launches(self) -> Counter[str]:

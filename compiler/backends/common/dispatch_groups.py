@@ -59,6 +59,8 @@ class Chain:
     """The call whose result the kernel's result stands for."""
     biases: list[IrValue] = field(default_factory=list)
     residuals: list[IrValue] = field(default_factory=list)
+    gate: AnyCall | None = None
+    """The gated activation that joins two matmuls."""
 
     @property
     def operands(self) -> list[IrValue]:
@@ -139,7 +141,8 @@ def _join_gates(graph: CallGraph, chains: list[Chain]) -> Iterator[Chain]:
         elif chain.last.result == gated.op.gate:  # The pair is yielded once, in the place of its gate.
             up = by_result[gated.op.up]
             output = Output(chain.output.projections + up.output.projections, activation=gated.op.function)
-            yield Chain(output=output, matmuls=chain.matmuls + up.matmuls, last=gated, biases=chain.biases + up.biases)
+            matmuls = chain.matmuls + up.matmuls
+            yield Chain(output=output, matmuls=matmuls, last=gated, biases=chain.biases + up.biases, gate=gated)
 
 
 def _add_activation(graph: CallGraph, chain: Chain) -> None:
@@ -190,6 +193,13 @@ class Heads:
     """The size of the sliding window, or 0 for none."""
     softcap: float = 0.0
     """The soft cap of the scores, or 0 for none."""
+    has_sinks: bool = False
+    """Whether the kernel takes a sink for each query head, as the operand after any bias."""
+
+    @property
+    def sinks(self) -> TensorType | None:
+        """The type of the sinks, if there are any."""
+        return TensorType((self.queries,)) if self.has_sinks else None
 
     @property
     def kv(self) -> int:
@@ -229,8 +239,9 @@ class Attention:
     """A store kernel's operands: query, key, value, [cos, sin,] cache, positions, sequences and page table."""
 
     @property
-    def bias_operands(self) -> list[IrValue]:
-        return [] if self.op.bias is None else [self.op.bias]
+    def score_operands(self) -> list[IrValue]:
+        """Any bias, and any sinks."""
+        return [operand for operand in (self.op.bias, self.op.sinks) if operand is not None]
 
     @property
     def places(self) -> list[IrValue]:
@@ -265,11 +276,11 @@ def launch_store(
 ) -> list[IrValue]:
     """Launch the kernel that writes the cache, and return the operands of the kernel that then attends.
 
-    Those are the queries, the cache, positions, sequences, the page table, and any bias.
+    Those are the queries, the cache, positions, sequences, the page table, and any bias and sinks.
     """
     cache, queries = graph.launch(attention.store_label, generate, arguments, attention.store_operands)
     attention.replace_cache(cache)
-    return [queries, cache, *attention.places, *attention.bias_operands]
+    return [queries, cache, *attention.places, *attention.score_operands]
 
 
 def find_attention(graph: CallGraph, call: AttentionCall) -> Attention | None:
@@ -289,7 +300,13 @@ def find_attention(graph: CallGraph, call: AttentionCall) -> Attention | None:
         rotary = 0
     query_heads = call.types.query.size(-1) // op.head_size
     return Attention(
-        heads=Heads(queries=query_heads, stored=op.cache_shape, window=op.window, softcap=op.softcap),
+        heads=Heads(
+            queries=query_heads,
+            stored=op.cache_shape,
+            window=op.window,
+            softcap=op.softcap,
+            has_sinks=op.sinks is not None,
+        ),
         leading=call.types.query.shape[:-1],
         scale=op.scale,
         rotary=rotary,

@@ -4,15 +4,17 @@ A quantized row is `[groups, words]` 32-bit words. A group holds its int8 codes;
 both as f32; and a word for each whole run of 64 codes, from which `isa.Avx2` starts its 16-bit sums.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from qcompile.compiler.backends.common.call_graph import Columns
 from qcompile.compiler.backends.cpu.isa import LONG_RUN, MIDDLE_CODE
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.tasks import TaskGrid
-from qcompile.compiler.backends.cpu.vector_math import fold_to, largest_magnitude, sum_of_lanes
+from qcompile.compiler.backends.cpu.vector_math import exp, fold_to, largest_magnitude, sum_of_lanes
 from qcompile.compiler.mlir.builder import I8, I16, I32, Index, Value, concatenate
+from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.compiler.ops.op import AnyOp
 from qcompile.compiler.ops.rows import RoundToFp8
@@ -100,6 +102,25 @@ def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> s
     writer = RowWriter(kernel, width, group_size)
     with each_row(kernel) as row:
         copy_columns(source, writer, row, 0, width)
+    return kernel.finish()
+
+
+def gated_activation_kernel(
+    name: str, leading: Shape, width: int, sides: Sequence[Columns], function: str, group_size: int
+) -> str:
+    """Return a kernel for a gated activation that no matmul has taken in. `width` is a multiple of its chunks.
+
+    Operands: the rows that hold the gate, and those that hold what it gates, at the `sides`.
+    Result: `[rows, width]`, quantized unless `group_size` is 0.
+    """
+    kernel = CpuKernel(name, leading)
+    sources = [kernel.input_rows(side.row_width) for side in sides]
+    writer = RowWriter(kernel, width, group_size)
+    with each_row(kernel) as row, kernel.code.loop(0, width, step=writer.chunk) as column:
+        gate, up = (
+            rows.load([row, column + side.start], writer.chunk) for rows, side in zip(sources, sides, strict=True)
+        )
+        writer.write(row, column, activate(function, gate, exp) * up)
     return kernel.finish()
 
 

@@ -1,12 +1,16 @@
-"""Cuts the matmul of a mixture of experts into tasks that follow the experts, whatever number of rows each has."""
+"""A mixture of experts: the kernels round its matmuls, and the tasks of those, which follow the experts' rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from qcompile.compiler.backends.cpu.activations import RowWriter, each_row
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
-from qcompile.compiler.mlir.builder import INDEX, Value
+from qcompile.compiler.mlir.builder import F32, I32, INDEX, Value
+from qcompile.compiler.mlir.tensors import TensorType
+from qcompile.compiler.ops.experts import MixSlots
+from qcompile.compiler.ops.rows import SelectRows
 
 _LEAST_PARTS = 8
 _BLOCKS_PER_PART = 4
@@ -41,3 +45,63 @@ def _first_from(experts: Buffer, expert: Value, start: Value, stop: Value, most_
         is_lower = experts.load([candidate.min(stop).max(1) - 1]).to(INDEX) < expert
         found[0] = ((candidate <= stop) & is_lower).select(candidate, found[0])
     return found[0]
+
+
+def sort_slots_kernel(name: str, per_row: int, experts: int) -> str:
+    """Return a kernel for `SortSlots`. It is a counting sort, which one worker does in microseconds."""
+    kernel = CpuKernel(name, (None,))
+    code = kernel.code
+    choices = kernel.input_rows(per_row, element=I32)
+    lists = kernel.output([3, kernel.host_rows() * per_row], I32)
+    next_places = kernel.scratch(experts, element=I32)
+
+    def each_slot() -> Iterator[tuple[Value, Value, Value]]:
+        with code.loop(0, kernel.rows) as row, code.loop(0, per_row) as choice:
+            expert = choices.load([row, choice]).max(0).min(experts - 1)  # A router's NaN can give any number.
+            yield row, row * per_row + choice, expert
+
+    with kernel.tasks(TaskGrid(most_rows=1)) as task, code.when(task.first.equals(0)):
+        with code.loop(0, experts) as expert:
+            next_places.store([expert], code.constant(0, I32))
+        for _, _, expert in each_slot():
+            next_places.store([expert], next_places.load([expert]) + 1)
+        total = [code.constant(0, I32)]
+        with code.loop(0, experts, carry=total) as expert:
+            count = next_places.load([expert])
+            next_places.store([expert], total[0])
+            total[0] += count
+        for row, slot, expert in each_slot():
+            place = next_places.load([expert])
+            next_places.store([expert], place + 1)
+            lists.store([0, slot], place)
+            lists.store([1, place], row.to(I32))
+            lists.store([2, place], expert)
+    return kernel.finish()
+
+
+def select_rows_kernel(name: str, op: SelectRows[TensorType], group_size: int) -> str:
+    """Return a kernel for `SelectRows`. Its result is quantized unless `group_size` is 0."""
+    kernel = CpuKernel(name, (1, None))
+    source = kernel.input(op.rows)
+    chosen = kernel.input(op.chosen, counts_rows=True)
+    writer = RowWriter(kernel, source.width, group_size)
+    with each_row(kernel) as row, kernel.code.loop(0, source.width, step=writer.chunk) as column:
+        writer.write(row, column, source.load_chunk([0, chosen.load([row]), column], writer.chunk))
+    return kernel.finish()
+
+
+def mix_slots_kernel(name: str, op: MixSlots[TensorType]) -> str:
+    """Return a kernel for `MixSlots`."""
+    kernel = CpuKernel(name, (1, None))
+    code = kernel.code
+    source = kernel.input(op.rows)
+    places = kernel.input(op.places)
+    shares = kernel.input(op.shares, counts_rows=True)
+    writer = RowWriter(kernel, source.width, group_size=0)
+    with each_row(kernel) as row, code.loop(0, source.width, step=writer.chunk) as column:
+        total = [code.constant(0.0, F32 * writer.chunk)]
+        with code.loop(0, shares.width, carry=total) as choice:
+            values = source.load_chunk([0, places.load([row * shares.width + choice]), column], writer.chunk)
+            total[0] = values.fma(shares.load([row, choice]), total[0])
+        writer.write(row, column, total[0])
+    return kernel.finish()

@@ -165,15 +165,22 @@ class CpuKernel(Dispatch):
         """Declare an operand of `width` f32."""
         return self.input(TensorType((width,)))
 
-    def input(self, type: TensorType, *, updated: bool = False) -> Buffer:
+    def input(self, type: TensorType, *, updated: bool = False, counts_rows: bool = False) -> Buffer:
         """Declare an operand that the kernel sees with its own shape. If `updated`, it is also a result."""
         tensor = self.add_operand(type, updated=updated)
+        if counts_rows:
+            self.row_counter = tensor
         sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in tensor.sizes]
         return self._bind(tensor.name, tuple(sizes), type.element)
 
     def output_rows(self, *shape: int, element: Type = F32) -> Buffer:
         """Declare a result that the kernel sees as `[rows, *shape]`."""
         return self._bind(self.add_result(shape, element), (self.rows, *shape), element)
+
+    def output(self, sizes: Sequence[Index], element: Type) -> Buffer:
+        """Declare a result that is not rows. Sizes that vary are the launcher's values."""
+        own_sizes = [self.pass_size(size) if isinstance(size, Value) else size for size in sizes]
+        return self._bind(self.add_sized_result(sizes, element), tuple(own_sizes), element)
 
     def input_planes(self, planes: int, per_row: int, width: int) -> Buffer:
         """Declare an operand that another kernel wrote with `output_planes`."""

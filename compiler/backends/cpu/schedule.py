@@ -6,10 +6,10 @@ For a Llama block that gives five dispatches, with each norm shared between two 
     gate, up + activation + quantize | down + residual + quantize
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall, as_call
+from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall, as_call, widest_rows
 from qcompile.compiler.backends.common.dispatch_groups import (
     Attention,
     AttentionCall,
@@ -23,22 +23,31 @@ from qcompile.compiler.backends.common.dispatch_groups import (
     matmul_label,
     split_into_dispatches,
 )
-from qcompile.compiler.backends.cpu.activations import ROW_KERNELS, quantize_kernel
+from qcompile.compiler.backends.cpu.activations import (
+    FLOAT_CHUNK,
+    ROW_KERNELS,
+    gated_activation_kernel,
+    quantize_kernel,
+)
 from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.attention import attend_kernel
 from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
 from qcompile.compiler.backends.cpu.endings import Ending, NextNorm
+from qcompile.compiler.backends.cpu.experts import mix_slots_kernel, select_rows_kernel, sort_slots_kernel
 from qcompile.compiler.backends.cpu.head import LIMIT_FUNCTION, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.backends.cpu.matmul import can_write_heads, is_tuned, matmul_kernel
 from qcompile.compiler.backends.cpu.norms import layer_norm_kernel, norm_start_kernel, rms_norm_kernel
 from qcompile.compiler.backends.cpu.panels import activation_group_size, takes_integers
+from qcompile.compiler.backends.cpu.recurrent import convolution_kernel, scan_kernel
 from qcompile.compiler.mlir.bindings import IrValue
 from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
 from qcompile.compiler.ops.calls import append_text
+from qcompile.compiler.ops.experts import MixSlots, SortSlots
 from qcompile.compiler.ops.matrices import PackedMatmul
-from qcompile.compiler.ops.rows import LayerNorm, RmsNorm, Rotary
+from qcompile.compiler.ops.recurrent import CausalConvolution, Scan
+from qcompile.compiler.ops.rows import GatedActivation, LayerNorm, RmsNorm, Rotary, SelectRows
 
 NormCall = OpCall[RmsNorm[IrValue]]
 _LABEL_ENDINGS: dict[type, str] = {CacheStore: "_cache_write", NextNorm: "_norm_start"}
@@ -107,6 +116,44 @@ class _CpuScheduler:
             self._attention(attention)
         elif matmul := as_call(call, PackedMatmul):
             self._matmuls(matmul)
+        elif gated := as_call(call, GatedActivation):
+            self._gated_activation(gated)
+        elif self.graph.most_experts and isinstance(call.types, SortSlots | SelectRows | MixSlots):
+            self._routing(call)
+        elif as_call(call, CausalConvolution):
+            self._recurrent(call, convolution_kernel, (call.types,))
+        elif as_call(call, Scan):
+            self._recurrent(call, scan_kernel, (self.isa, call.types))
+
+    def _gated_activation(self, call: OpCall[GatedActivation[IrValue]]) -> None:
+        """Launch a kernel that reads both sides where they lie, which is often in one matmul's result."""
+        rows = call.types.gate
+        group_size = self._wanted_group_size(call)
+        if not self.graph.has_state or rows.size(-1) % (group_size or FLOAT_CHUNK):
+            return
+        sources, sides = zip(*map(widest_rows, call.op.operands), strict=True)
+        arguments = (rows.shape[:-1], rows.size(-1), sides, call.op.function, group_size)
+        label = "gated_activation_quantize" if group_size else "gated_activation"
+        (result,) = self.graph.launch(label, gated_activation_kernel, arguments, sources)
+        self._provide(call, result, group_size)
+
+    def _routing(self, call: AnyCall) -> None:
+        """Launch a kernel that brings rows to their experts, or back."""
+        group_size = 0
+        if sort := as_call(call, SortSlots):
+            arguments = (sort.types.choices.size(1), self.graph.most_experts)
+            (result,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.op.operands)
+        elif as_call(call, MixSlots):
+            (result,) = self.graph.launch("mix_slots", mix_slots_kernel, (call.types,), call.op.operands)
+        elif any(matmul.op.matrix.experts for matmul in self._tuned_matmuls(call.result)):
+            group_size = self._wanted_group_size(call)
+            (result,) = self.graph.launch("select_rows", select_rows_kernel, (call.types, group_size), call.op.operands)
+        else:
+            return
+        self._provide(call, result, group_size)
+
+    def _recurrent(self, call: AnyCall, generate: Callable[..., str], arguments: tuple[object, ...]) -> None:
+        call.replace_with_stateful(self.graph.launch(call.op.name, generate, arguments, call.op.operands))
 
     def _tuned_matmuls(self, rows: IrValue) -> list[MatmulCall]:
         """Return the matmuls that read `rows` and have a tuned kernel."""
@@ -172,7 +219,7 @@ class _CpuScheduler:
             group_size = 0
         self._attention_group_size = group_size
         arguments = (self.isa, attention.leading, heads, group_size, attention.bias_type)
-        operands = [queries, finished_splits, cache, *attention.places, *attention.bias_operands]
+        operands = [queries, finished_splits, cache, *attention.places, *attention.score_operands]
         label = "attend_quantize" if group_size else "attend"
         _, _, floats, *quantized = self.graph.launch(label, attend_kernel, arguments, operands)
         call.result.replace_all_uses_with(floats)
@@ -188,6 +235,7 @@ class _CpuScheduler:
         siblings = [matmul for matmul in readers if takes_integers(matmul.op.matrix.format) == as_integers]
         self.scheduled.update(siblings)
         chains = find_chains(self.graph, siblings)
+        self.scheduled.update(chain.gate for chain in chains if chain.gate)
         for chain in chains:
             wanted = self._wanted_group_size(chain.last)
             if wanted and chain.output.width % wanted == 0:

@@ -10,7 +10,7 @@ from qcompile.compiler.backends.common.dispatch_groups import Heads
 from qcompile.compiler.backends.cpu.activations import RowWriter, copy_columns
 from qcompile.compiler.backends.cpu.cache import FLOATS_PER_CACHE_LINE
 from qcompile.compiler.backends.cpu.kernel import CpuKernel
-from qcompile.compiler.backends.cpu.vector_math import exp2
+from qcompile.compiler.backends.cpu.vector_math import LOG2_E, exp2
 from qcompile.compiler.mlir.builder import F32, Index, Value
 from qcompile.runtime.artifact.paging import PAGE_SIZE
 
@@ -37,7 +37,7 @@ class Query:
 
 
 class Partials:
-    """Declares attention's results: the partial ones; the merged rows; and those quantized, unless `group_size` is 0.
+    """Declares any sinks, and attention's results: the partial ones, the merged rows, and those quantized if asked.
 
     A query's partial result is the weighted sum of values, the largest score, the sum of weights, and padding.
     """
@@ -45,6 +45,7 @@ class Partials:
     def __init__(self, kernel: CpuKernel, heads: Heads, group_size: int) -> None:
         self._code = kernel.code
         self._heads = heads
+        self._sinks = kernel.input(heads.sinks) if heads.sinks else None
         self.largest_score = heads.size
         """The column of the largest score."""
         self.weight_sum = heads.size + 1
@@ -72,11 +73,11 @@ class Partials:
         size = self._heads.size
         with self._code.loop(first_head, end_head) as head:
             index = row * self._heads.shared + head - first_head
-            self._merged.store([row, head * size], self._merged_query(kv_head, index, splits))
+            self._merged.store([row, head * size], self._merged_query(kv_head, head, index, splits))
         if self._quantized:
             copy_columns(self._merged, self._quantized, row, first_head * size, end_head * size)
 
-    def _merged_query(self, kv_head: Value, index: Value, splits: Value) -> Value:
+    def _merged_query(self, kv_head: Value, head: Value, index: Value, splits: Value) -> Value:
         code = self._code
         size = self._heads.size
         largest = [code.constant(MASKED, F32)]
@@ -90,4 +91,6 @@ class Partials:
             sums[0] = self.load(query, 0, size).fma(decay, sums[0])
             sums[1] = self.load(query, self.weight_sum).fma(decay, sums[1])
         value_sum, weight_sum = sums
+        if self._sinks:
+            weight_sum += exp2((self._sinks.load([head]) * LOG2_E - largest[0]).min(126.0))
         return value_sum * (weight_sum.like(1.0) / weight_sum.max(1e-30))

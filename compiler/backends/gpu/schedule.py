@@ -40,6 +40,7 @@ from qcompile.compiler.backends.gpu.common.experts import expert_tiles_kernel, s
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.matmul import matmul_kernel, matvec_kernel, merging_matvec_kernel
 from qcompile.compiler.backends.gpu.portable.attention import attend_kernel, combine_kernel, fills_words, store_kernel
+from qcompile.compiler.backends.gpu.portable.recurrent import convolution_kernel, scan_kernel
 from qcompile.compiler.backends.gpu.portable.rows import embedding_kernel, rms_norm_kernel
 from qcompile.compiler.backends.gpu.subgroups.attention import (
     attends_on_subgroups,
@@ -58,6 +59,7 @@ from qcompile.compiler.mlir.bindings import IrValue
 from qcompile.compiler.ops.attention import PagedAttention
 from qcompile.compiler.ops.experts import SortSlots
 from qcompile.compiler.ops.matrices import PackedEmbedding, PackedMatmul
+from qcompile.compiler.ops.recurrent import RecurrentOp, Scan
 from qcompile.compiler.ops.rows import RmsNorm
 
 _ROWS_OF_AN_EXPERT = 4
@@ -99,8 +101,6 @@ class GpuScheduler:
         self.variant = variant
         self.scheduled: set[AnyCall] = set()
         """The matmuls that have a launch already, which may be that of an earlier one."""
-        self._experts = max((call.op.matrix.experts for call in graph.calls_of(PackedMatmul)), default=0)
-        """The most experts that any layer has."""
         self._tile_tables: dict[tuple[IrValue, int], IrValue] = {}
         """The tables of experts' tiles, by the list of each row's expert and the tiles' height."""
         self._splits: dict[IrValue, _Splits] = {}
@@ -129,6 +129,10 @@ class GpuScheduler:
             self._attention(attention)
         elif sort := as_call(call, SortSlots):
             self._sort_slots(sort)
+        elif as_call(call, RecurrentOp):
+            generate = scan_kernel if as_call(call, Scan) else convolution_kernel
+            arguments = (self.platform, call.types)
+            call.replace_with_stateful(self.graph.launch(call.op.name, generate, arguments, call.op.operands))
 
     def _embedding(self, call: OpCall[PackedEmbedding[IrValue]]) -> None:
         arguments = (self.platform, call.types.tokens.shape, call.op.matrix)
@@ -138,8 +142,8 @@ class GpuScheduler:
     def _sort_slots(self, call: OpCall[SortSlots[IrValue]]) -> None:
         choices = call.types.choices
         has_dynamic_rows = choices.shape[0] is None
-        if self._experts and has_dynamic_rows:
-            arguments = (self.platform, choices.size(1), self._experts)
+        if self.graph.most_experts and has_dynamic_rows:
+            arguments = (self.platform, choices.size(1), self.graph.most_experts)
             (lists,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.op.operands)
             call.result.replace_all_uses_with(lists)
 
@@ -266,7 +270,8 @@ class GpuScheduler:
         if on_subgroups and self.variant.is_one_row and attention.is_causal and attention.bias_type is None:
             label = f"{label}_{attention.store_label}"
             fused_arguments = (self.platform, leading, heads, attention.scale, attention.rotary, splits)
-            cache, result = self.graph.launch(label, store_and_attend_kernel, fused_arguments, attention.store_operands)
+            operands = [*attention.store_operands, *attention.score_operands]
+            cache, result = self.graph.launch(label, store_and_attend_kernel, fused_arguments, operands)
             attention.replace_cache(cache)
             return result
 

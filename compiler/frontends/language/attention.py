@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from qcompile.compiler.frontends.language.step_inputs import current_inputs
 from qcompile.compiler.ops.attention import CacheWrite
 from qcompile.compiler.ops.in_torch import trace
 from qcompile.errors import unsupported
@@ -37,6 +38,10 @@ class Mask:
     allows: Callable[..., Tensor]
     """transformers' rule: (batch, head, query's position, key's position)."""
 
+    def stands_for(self, given: Tensor | None) -> bool:
+        """Return whether attention was given this mask, or a slice of all of it."""
+        return given is not None and (given is self.marker or given._base is self.marker)
+
     def check(self) -> None:
         """Refuse a mask whose rule is not what the kernels compute: causal, within the window."""
         span = 2 * self.window + 9
@@ -53,15 +58,22 @@ class Mask:
 
 @dataclass
 class Paging:
-    """What attention needs besides its own inputs, and the masks that it has met."""
+    """The format of the caches, and the masks, keys and values that attention has met."""
 
     format: CacheFormat
-    pages: Tensor = field(init=False)
-    """Any tensor whose length is the number of pages in the cache."""
-    places: tuple[Tensor, Tensor, Tensor] = field(init=False)
-    """The rows' positions, their sequences, and the page table."""
     masks: list[Mask] = field(default_factory=list)
     used: set[Mask] = field(default_factory=set)
+    _rows: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By a tensor's id: that tensor, which keeps the id its own, and its rows."""
+
+    def as_rows(self, heads: Tensor, head_size: int) -> Tensor:
+        """Lay heads side by side, padded to that size. Layers that share their keys get the very same rows."""
+        if id(heads) not in self._rows:
+            padding = head_size - heads.shape[-1]
+            padded = nn.functional.pad(heads, (0, padding)) if padding else heads
+            self._rows[id(heads)] = (heads, padded.transpose(1, 2).flatten(2))
+        _, rows = self._rows[id(heads)]
+        return rows
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -89,6 +101,7 @@ def _attention(
     attention_mask: Tensor | None,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: object,
 ) -> tuple[Tensor, None]:
     paging = _paging.get()
@@ -97,30 +110,30 @@ def _attention(
     given = {name for name, option in options.items() if option is not None and option is not False}
     if unknown := given - _HARMLESS_ARGUMENTS:
         raise unsupported(f"its attention takes the unknown argument {', '.join(sorted(unknown))}")
-    mask = next((mask for mask in paging.masks if mask.marker is attention_mask), None)
+    mask = next((mask for mask in paging.masks if mask.stands_for(attention_mask)), None)
     if mask is None:
         raise unsupported("it makes an attention mask of its own")
     paging.used.add(mask)
     if query.shape[1] % key.shape[1] or value.shape[1] != key.shape[1] or value_size > head_size:
         raise unsupported("its values do not have the heads of its keys, or are wider")
-    if value_size < head_size:
-        value = nn.functional.pad(value, (0, head_size - value_size))
-    queries, keys, values = (heads.transpose(1, 2).flatten(2) for heads in (query, key, value))
+    queries, keys, values = (paging.as_rows(heads, head_size) for heads in (query, key, value))
     shape = CacheShape(key.shape[1], head_size, paging.format)
-    positions, sequences, page_table = paging.places
+    inputs = current_inputs()
+    pages = inputs.window_page_count if mask.window else inputs.page_count
     write = CacheWrite(
-        cache=paging.pages.new_empty(shape.dimensions(paging.pages.shape[0]), dtype=getattr(torch, shape.dtype)),
+        cache=pages.new_empty(shape.dimensions(pages.shape[0]), dtype=getattr(torch, shape.dtype)),
         key=keys,
         value=values,
-        positions=positions,
-        sequences=sequences,
-        page_table=page_table,
+        positions=inputs.positions,
+        sequences=inputs.sequences,
+        page_table=inputs.window_table if mask.window else inputs.page_table,
         heads=shape.heads,
         head_size=head_size,
         format=shape.format,
     )
     scale = float(head_size**-0.5 if scaling is None else scaling)
-    mixed = trace(write.attention(queries, trace(write), scale=scale, window=mask.window, softcap=float(softcap or 0)))
+    attention = write.attention(queries, trace(write), scale=scale, window=mask.window, softcap=float(softcap or 0))
+    mixed = trace(replace(attention, sinks=s_aux))
     return torch.unflatten(mixed, 2, (query.shape[1], -1))[..., :value_size], None
 
 

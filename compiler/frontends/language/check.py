@@ -1,9 +1,11 @@
 """Checks the rewritten graph against transformers, so that no model compiles and then gives wrong logits.
 
 Two short sequences go through the graph as one step with shuffled rows. That shows a wrong rewrite, and any layer
-that mixes tokens outside attention. Both sides skip the blocks that repeat an earlier one's ops.
+that mixes tokens outside our ops. Recurrent ops need the rows in order, and the second sequence then shows that.
+Both sides skip the blocks that repeat an earlier one's ops.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,10 +15,12 @@ from torch.fx import Graph, Node, map_arg
 
 from qcompile.compiler.frontends.language.float_model import FloatModel
 from qcompile.compiler.frontends.language.host import run_graph
-from qcompile.compiler.graph.nodes import MODULE_PATH, is_op, sizes
+from qcompile.compiler.graph.nodes import MODULE_PATH, find_ops, is_op, sizes
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops.attention import CacheWrite
+from qcompile.compiler.ops.recurrent import RecurrentOp
 from qcompile.errors import ModelError, QcompileError, first_line, unsupported
+from qcompile.runtime.artifact.step import END_ROW, FIRST_ROW, NO_SLOT, SLOT_COLUMNS
 
 _SEQUENCE_LENGTH = 8
 _TOLERANCE = 2e-3
@@ -38,6 +42,8 @@ def check_graph(skeleton: Skeleton, model: FloatModel, vocabulary: int) -> None:
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(vocabulary, (2, _SEQUENCE_LENGTH), generator=generator)
     row_order = torch.randperm(2 * _SEQUENCE_LENGTH, generator=generator)
+    if find_ops(skeleton.graph, RecurrentOp):
+        row_order = row_order.sort().values
 
     def run_unless_repeated(index: int, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         return hidden if index in repeated else run(hidden)
@@ -59,19 +65,28 @@ def check_graph(skeleton: Skeleton, model: FloatModel, vocabulary: int) -> None:
     if not worst_error < _TOLERANCE:  # NaN fails too.
         raise unsupported(
             f"its logits would differ from transformers' by {worst_error:.1%}, most likely because a layer other than "
-            "attention mixes its tokens, or because it counts positions in its own way"
+            "attention or a known recurrence mixes its tokens, or because it counts positions in its own way"
         )
 
 
-def _step_inputs(tokens: Tensor, row_order: Tensor) -> list[Tensor]:
+def _step_inputs(tokens: Tensor, row_order: Tensor) -> dict[str, Tensor]:
     """Return the inputs of one step that takes both sequences' tokens in `row_order`, and gives logits in theirs."""
-    shuffled_tokens = tokens.flatten()[row_order]
-    positions = row_order % _SEQUENCE_LENGTH
     sequences = row_order // _SEQUENCE_LENGTH
     page_table = torch.tensor([[0], [1]])
-    logit_rows = row_order.argsort()
-    context = torch.tensor([_SEQUENCE_LENGTH])
-    return [tensor.int() for tensor in (shuffled_tokens, positions, sequences, page_table, logit_rows, context)]
+    slots = torch.full((len(row_order), len(SLOT_COLUMNS)), NO_SLOT)
+    slots[:, FIRST_ROW] = sequences * _SEQUENCE_LENGTH
+    slots[:, END_ROW] = (sequences + 1) * _SEQUENCE_LENGTH
+    inputs = {
+        "tokens": tokens.flatten()[row_order],
+        "positions": row_order % _SEQUENCE_LENGTH,
+        "sequences": sequences,
+        "page_table": page_table,
+        "logit_rows": row_order.argsort(),
+        "context": torch.tensor([_SEQUENCE_LENGTH]),
+        "window_table": page_table,
+        "slots": slots,
+    }
+    return {name: tensor.int() for name, tensor in inputs.items()}
 
 
 def _repeated_blocks(graph: Graph, blocks: Sequence[str]) -> dict[int, _BlockEnds]:
@@ -97,7 +112,7 @@ def _block_ends(nodes: Sequence[Node], previous_nodes: Sequence[Node]) -> _Block
     """Return a block's ends if it can be skipped: it alone reads one tensor of the last block, and gives one alike."""
     inside = set(nodes)
     previous = set(previous_nodes)
-    outputs = [node for node in nodes if not is_op(node, CacheWrite) and not inside.issuperset(node.users)]
+    outputs = [node for node in nodes if not _is_state(node) and not inside.issuperset(node.users)]
     operands = {operand for node in nodes for operand in node.all_input_nodes}
     inputs = [node for node in operands - inside if node in previous and sizes(node)]
     if len(inputs) != 1 or len(outputs) != 1:
@@ -106,6 +121,11 @@ def _block_ends(nodes: Sequence[Node], previous_nodes: Sequence[Node]) -> _Block
     if inside.issuperset(ends.input.users) and sizes(ends.input) == sizes(ends.output):
         return ends
     return None
+
+
+def _is_state(node: Node) -> bool:
+    is_second_result = node.target is operator.getitem and node.args[1:] == (1,)
+    return is_op(node, CacheWrite) or (is_second_result and is_op(node.all_input_nodes[0], RecurrentOp))
 
 
 def _structure(nodes: Sequence[Node]) -> str:

@@ -8,6 +8,8 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MASKED_LM_MAPPING_NAMES,
 )
 
+from qcompile.compiler.frontends.language.recurrent import has_recurrent_functions
+from qcompile.compiler.sources.model_classes import model_classes
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import ModelError, unsupported
 from qcompile.files import JsonObject, read_json_object
@@ -40,13 +42,15 @@ def load_config(folder: Path) -> HfConfig:
     except Exception as error:  # transformers' validators raise errors of several kinds.
         cause = " ".join(str(error).split())
         raise ModelError(f"transformers rejects {folder / 'config.json'} ({cause}). Correct it") from error
+    config = getattr(config, "thinker_config", config)  # Qwen's Omni models have other parts that only speak.
     if purpose := _other_purpose(config):
         raise ModelError(
             f"this model is no text generator: it {purpose} ({model_type}). Use qcompile.compile_module or "
             'torch.compile(backend="qcompile") on it or its parts, from Python: see docs/modules.md'
         )
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    _check_layers(config.get_text_config(decoder=True), model_class)
+    text_config = config.get_text_config(decoder=True)
+    text_class, *_ = model_classes(text_config) or model_classes(config)
+    _check_layers(text_config, text_class)
     return config
 
 
@@ -57,7 +61,7 @@ def _other_purpose(config: HfConfig) -> str | None:
         return _OTHER_MEDIA[model_type]
     if config.is_encoder_decoder:
         return "has an encoder and a decoder"
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not model_classes(config):
         return "is no causal language model"
     is_encoder_type = model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES or model_type == "bert-generation"
     if is_encoder_type and not getattr(config, "is_decoder", True):
@@ -75,11 +79,12 @@ def _is_built_in(settings: JsonObject) -> bool:
 
 
 def _check_layers(text_config: HfConfig, model_class: type[HfModel]) -> None:
-    """Refuse a model whose layers mix tokens in any way but through transformers' attention interface."""
+    """Refuse a model whose layers mix tokens in any way but through the functions that transformers lets us replace."""
     layer_types = set(getattr(text_config, "layer_types", None) or [])
-    if layer_types & _STATEFUL_LAYERS:
-        raise unsupported("it has state-space, recurrent or convolutional layers")
-    if not model_class._can_set_attn_implementation():
+    is_recurrent = has_recurrent_functions(model_class)
+    if layer_types & _STATEFUL_LAYERS and not is_recurrent:
+        raise unsupported("it has recurrent layers other than short convolutions, Mamba and the delta rule")
+    if not model_class._can_set_attn_implementation() and not is_recurrent:
         raise unsupported("it computes attention in code of its own, and not through transformers' attention interface")
     heads = vars(text_config).get("num_attention_heads")
     kv_heads = vars(text_config).get("num_key_value_heads")

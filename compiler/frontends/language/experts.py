@@ -30,7 +30,7 @@ def _experts(module: HfModule, hidden_states: Tensor, top_k_index: Tensor, top_k
         if not module.has_bias:
             return product
         biases: Tensor = getattr(module, f"{name}_bias")[:, start:end]
-        return product + biases[experts]
+        return product + biases[experts.long()]
 
     hidden = trace(SelectRows(rows=hidden_states.unsqueeze(0), chosen=rows))
     if not module.has_gate:

@@ -6,7 +6,7 @@ decode, batches and scoring are all that one call.
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,22 +17,27 @@ from torch.fx import Graph, Node
 from qcompile.compiler.frontends.language.attention import PAGED, Paging
 from qcompile.compiler.frontends.language.experts import SORTED
 from qcompile.compiler.frontends.language.float_model import block_paths
+from qcompile.compiler.frontends.language.recurrent import recurrent_ops
 from qcompile.compiler.frontends.language.repeats import RepeatedBlocks
 from qcompile.compiler.frontends.language.rope import Rope, ropes_of
+from qcompile.compiler.frontends.language.state import Caches, expose_state
+from qcompile.compiler.frontends.language.step_inputs import StepInputs
 from qcompile.compiler.frontends.language.tensors import meta_model, set_tensor
-from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, find_ops, origin, set_argument, sizes
+from qcompile.compiler.graph.nodes import UPDATED_BY, argument, aten, origin, sizes
 from qcompile.compiler.graph.skeleton import Skeleton, export
-from qcompile.compiler.ops.attention import CacheWrite
 from qcompile.compiler.ops.in_torch import trace
 from qcompile.compiler.ops.rows import SelectRows
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import QcompileError, first_line, unsupported
-from qcompile.runtime.artifact.paging import CacheFormat, CacheShape
+from qcompile.runtime.artifact.paging import CacheFormat
 from qcompile.runtime.artifact.step import (
+    INPUT_OF_UNIT,
     KNOWN_INPUTS,
     LOGITS,
     PAGES,
+    SLOTS,
+    WINDOW_PAGES,
     OutputSpec,
     StateSpec,
     StepDescription,
@@ -47,10 +52,17 @@ _ASSERTIONS = (
 )
 _ALONG_ROWS = (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.conv1d.default, aten.cumsum.default)
 
-_PAGE_COUNT = TensorSpec("pages", "int32", (PAGES,))
-"""An argument that is there only for its length, from which the KV caches get theirs. They then take its place."""
-_ARGUMENTS = {**KNOWN_INPUTS, _PAGE_COUNT.name: _PAGE_COUNT}
-_EXAMPLE_SIZES = {"rows": 5, "sequences": 2, "table_width": 3, "logit_rows": 4, PAGES: 7}
+_COUNTS = {
+    spec.name: spec
+    for spec in (
+        TensorSpec("page_count", "int32", (PAGES,)),
+        TensorSpec("window_page_count", "int32", (WINDOW_PAGES,)),
+        TensorSpec("slot_count", "int32", (SLOTS,)),
+    )
+}
+"""Arguments that are there only for their lengths, from which the states get theirs. Those then take their place."""
+_ARGUMENTS = KNOWN_INPUTS | _COUNTS
+_EXAMPLE_SIZES = {"rows": 5, "sequences": 2, "table_width": 3, "logit_rows": 4, PAGES: 7, WINDOW_PAGES: 6, SLOTS: 9}
 """The example's sizes. They differ from each other and from 1, or export would take them to be equal or constant."""
 
 
@@ -59,17 +71,16 @@ class ExportedStep(NamedTuple):
 
     skeleton: Skeleton
     description: StepDescription
-    caches: list[CacheShape]
+    caches: Caches
 
 
 class _StepModule(nn.Module):
     """Calls a model of transformers on a step's rows. The names and the order of its arguments become the step's."""
 
-    def __init__(self, model: HfModel, ropes: list[Rope], paging: Paging) -> None:
+    def __init__(self, model: HfModel, ropes: list[Rope]) -> None:
         super().__init__()
         self.model = model
         self.ropes = ropes
-        self.paging: Callable[[], Paging] = lambda: paging  # Export would put a plain attribute back as it was.
 
     def forward(
         self,
@@ -79,11 +90,22 @@ class _StepModule(nn.Module):
         page_table: Tensor,
         logit_rows: Tensor,
         context: Tensor,
-        pages: Tensor,
+        window_table: Tensor,
+        slots: Tensor,
+        page_count: Tensor,
+        window_page_count: Tensor,
+        slot_count: Tensor,
     ) -> Tensor:
-        paging = self.paging()
-        paging.places = (positions, sequences, page_table)
-        paging.pages = pages
+        inputs = StepInputs(
+            positions=positions,
+            sequences=sequences,
+            page_table=page_table,
+            window_table=window_table,
+            slots=slots,
+            page_count=page_count,
+            window_page_count=window_page_count,
+            slot_count=slot_count,
+        )
         arguments = {
             "input_ids": tokens[None].long(),
             "position_ids": positions[None].long(),
@@ -94,13 +116,18 @@ class _StepModule(nn.Module):
         buffers: dict[str, Tensor] = {}
         for rope in self.ropes:
             buffers |= rope.overrides(context)
-        logits = torch.func.functional_call(self.model, buffers, (), arguments, tie_weights=False).logits
+        with inputs.active():
+            logits = torch.func.functional_call(self.model, buffers, (), arguments, tie_weights=False).logits
         return trace(SelectRows(rows=logits, chosen=logit_rows))
 
 
 def model_to_export(config: HfConfig) -> HfModel:
     """Build the model without weights, with paged attention and sorted experts in place of transformers' own."""
-    return meta_model(config, PAGED, SORTED)
+    model = meta_model(config, PAGED, SORTED)
+    text_config = model.config.get_text_config(decoder=True)
+    if getattr(text_config, "use_bidirectional_attention", None) == "vision":
+        text_config.use_bidirectional_attention = None  # Without images, that mask is the causal one.
+    return model
 
 
 def export_step(model: HfModel, sources: Mapping[str, Parameter], format: CacheFormat) -> ExportedStep:
@@ -119,7 +146,10 @@ def export_step(model: HfModel, sources: Mapping[str, Parameter], format: CacheF
 
     arguments = {node.name: node for node in skeleton.inputs}
     dimension_names = _dimension_names(arguments)
-    caches = _expose_caches(skeleton.graph, page_count=arguments[_PAGE_COUNT.name])
+    caches = expose_state(skeleton.graph, counts=[arguments[name] for name in _COUNTS])
+    for name in INPUT_OF_UNIT.values():
+        if not arguments[name].users:
+            skeleton.graph.erase_node(arguments[name])
     _check_rows(skeleton.graph, tokens=arguments["tokens"])
     return ExportedStep(skeleton=skeleton, description=_describe(skeleton, dimension_names), caches=caches)
 
@@ -141,7 +171,7 @@ def _export_without_repeats(model: HfModel, format: CacheFormat) -> tuple[Export
 
 def _export(model: HfModel, format: CacheFormat) -> tuple[ExportedProgram, Paging]:
     paging = Paging(format)
-    step = _StepModule(model, ropes_of(model), paging)
+    step = _StepModule(model, ropes_of(model))
     dimensions = {name: Dim(name) for name in _EXAMPLE_SIZES}
     examples = []
     dynamic_shapes = []
@@ -151,7 +181,7 @@ def _export(model: HfModel, format: CacheFormat) -> tuple[ExportedProgram, Pagin
         dynamic_axes = {axis: dimensions[size] for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         dynamic_shapes.append(dynamic_axes or None)
     try:
-        with paging.active():
+        with paging.active(), recurrent_ops(model):
             return export(step, tuple(examples), dynamic_shapes=tuple(dynamic_shapes)), paging
     except QcompileError:
         raise
@@ -164,25 +194,6 @@ def _embedding_and_head(model: HfModel, sources: Mapping[str, Parameter]) -> set
     outermost = (model.get_input_embeddings(), model.get_output_embeddings())
     names = [f"{name}.weight" for name, module in model.named_modules() if module in outermost]
     return {sources[name].name for name in names if name in sources}
-
-
-def _expose_caches(graph: Graph, page_count: Node) -> list[CacheShape]:
-    """Make each layer's KV cache an argument, in place of `page_count`, and a result."""
-    graph.eliminate_dead_code()
-    writes = find_ops(graph, CacheWrite)
-    if not writes:
-        raise unsupported("it has no attention layer that goes through transformers' attention interface")
-    for result, (node, write) in enumerate(writes.items(), 1):
-        with graph.inserting_before(page_count):
-            cache = graph.placeholder(f"cache{result}")
-        cache.meta = {"val": write.cache.meta["val"], UPDATED_BY: result}
-        set_argument(node, "cache", cache)
-    output = graph.output_node()
-    (logits,) = output.all_input_nodes
-    output.args = ((logits, *writes),)
-    graph.eliminate_dead_code()
-    graph.erase_node(page_count)
-    return [write.cache_shape for write in writes.values()]
 
 
 def _check_rows(graph: Graph, tokens: Node) -> None:

@@ -23,6 +23,7 @@ _TorchArgument: TypeAlias = Any
 _BlockResult = Tensor | tuple[Tensor, *tuple[object, ...]]
 """The hidden state, which some models' blocks return as the first item of a tuple."""
 
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _WEIGHTS_AT_ONCE = 2**26
 """How many weights of a matrix are converted to fp32 at a time."""
 
@@ -81,6 +82,15 @@ class Unread(Tensor):
         elif func is torch.addmm and isinstance(args[2], Unread) and not kwargs:  # transformers' Conv1D.
             bias, operand, weight = args
             result = linear(operand, weight.parameter.read().T, bias)
+        elif func in _MATMULS and isinstance(args[1], Unread) and args[1].ndim == 2 and not kwargs:
+            operand, weight = args
+            result = linear(operand, weight.parameter.read().T)
+        elif func in _MATMULS and isinstance(args[0], Unread) and args[0].ndim == 2 < args[1].ndim and not kwargs:
+            weight = args[0]
+            operand = args[1].mT
+            result = linear(operand, weight.parameter.read())
+            weight.observe(weight.parameter.name, operand, result)
+            return result.mT
         elif func is nn.functional.embedding and isinstance(args[1], Unread):
             operand, weight, *_ = args
             result = weight.parameter.read()[operand].float()
@@ -103,20 +113,30 @@ class Unread(Tensor):
         return func(*values, **keywords)
 
 
-class _ExpertStack:
-    """The experts' matrices, in the checkpoint's type until one is taken."""
+def expert_name(stack: str, expert: int) -> str:
+    """Return the name under which an observer sees one expert's matrix."""
+    return f"{stack}#{expert}"
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+
+class _ExpertStack:
+    """The experts' matrices or biases, read once, and in the checkpoint's type until one is taken."""
+
+    def __init__(self, stack: Unread) -> None:
+        self._stack = stack
+        self._tensor = stack.parameter.read()
 
     def __getitem__(self, expert: int | Tensor) -> Tensor:
-        return self._tensor[expert].float()
+        tensor = self._tensor[expert].float()
+        if tensor.ndim != 2:
+            return tensor
+        name = expert_name(self._stack.parameter.name, int(expert))
+        return Unread.of(Parameter.of(name, tensor, is_constant=True), self._stack.observe)
 
 
 def _forward_experts(module: HfModule, forward: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
     """Run a mixture of experts, reading each stack of matrices once and not once for each expert."""
     unread = {name: tensor for name, tensor in module._parameters.items() if isinstance(tensor, Unread)}
-    module._parameters |= {name: _ExpertStack(tensor.parameter.read()) for name, tensor in unread.items()}
+    module._parameters |= {name: _ExpertStack(tensor) for name, tensor in unread.items()}
     try:
         return forward(*args, **kwargs)
     finally:

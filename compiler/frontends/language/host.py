@@ -14,14 +14,14 @@ from qcompile.compiler.ops.matrices import ExpertMatmul
 from qcompile.compiler.sources.parameters import Parameter
 
 
-def run_graph(skeleton: Skeleton, inputs: list[Tensor], shortcuts: Mapping[Node, Node]) -> Tensor:
-    """Run one step from an empty cache, and return its logits.
+def run_graph(skeleton: Skeleton, inputs: Mapping[str, Tensor], shortcuts: Mapping[Node, Node]) -> Tensor:
+    """Run one step from no state, on `inputs` by their names, and return its logits.
 
     A node in `shortcuts` is not computed, and takes the value of another.
     """
     logits, *_ = skeleton.graph.output_node().all_input_nodes
     needed = _needed_for(logits, skeleton.graph, shortcuts)
-    values: dict[Node, object] = dict(zip(skeleton.inputs, inputs, strict=False))
+    values: dict[Node, object] = {node: inputs.get(node.name) for node in skeleton.inputs}
     for node in skeleton.graph.nodes:
         if node in shortcuts:
             values[node] = values[shortcuts[node]]

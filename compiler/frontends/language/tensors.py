@@ -7,19 +7,24 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
+from qcompile.compiler.frontends.language.quantized_tensors import find_quantized
+from qcompile.compiler.frontends.language.renaming import Renaming
 from qcompile.compiler.sources.checkpoint import Checkpoint
+from qcompile.compiler.sources.model_classes import auto_class, text_only_attention, without_timm
 from qcompile.compiler.sources.parameters import Parameter
-from qcompile.compiler.sources.prequantized.matrix import import_matrix
 from qcompile.compiler.sources.prequantized.schemes import Scheme
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import ModelError, first_line, unsupported
 
 _PEFT_PARTS = {"base_layer", "lora_A", "lora_B", "lora_embedding_A", "modules_to_save", "ia3_l", "prompt_encoder"}
+_OTHER_MEDIA_PARTS = {
+    *("visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector"),
+    *("talker", "token2wav", "code2wav"),
+}
+"""What a multimodal checkpoint has beside its text model. A note of its own says that those are left out."""
 _FSDP_PARTS = {"_flat_param", "flat_param"}
 
 
@@ -29,11 +34,12 @@ def meta_model(config: HfConfig, attention: str | None = None, experts: str = "e
     Its buffers have the values that transformers computes when it loads a model. `attention` and `experts` name
     implementations that are registered with transformers.
     """
+    builder = auto_class(config)
+    assert builder, "`load_config` refuses any other"
+    options = {"dtype": torch.float32, "attn_implementation": text_only_attention(config, attention)}
     try:
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float32, attn_implementation=attention, trust_remote_code=False
-            ).eval()
+        with torch.device("meta"), without_timm():
+            model = builder.from_config(copy.deepcopy(config), trust_remote_code=False, **options).eval()
         for parameter in model.parameters():
             parameter.requires_grad_(False)
             parameter._is_hf_initialized = True  # So that `initialize_weights` fills only the buffers.
@@ -82,12 +88,13 @@ def find_parameters(model: HfModel, checkpoint: Checkpoint, scheme: Scheme | Non
     Tied tensors get the same `Parameter.name`. A tied tensor may be saved under either name. If it is saved under
     both with different values, the two are not tied after all, as in transformers.
     """
-    saved = _saved_tensors(model, checkpoint)
+    renaming = Renaming(model, checkpoint)
+    prequantized, quantized_keys = find_quantized(renaming, checkpoint, scheme) if scheme else ({}, set())
+    saved = _saved_tensors(model, checkpoint, renaming, checkpoint.shapes.keys() - quantized_keys)
     _refuse_training_state(checkpoint, saved)
     tensors = dict(model.named_parameters(remove_duplicate=False))
     tensors |= {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in saved}
 
-    prequantized = _prequantized_parameters(tensors, checkpoint, scheme) if scheme else {}
     tied_names: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         if name not in prequantized:
@@ -97,27 +104,19 @@ def find_parameters(model: HfModel, checkpoint: Checkpoint, scheme: Scheme | Non
         parameters |= _tied_parameters(names, tensors[names[0]], saved, checkpoint)
 
     used_keys = {key for name in tensors if name in saved for key in saved[name].keys}
-    _warn_of_unused_matrices(checkpoint, used_keys, prequantized)
+    _warn_of_unused_matrices(checkpoint, used_keys | quantized_keys)
     return {name: parameters[name] for name in tensors}
 
 
-def _saved_tensors(model: HfModel, checkpoint: Checkpoint) -> dict[str, _SavedTensor]:
-    """Return the checkpoint's tensors by their names in the model.
-
-    transformers' own rules rename them, and stack or split them.
-    """
-    rules = [] if checkpoint.held else get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    state = model.state_dict()
-
+def _saved_tensors(
+    model: HfModel, checkpoint: Checkpoint, renaming: Renaming, keys: Collection[str]
+) -> dict[str, _SavedTensor]:
+    """Return the checkpoint's tensors of these `keys`, by their names in the model."""
+    state = renaming.state
     saved: dict[str, _SavedTensor] = {}
     patterns_by_target: dict[str, dict[str, str]] = {}
-    for key in sorted(checkpoint.shapes, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if name not in state:
-            name = key
-            pattern = None
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = renaming.target_of(key)
         if pattern:
             patterns_by_target.setdefault(name, {})[key] = pattern
         elif name in state:
@@ -125,7 +124,7 @@ def _saved_tensors(model: HfModel, checkpoint: Checkpoint) -> dict[str, _SavedTe
             saved[name] = _SavedTensor(keys=(key,), shape=checkpoint.shapes[key], read=partial(read, key))
 
     for target, patterns in patterns_by_target.items():
-        converter = next(rule for rule in converters if set(rule.source_patterns) & set(patterns.values()))
+        converter = renaming.converter_of(next(iter(patterns.values())))
         conversion = _Conversion(model=model, converter=converter, target=target, patterns=patterns)
         saved |= conversion.results(checkpoint)
     return saved
@@ -184,28 +183,6 @@ def _refuse_training_state(checkpoint: Checkpoint, saved: Mapping[str, _SavedTen
             raise ModelError(f"the checkpoint has FSDP's flat parameters, such as {key}. Save its full state dict")
 
 
-def _prequantized_parameters(
-    tensors: Mapping[str, Tensor], checkpoint: Checkpoint, scheme: Scheme
-) -> dict[str, Parameter]:
-    """Return a parameter for each matrix that the checkpoint holds as codes and scales."""
-    parameters = {}
-    for name, tensor in tensors.items():
-        if tensor.ndim != 2:
-            continue
-        outputs, inputs = tensor.shape
-        imported = import_matrix(checkpoint, scheme, name, outputs, inputs)
-        if imported:
-            parameters[name] = Parameter(
-                name=name, shape=(outputs, inputs), source=imported.dequantize, imported=imported
-            )
-    if not parameters:
-        raise ModelError(
-            f"config.json says that this checkpoint is quantized ({scheme.method}), but it has no such tensors. "
-            "Use the config that belongs to these weights"
-        )
-    return parameters
-
-
 def _tied_parameters(
     names: list[str], tensor: Tensor, saved: Mapping[str, _SavedTensor], checkpoint: Checkpoint
 ) -> dict[str, Parameter]:
@@ -255,10 +232,9 @@ def _check_shape(saved: _SavedTensor, expected: tuple[int, ...]) -> None:
     )
 
 
-def _warn_of_unused_matrices(checkpoint: Checkpoint, used_keys: set[str], prequantized: Collection[str]) -> None:
-    prequantized_layers = tuple(name.removesuffix("weight") for name in prequantized)
+def _warn_of_unused_matrices(checkpoint: Checkpoint, used_keys: set[str]) -> None:
     matrices = [key for key, shape in checkpoint.shapes.items() if len(shape) == 2]
-    unused = [key for key in matrices if key not in used_keys and not key.startswith(prequantized_layers)]
+    unused = [key for key in matrices if key not in used_keys and _OTHER_MEDIA_PARTS.isdisjoint(key.split("."))]
     if unused:
         message = "config.json has no use for %d matrices of the checkpoint, such as %s: they are left out"
         logging.getLogger("qcompile").warning(message, len(unused), unused[0])

@@ -57,6 +57,7 @@ def save_text_assets(
         special_tokens=special_tokens,
         sampling=_sampling_defaults(generation),
         stop_strings=[text for text in _as_list(generation.get("stop_strings")) if text],
+        response_template=getattr(tokenizer, "response_template", None),
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from qcompile.compiler.graph.nodes import arguments, aten, insert, is_op, replace_with_op, shape
+from qcompile.compiler.graph.nodes import arguments, aten, insert, insert_op, is_op, operand, replace_with_op, shape
 from qcompile.compiler.graph.patterns import Name, Pattern, match, matches
 from qcompile.compiler.ops.matrices import Matmul
 from qcompile.compiler.ops.rows import BiasAdd, LayerNorm, ResidualAdd, RmsNorm, Rotary
@@ -17,13 +17,34 @@ _F32_EPSILON = 2.0**-23
 
 
 def fuse_rms_norm(graph: Graph) -> None:
-    """weight * (x * rsqrt(mean(x ** 2) + epsilon))  ->  rms_norm(x, weight, epsilon)"""
-    variance = (aten.mean.dim, (aten.pow.Tensor_Scalar, _X, 2), [-1], True)
-    normalized = (aten.mul.Tensor, _X, (aten.rsqrt.default, (aten.add.Tensor, variance, Name("epsilon"))))
-    for node, bound in matches(graph, (aten.mul.Tensor, Name("weight"), normalized)):
-        rows = shape(bound["x"]) or ()
-        if len(rows) > 1 and shape(bound["weight"]) == rows[-1:] and isinstance(bound["epsilon"], float):
-            replace_with_op(node, RmsNorm(rows=bound["x"], weight=bound["weight"], epsilon=bound["epsilon"]))
+    """weight * (x * rsqrt(mean(x ** 2) + epsilon))  ->  rms_norm(x, weight, epsilon)
+
+    A norm by groups has a reshape before its weight. With one group it is a plain one, and with more it gets ones.
+    """
+    variance = (aten.add.Tensor, (aten.mean.dim, (aten.pow.Tensor_Scalar, _X, 2), [-1], True), Name("epsilon"))
+    for factor in ((aten.rsqrt.default, variance), (aten.pow.Tensor_Scalar, variance, -0.5)):
+        normalized = (aten.mul.Tensor, _X, factor)
+        for node, bound in matches(graph, (aten.mul.Tensor, Name("weight"), normalized)):
+            rows = shape(bound["x"]) or ()
+            if len(rows) > 1 and shape(bound["weight"]) == rows[-1:] and isinstance(bound["epsilon"], float):
+                replace_with_op(node, RmsNorm(rows=bound["x"], weight=bound["weight"], epsilon=bound["epsilon"]))
+        regrouped = (aten.reshape.default, normalized, Name("sizes"))
+        for node, bound in matches(graph, (aten.mul.Tensor, Name("weight"), regrouped)):
+            _fuse_norm_by_groups(node, groups=bound["x"], weight=bound["weight"], epsilon=bound["epsilon"])
+
+
+def _fuse_norm_by_groups(node: Node, groups: Node, weight: Node, epsilon: object) -> None:
+    rows = operand(groups) if groups.target == aten.reshape.default else None
+    group_size = (shape(groups) or ())[-1:]
+    if rows is None or not shape(node) or shape(rows) != shape(node) or not isinstance(epsilon, float):
+        return
+    if shape(weight) == group_size:
+        replace_with_op(node, RmsNorm(rows=rows, weight=weight, epsilon=epsilon))
+    elif isinstance(group_size[0], int) and (shape(groups) or ())[:-2] == (shape(rows) or ())[:-1]:
+        ones = insert(node, aten.new_ones.default, groups, list(group_size))
+        normalized = insert_op(node, RmsNorm(rows=groups, weight=ones, epsilon=epsilon))
+        joined = insert(node, aten.flatten.using_ints, normalized, -2)
+        node.replace_all_uses_with(insert(node, aten.mul.Tensor, joined, weight))
 
 
 def fuse_layer_norm(graph: Graph) -> None:

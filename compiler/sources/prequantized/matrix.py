@@ -50,15 +50,17 @@ class ImportedMatrix:
         return values if self.order is None else values[:, self.order.argsort()]
 
 
-def import_matrix(
-    checkpoint: Checkpoint, scheme: Scheme, name: str, outputs: int, inputs: int
-) -> ImportedMatrix | None:
-    """Find the quantized matrix for the model's weight `name`, or return None if the checkpoint left it in floats."""
+def quantized_weight_keys(checkpoint: Checkpoint, scheme: Scheme) -> set[str]:
+    """Return the name that each quantized layer's weight would have in a float checkpoint."""
+    endings = [f".{marker}" for marker in READERS[scheme.layout].markers]
+    return {f"{key.removesuffix(end)}.weight" for key in checkpoint.shapes for end in endings if key.endswith(end)}
+
+
+def import_matrix(checkpoint: Checkpoint, scheme: Scheme, name: str, outputs: int, inputs: int) -> ImportedMatrix:
+    """Import the matrix for `name`, which is one of the `quantized_weight_keys`."""
     prefix = name.removesuffix("weight")
     layer = SavedLayer(checkpoint=checkpoint, scheme=scheme, prefix=prefix, outputs=outputs, inputs=inputs)
     reader = READERS[scheme.layout]
-    if not layer.has(reader.marker):
-        return None
     with _reading(name):
         parts = reader.read(layer)
     return ImportedMatrix(

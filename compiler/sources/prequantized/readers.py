@@ -201,6 +201,14 @@ def _bytes(layer: SavedLayer) -> Parts:
     )
 
 
+def _fp8(layer: SavedLayer) -> Parts:
+    """Read transformers' or vLLM's fp8. Despite its name, `weight_scale_inv` is what the codes are multiplied by."""
+    scale = _per_group(layer, "weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale")
+    if scale.itemsize == 1:  # A biased exponent of two.
+        scale = (scale.view(torch.uint8).float() - 127).exp2()
+    return Parts(read_codes=partial(_fp8_codes, layer), scale=scale, zero_point=None, group_size=layer.group_size)
+
+
 def _bnb_int8(layer: SavedLayer) -> Parts:
     """Read bitsandbytes' LLM.int8() tensors. `SCB` has each row's largest magnitude."""
     if layer.has("weight_format") and layer.read("weight_format").any():
@@ -242,17 +250,18 @@ def _bnb_nf4(layer: SavedLayer) -> Parts:
 class LayoutReader(NamedTuple):
     """How to recognize and read a quantized layer of one layout."""
 
-    marker: str
-    """The tensor that only a quantized layer has."""
+    markers: list[str]
+    """A quantized layer has one of these tensors, and no other layer does."""
     read: Callable[[SavedLayer], Parts]
 
 
 READERS: dict[Layout, LayoutReader] = {
-    "gptq": LayoutReader("qweight", _gptq),
-    "gptq_v2": LayoutReader("qweight", _gptq),
-    "awq": LayoutReader("qweight", _awq),
-    "packed": LayoutReader("weight_packed", _packed),
-    "bytes": LayoutReader("weight_scale", _bytes),
-    "bnb_int8": LayoutReader("SCB", _bnb_int8),
-    "bnb_nf4": LayoutReader("weight.absmax", _bnb_nf4),
+    "gptq": LayoutReader(["qweight"], _gptq),
+    "gptq_v2": LayoutReader(["qweight"], _gptq),
+    "awq": LayoutReader(["qweight"], _awq),
+    "packed": LayoutReader(["weight_packed"], _packed),
+    "bytes": LayoutReader(["weight_scale"], _bytes),
+    "fp8": LayoutReader(["weight_scale_inv", "weight_scale"], _fp8),
+    "bnb_int8": LayoutReader(["SCB"], _bnb_int8),
+    "bnb_nf4": LayoutReader(["weight.absmax"], _bnb_nf4),
 }

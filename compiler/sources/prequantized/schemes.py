@@ -8,10 +8,10 @@ from qcompile.errors import ModelError
 from qcompile.files import JsonObject, JsonValue
 from qcompile.runtime.artifact.formats import Precision
 
-Layout = Literal["gptq", "gptq_v2", "awq", "packed", "bytes", "bnb_int8", "bnb_nf4"]
-"""How a checkpoint stores a quantized layer. `readers.py` has a reader for each."""
+Layout = Literal["gptq", "gptq_v2", "awq", "packed", "bytes", "fp8", "bnb_int8", "bnb_nf4", "mxfp4"]
+"""How a checkpoint stores a quantized layer. `readers.py` has a reader for each, but `stacks.py` for MXFP4."""
 
-_SUPPORTED = "GPTQ, AWQ, compressed-tensors, Quark W8A8, or bitsandbytes int8 or NF4"
+_SUPPORTED = "GPTQ, AWQ, compressed-tensors, fp8, MXFP4, Quark W8A8, or bitsandbytes int8 or NF4"
 _STATIC_NOTE = "the checkpoint's rounding of activations is not used: they are kept at least as exact as it would"
 _CACHE_NOTE = "the checkpoint's KV cache scales are not used. --kv-cache int8 or fp8 finds its own at run time"
 
@@ -186,6 +186,24 @@ def _quark(config: JsonObject) -> Scheme:
     return Scheme(method="quark", layout="bytes", precision="w8a8", notes=notes)
 
 
+def _fp8(config: JsonObject) -> Scheme:
+    if config.get("fmt", "e4m3") != "e4m3" or config.get("expert_dtype", "fp8") != "fp8":
+        _refuse(f"fp8 with the type {config.get('fmt') or config.get('expert_dtype')}")
+    rows_per_scale, group_size = config.get("weight_block_size") or (1, 0)
+    return Scheme(
+        method="fp8",
+        layout="fp8",
+        precision="fp8",
+        group_size=_size(group_size),
+        rows_per_scale=_size(rows_per_scale),
+        notes=_notes(quantizes_activations=True, quantizes_cache=bool(config.get("kv_cache_scheme"))),
+    )
+
+
+def _mxfp4(config: JsonObject) -> Scheme:
+    return Scheme(method="mxfp4", layout="mxfp4", precision="mxfp4")
+
+
 def _bitsandbytes(config: JsonObject) -> Scheme:
     if config.get("load_in_8bit"):
         return Scheme(method="bitsandbytes", layout="bnb_int8", precision="w8a8")
@@ -199,6 +217,8 @@ _METHODS: dict[str, Callable[[JsonObject], Scheme | None]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "mxfp4": _mxfp4,
     "quark": _quark,
     "bitsandbytes": _bitsandbytes,
 }

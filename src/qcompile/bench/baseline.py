@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from qcompile.bench.workload import BenchmarkPlan
+from qcompile.compiler.sources.model_classes import auto_class
 from qcompile.compiler.sources.model_source import locate
 from qcompile.errors import InputError, ModelError
 from qcompile.runtime.artifact.manifest import read_manifest
@@ -44,7 +45,8 @@ class Baseline:
 
         start = time.perf_counter()
         try:
-            self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+            builder = auto_class(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False))
+            self._model = (builder or transformers.AutoModelForCausalLM).from_pretrained(folder, **options)
             if precision in _DTYPES:
                 self._model.to(self._device)
         except Exception as error:  # Each backend of transformers has errors of its own.

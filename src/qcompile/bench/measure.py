@@ -15,6 +15,7 @@ from qcompile.bench.workload import BenchmarkPlan
 from qcompile.errors import GenerationError
 from qcompile.runtime.artifact.manifest import Build, Manifest
 from qcompile.runtime.artifact.paging import PAGE_SIZE, cache_bytes
+from qcompile.runtime.artifact.step import SLOTS
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.gpus import find_gpus
 from qcompile.runtime.devices.placement import parse_device
@@ -87,9 +88,10 @@ class _Artifact:
         self._instance = instance
         self.jobs = instance.jobs
         self.size_bytes = sum(manifest.files.values())
-        kv_cache_bytes = cache_bytes(manifest.model.caches, instance.engine.pool.capacity)
-        self.device_memory_bytes: int | None = manifest.files[instance.build.weights] + kv_cache_bytes
+        state_bytes = manifest.state_bytes(instance.sizes)
+        self.device_memory_bytes: int | None = manifest.files[instance.build.weights] + state_bytes
         self._weight_bytes = _weight_bytes_per_step(manifest, instance.build)
+        self._slot_bytes = manifest.step.bytes_per(SLOTS) if manifest.step else 0
         self._caches = [
             _LayerCache(bytes_per_token=cache_bytes([cache], 1) // PAGE_SIZE, window=window)
             for cache, window in zip(manifest.model.caches, manifest.model.windows, strict=True)
@@ -111,7 +113,7 @@ class _Artifact:
         _raise_errors(jobs)
 
     def bytes_read(self, lengths: Sequence[int]) -> int:
-        total = self._weight_bytes
+        total = self._weight_bytes + self._slot_bytes * len(lengths)
         for cache in self._caches:
             tokens = sum(min(length, cache.window or length) for length in lengths)
             total += cache.bytes_per_token * tokens

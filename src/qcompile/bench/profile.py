@@ -17,7 +17,7 @@ from qcompile.errors import GenerationError, InputError
 from qcompile.report import table
 from qcompile.runtime.artifact.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, read_language_model
 from qcompile.runtime.artifact.paging import pages_for
-from qcompile.runtime.artifact.step import StepDescription
+from qcompile.runtime.artifact.step import NO_SLOT, StateSizes, StepDescription
 from qcompile.runtime.devices.host import choose_threads
 from qcompile.runtime.devices.placement import place
 
@@ -98,7 +98,9 @@ def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int
     if not manifest.builds[0].options.cpu:
         remedy = "Use `qcompile bench`, or the GPU maker's profiler on `qcompile run`"
         raise InputError(f"profile times CPU kernels, and {folder} has no build for {CPU_TARGET}. {remedy}")
-    build = place(folder, manifest, "cpu", batch * pages_for(depth + rows)).build
+    pages = batch * pages_for(depth + rows)
+    sizes = StateSizes(pages=pages, window_pages=pages, slots=2 * batch)
+    build = place(folder, manifest, "cpu", sizes).build
     with tempfile.TemporaryDirectory(prefix="qcompile-profile-") as scratch:
         recording = Path(scratch, "steps.ireeprof")
         _run_iree_tool(
@@ -111,7 +113,7 @@ def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int
             f"--benchmark_min_time={steps + 1}x",
             "--device_profiling_mode=host-execution,executable-metadata",
             f"--device_profiling_output={recording}",
-            *_input_flags(manifest.step, Path(scratch), rows=rows, batch=batch, depth=depth),
+            *_input_flags(manifest.step, sizes, Path(scratch), rows=rows, batch=batch, depth=depth),
         )
         exported = _run_iree_tool("iree-profile", "export", "--format=ireeperf-jsonl", "--output=-", str(recording))
     records = [json.loads(line) for line in exported.splitlines()]
@@ -119,14 +121,21 @@ def profile(folder: Path, rows: int, batch: int, depth: int | None, threads: int
     return Profile(rows=rows, batch=batch, depth=depth, threads=threads, step_seconds=step_seconds, kernels=kernels)
 
 
-def _input_flags(step: StepDescription, scratch: Path, *, rows: int, batch: int, depth: int) -> list[str]:
+def _input_flags(
+    step: StepDescription, sizes: StateSizes, scratch: Path, *, rows: int, batch: int, depth: int
+) -> list[str]:
     """Return an `--input` for each argument of the step: a file in `scratch` for an input, and ones for state."""
-    pages = batch * pages_for(depth + rows)
+    sequences = np.arange(batch).repeat(rows)
+    page_table = np.arange(sizes.pages).reshape(batch, -1)
+    targets = np.full(batch * rows, NO_SLOT)
+    targets[rows - 1 :: rows] = np.arange(batch) + (batch if rows > 1 else 0)
     arrays = {
         "tokens": np.random.default_rng(0).integers(0, step.vocabulary, batch * rows),
         "positions": np.tile(np.arange(depth, depth + rows), batch),
-        "sequences": np.arange(batch).repeat(rows),
-        "page_table": np.arange(pages).reshape(batch, -1),
+        "sequences": sequences,
+        "page_table": page_table,
+        "window_table": page_table,
+        "slots": np.stack([sequences * rows, (sequences + 1) * rows, sequences, targets], axis=1),
         "logit_rows": np.arange(1, batch + 1) * rows - 1,
         "context": np.array([depth + rows]),
     }
@@ -136,7 +145,7 @@ def _input_flags(step: StepDescription, scratch: Path, *, rows: int, batch: int,
         np.save(path, arrays[spec.name].astype(spec.dtype))
         flags.append(f"--input=@{path}")
     for state in step.state:
-        dimensions = "".join(f"{size}x" for size in state.shape_with(pages))
+        dimensions = "".join(f"{size}x" for size in state.shape_with(sizes))
         flags.append(f"--input={dimensions}{_IREE_ELEMENTS[state.dtype]}=1")
     return flags
 

@@ -15,7 +15,7 @@ from qcompile.errors import InputError, require
 from qcompile.files import JsonObject
 from qcompile.report import artifact_names
 from qcompile.runtime.artifact.manifest import MANIFEST, Manifest, read_language_model
-from qcompile.runtime.artifact.paging import pages_for
+from qcompile.runtime.artifact.state_sizes import state_sizes
 from qcompile.runtime.devices.placement import Placement, place
 
 Report = JsonObject
@@ -77,7 +77,8 @@ class Session:
         """Plan every category for one artifact, on a device that has room for the largest."""
         plans = {category: workload.plan(folder, manifest) for category, workload in self.workloads.items()}
         largest = max(plans.values(), key=lambda plan: plan.cache_tokens)
-        placement = place(folder, manifest, largest.device, pages_for(largest.cache_tokens))
+        sizes = state_sizes(manifest, largest.context, largest.cache_tokens)
+        placement = place(folder, manifest, largest.device, sizes)
         if self.baseline and placement.build.options.target == "vulkan":
             raise InputError("transformers does not run on Vulkan. Drop --baseline, or choose another --device")
         placed = {category: dataclasses.replace(plan, device=placement.device) for category, plan in plans.items()}

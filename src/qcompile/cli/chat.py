@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import click
 
 from qcompile.cli.loading import loading_options, sampling_options, split_options
-from qcompile.cli.run import summary
+from qcompile.cli.run import print_stream, summary
 from qcompile.errors import InputError
 
 if TYPE_CHECKING:
@@ -106,13 +106,12 @@ def _answer(conversation: Conversation, question: str) -> Result:
 
     usual_handler = signal.signal(signal.SIGINT, stop)
     try:
-        for piece in stream:
-            click.echo(piece.encode(), nl=False)
+        print_stream(stream)
     finally:
         signal.signal(signal.SIGINT, usual_handler)
     click.echo()
     result = stream.result
-    conversation.record(result.text)
+    conversation.record(result.text, result.reasoning_content)
     if was_interrupted:
         _log.info("(stopped)")
     elif result.finish_reason == "length":

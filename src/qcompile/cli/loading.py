@@ -12,6 +12,7 @@ import click
 import qcompile
 from qcompile.cli.parameters import PRECISION, option_group
 from qcompile.errors import InputError
+from qcompile.files import parse_json_object
 
 GenerationSettings = dict[str, Any]
 """Keywords for `Model.generate`. None stands for a flag that was not given."""
@@ -23,6 +24,15 @@ device_option = click.option(
 speculate_option = click.option(
     "--speculate/--no-speculate", default=True, help="Speculative decoding. It changes only the speed."
 )
+thinking_options = (
+    click.option("--reasoning-effort", metavar="LEVEL", help="none, low, medium or high, if the model can think."),
+    click.option(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        callback=lambda _context, _option, text: text and parse_json_object(text, "--chat-template-kwargs"),
+        help="Variables for the chat template, as a JSON object.",
+    ),
+)
 sampling_options = option_group(
     click.option("--system", metavar="TEXT", help="A system prompt."),
     click.option("--temperature", type=float, help="0 is greedy. This and the next four default to the model's."),
@@ -32,6 +42,7 @@ sampling_options = option_group(
     click.option("--repetition-penalty", type=float, help="1 is off."),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
     click.option("--stop", metavar="TEXT", multiple=True, help="End before this text. Repeatable."),
+    *thinking_options,
 )
 loading_options = option_group(
     click.argument("artifact_or_model"),

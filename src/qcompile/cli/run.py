@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import io
+import itertools
 import json
 import sys
 import time
@@ -59,16 +60,25 @@ def _schema(json_or_file: str) -> JsonObject:
     return read_json_object(Path(json_or_file).expanduser())
 
 
+def print_stream(stream: Stream) -> None:
+    """Print an answer as it is made. Its reasoning goes to standard error, dimmed on a terminal."""
+    for is_reasoning, pieces in itertools.groupby(stream.with_reasoning(), key=lambda piece: piece[1]):
+        for text, _ in pieces:
+            shown = click.style(text, dim=True) if is_reasoning and sys.stderr.isatty() else text
+            click.echo(shown.encode(), nl=False, err=is_reasoning)
+        if is_reasoning:
+            click.echo("\n", err=True)
+
+
 def _answer(stream: Stream, as_json: bool) -> None:
-    for piece in stream:
-        if not as_json:
-            click.echo(piece.encode(), nl=False)
-    result = stream.result
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(result)))
+        for _ in stream:
+            pass
+        click.echo(json.dumps(dataclasses.asdict(stream.result)))
     else:
+        print_stream(stream)
         click.echo()
-    click.echo(summary(result), err=True)
+    click.echo(summary(stream.result), err=True)
 
 
 def summary(result: Result) -> str:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from qcompile.cli.loading import loading_options, split_options
+from qcompile.cli.loading import loading_options, split_options, thinking_options
+from qcompile.cli.parameters import option_group
 
 
 def _checked_origins(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
@@ -37,6 +38,7 @@ def _checked_origins(_context: click.Context, _option: click.Parameter, given: t
     metavar="ORIGIN",
     help="Let web pages from there call the server (CORS). Repeat it for more, or give * for all.",
 )
+@option_group(*thinking_options)
 @loading_options
 def serve_command(
     host: str, port: int, api_key: str | None, max_queue: int, origins: list[str], **options: object

@@ -32,7 +32,10 @@ class LayerError(TypedDict):
 
 
 class StoredMatrices:
-    """Reads an artifact's matrices back as floats, in the source model's own scale."""
+    """Reads an artifact's matrices back as floats, in the source model's own scale.
+
+    Only the scales within a calibrated expert are not undone.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         if damage := find_damage(manifest, folder, [RESCALING]):
@@ -51,7 +54,8 @@ class StoredMatrices:
         offset, length = self._places[name]
         packed = np.fromfile(self._path, np.uint8, length, offset=offset)
         matrix = PackedMatrix(layer.format, outputs=layer.outputs, inputs=layer.inputs)
-        values = weight_codec(layer.format).to_numpy(packed, matrix)
+        matrices = [weight_codec(layer.format).to_numpy(part, matrix) for part in np.split(packed, layer.experts or 1)]
+        values = np.stack(matrices) if layer.experts else matrices[0]
         return self._rescaling.apply(name, torch.from_numpy(values), power=-1)
 
 

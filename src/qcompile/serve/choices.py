@@ -1,7 +1,7 @@
 """Runs the jobs of one of a request's choices, and turns what they write into pieces of an answer."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -10,9 +10,10 @@ from qcompile.files import JsonObject
 from qcompile.runtime.engine.job_maker import JobMaker, PromptLengthError
 from qcompile.runtime.engine.jobs import Generation, Logprob, Result
 from qcompile.runtime.sampling.settings import Settings
-from qcompile.serve import tools
-from qcompile.serve.protocol import Function
 from qcompile.serve.pump import Pump
+from qcompile.serve.tools.formats import CallFormat
+from qcompile.serve.tools.parameters import Parameters
+from qcompile.serve.tools.reading import read_calls
 
 _MOST_HELD_LOGPROBS = 32
 """Logprobs go out with their text, unless so much of that is held back that writing them at once would take long."""
@@ -23,6 +24,7 @@ class Piece:
     """What a choice adds to its answer at one time. A stream sends each as a chunk."""
 
     text: str = ""
+    reasoning: str = ""
     logprobs: list[Logprob] = field(default_factory=list)
     calls: list[JsonObject] = field(default_factory=list)
     finish_reason: str | None = None
@@ -35,42 +37,36 @@ class ToolCalling:
     maker: JobMaker
     conversation: str
     """The prompt, as the chat template rendered it."""
-    format: tools.CallFormat
-    functions: Sequence[Function]
+    format: CallFormat
+    functions: Mapping[str, Parameters]
     grammar: str
     triggers: Sequence[str]
-    """The texts by which an answer turns to a call. There are none if it must be one from the start."""
+    """The texts by which an answer turns to a call."""
+    is_required: bool
+    is_first: bool
+    """Whether the calls come first: they are required, and there is no reasoning to wait for."""
 
-    @property
-    def is_required(self) -> bool:
-        return not self.triggers
-
-    def job(self, settings: Settings, written: Result | None = None) -> Generation:
-        """Make the job, to follow any text that the choice has `written`."""
-        text = self.conversation
-        tokens_left = settings.max_new_tokens
-        if written:
-            text += written.text
-            tokens_left -= len(written.tokens)
-        prompt = self.maker.encoder.encode_rendered(text + self.format.opening)
+    def job(self, settings: Settings, written: str = "", written_tokens: int = 0) -> Generation:
+        """Make the job, to follow what the choice has `written`."""
+        opening = self.format.opening
+        if written[-1:].isspace():  # The model has set the call apart already.
+            opening = opening.lstrip()
+        prompt = self.maker.encoder.encode_rendered(self.conversation + written + opening, may_think=False)
+        tokens_left = settings.max_new_tokens - written_tokens
         call_settings = msgspec.structs.replace(settings, max_new_tokens=tokens_left, stop=(), logprobs=None)
         return self.maker.continuation(prompt, call_settings, self.grammar)
 
-    def completed_calls(self, job: Generation) -> list[JsonObject]:
+    def completed_calls(self, tokens: Sequence[int]) -> list[JsonObject]:
         """Return the calls that a job wrote to their ends."""
-        captures = job.constraint.captures if job.constraint else []
-        calls = []
-        for function_index, arguments in captures:
-            function = self.functions[int(function_index)]
-            calls.append(tools.new_call(function.name, arguments.decode()))
-        return calls
+        tokenizer = self.maker.encoder.require_tokenizer()
+        return read_calls(tokens, self.format, self.functions, tokenizer, self.maker.token_table)
 
 
 @dataclass
 class AnswerChoice:
     """One of the answers that a request asks for.
 
-    Its first job writes text, or calls if they are required. Text that turns to a call is followed by a second job.
+    Its first job writes any reasoning and text, and a second one any calls that follow. Calls alone need only one.
     """
 
     job: Generation
@@ -85,13 +81,14 @@ class AnswerChoice:
         calling = self.calling
         if self.echo:
             emit(Piece(self.echo))
-        if calling and calling.is_required:
+        if calling and calling.is_first:
             reason = await self._write_calls(pump, emit, calling, self.job)
         else:
             reason = await self._write_text(pump, emit)
-            if calling and self.job.stops.stopped in calling.triggers:
+            if calling and self.job.reader.is_call:
                 try:
-                    job = await asyncio.to_thread(calling.job, self.settings, self.results[0])
+                    written = self.job.reader.written
+                    job = await asyncio.to_thread(calling.job, self.settings, written, len(self.results[0].tokens))
                     job.request = self.job.request
                     reason = await self._write_calls(pump, emit, calling, job)
                 except PromptLengthError:
@@ -104,7 +101,9 @@ class AnswerChoice:
 
         def emit_new_text() -> None:
             if job.unread or (job.done and job.logprobs) or len(job.logprobs) >= _MOST_HELD_LOGPROBS:
-                emit(Piece(text="".join(job.unread), logprobs=job.logprobs))
+                text = "".join(piece.text for piece in job.unread if not piece.is_reasoning)
+                reasoning = "".join(piece.text for piece in job.unread if piece.is_reasoning)
+                emit(Piece(text=text, reasoning=reasoning, logprobs=job.logprobs))
                 job.unread.clear()
                 job.logprobs = []
 
@@ -120,6 +119,6 @@ class AnswerChoice:
         await pump.finish(job, job.unread.clear)
         result = job.result()
         self.results.append(result)
-        if calls := calling.completed_calls(job):
+        if calls := calling.completed_calls(result.tokens):
             emit(Piece(calls=calls))
         return "tool_calls" if result.finish_reason == "stop" else "length"

@@ -23,6 +23,8 @@ _SETTINGS = (
     "frequency_penalty",
     "repetition_penalty",
     "cache_salt",
+    "chat_template_kwargs",
+    "reasoning_effort",
 )
 """The parameters that are generation settings of the same name."""
 _NO_EFFECT = (
@@ -51,7 +53,6 @@ _DEFAULTS_ONLY = {
     "suffix": "",
     "best_of": 1,
     "modalities": ["text"],
-    "reasoning_effort": "none",
     "verbosity": "medium",
     # vLLM's
     "min_tokens": 0,
@@ -130,12 +131,15 @@ class Message(Struct):
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning_content: object = None
 
     def for_template(self) -> JsonObject:
         """Return the message as chat templates read it."""
         role = "system" if self.role == "developer" else self.role
         calls = [call.for_template() for call in self.tool_calls or ()]
         extras = {"name": self.name, "tool_call_id": self.tool_call_id, "tool_calls": calls}
+        if isinstance(self.reasoning_content, str):
+            extras["reasoning_content"] = self.reasoning_content
         return {"role": role, "content": self._text()} | {key: value for key, value in extras.items() if value}
 
     def _text(self) -> str:

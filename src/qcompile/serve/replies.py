@@ -63,6 +63,7 @@ class _Answer(Generic[LogprobEntry]):
     """One choice's pieces so far."""
 
     texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
     entries: list[LogprobEntry] = field(default_factory=list)
     calls: list[JsonObject] = field(default_factory=list)
     finish_reason: str | None = None
@@ -88,6 +89,7 @@ class Reply(ABC, Generic[LogprobEntry]):
         """Add a piece to what `whole` will give."""
         answer = self._answers[index]
         answer.texts.append(piece.text)
+        answer.thoughts.append(piece.reasoning)
         answer.entries += self._entries(index, piece)
         answer.calls += piece.calls
         answer.finish_reason = piece.finish_reason
@@ -98,7 +100,9 @@ class Reply(ABC, Generic[LogprobEntry]):
         yield head.removesuffix(b"}") + b',"choices":['
         for index in range(len(self._answers)):
             answer = self._answers.pop(index)
-            joined = Piece("".join(answer.texts), calls=answer.calls, finish_reason=answer.finish_reason)
+            joined = Piece(
+                "".join(answer.texts), "".join(answer.thoughts), calls=answer.calls, finish_reason=answer.finish_reason
+            )
             choice = msgspec.json.encode(self._choice(index, joined, answer.entries, is_whole=True))
             yield b"," + choice if index else choice
         yield b"]}"
@@ -150,6 +154,8 @@ class ChatReply(Reply[msgspec.Raw]):
             message["content"] = None if piece.calls else ""
         if piece.text:
             message["content"] = piece.text
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
         if piece.calls and is_whole:
             message["tool_calls"] = piece.calls
         elif piece.calls:

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import qcompile
+from families import random_model, tiny_config
 from qcompile.compiler.pipelines import language_model
 from qcompile.compiler.quantization import calibration, gptq
 from qcompile.compiler.quantization.saved_work import SavedWork
@@ -209,3 +210,28 @@ def test_fp8_activations_are_rounded_with_the_calibrated_peaks(
     expected_logits(original, tokens)
     found, expected = qcompile.load(artifact).logits(tokens), expected_logits(rounded, tokens)
     assert np.linalg.norm(found - expected) < 0.3 * np.linalg.norm(unrounded - expected)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "method"), [("mixtral", "awq"), ("mixtral", "gptq"), ("gpt_oss", "gptq"), ("jamba", "gptq")]
+)
+def test_experts_are_calibrated(tmp_path, text_file, tokens, caplog, family, method):
+    """Attention stays in floats, and the experts' inputs have outlying channels."""
+    source = random_model(tiny_config(family, num_hidden_layers=1) if family == "mixtral" else tiny_config(family))
+    for name, weight in source.named_parameters():
+        if name.endswith(("post_attention_layernorm.weight", "pre_ff_layernorm.weight")):
+            weight.data *= torch.where(torch.arange(128) % 32 == 5, 4, 0.25)
+    source.save_pretrained(tmp_path / "model")
+    save_sentencepiece(tmp_path / "model")
+    expected = expected_logits(source, tokens)
+
+    def error_with(**options):
+        artifact = qcompile.compile(
+            tmp_path / "model", output=tmp_path / "out", lm_head="fp16", layers=["self_attn=fp16"], **options
+        )
+        errors = np.linalg.norm(qcompile.load(artifact).logits(tokens) - expected, axis=1)
+        return np.median(errors / np.linalg.norm(expected, axis=1))
+
+    assert error_with(method=method, calibration=text_file) < 0.8 * error_with()
+    assert "without calibration" not in caplog.text

@@ -81,14 +81,8 @@ def test_logits_on_the_tuned_kernels(name, tmp_path, caplog):
         assert (matrix.order is not None) == (name == "gptq-act-order")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        "gptq-act-order",
-        *(exhaustive(each) for each in ("ct-fp8-blocks", "bnb-nf4-nested", "quark-asymmetric")),
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gptq-act-order", "ct-fp8-blocks", "bnb-nf4-nested", "quark-asymmetric"])
 def test_logits_on_the_reference_path(name, tmp_path):
     artifact = qcompile.compile(IMPORTED / name, output=tmp_path / "out", kernels="reference", kv_cache="fp32")
     expected = expected_logits(writers_model(IMPORTED / name), TOKENS)

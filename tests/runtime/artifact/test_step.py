@@ -17,7 +17,14 @@ from qcompile.compiler.backends.gpu.sampling.chunks import Chunks
 from qcompile.compiler.backends.gpu.sampling.functions import sampling_functions
 from qcompile.compiler.backends.gpu.targets import ANY_GPU, GpuTarget
 from qcompile.runtime.artifact.manifest import ANY_ROWS, Manifest, file_sizes, read_manifest
-from qcompile.runtime.artifact.step import KNOWN_INPUTS, OutputSpec, StateSpec, StepDescription
+from qcompile.runtime.artifact.step import (
+    INPUT_OF_UNIT,
+    KNOWN_INPUTS,
+    OutputSpec,
+    StateSizes,
+    StateSpec,
+    StepDescription,
+)
 from qcompile.runtime.runners.blocking_gpu import BlockingGpuStep
 from qcompile.runtime.runners.cpu import CpuStep
 from qcompile.runtime.runners.gpu import GpuStep
@@ -70,10 +77,11 @@ def test_inspect_shows_the_description(cli, tiny_artifact):
 # A step that no compile makes: its inputs are in reverse, its logits come last, and its state has no pages.
 # Each row's logits are its token, position and sequence, that sequence's first page, the context, and the steps so far.
 ODD_STEP = StepDescription(
-    inputs=list(reversed(KNOWN_INPUTS.values())),
+    inputs=[spec for name, spec in reversed(KNOWN_INPUTS.items()) if name not in INPUT_OF_UNIT.values()],
     state=[StateSpec(name="steps", dtype="int32", shape=(1,), replaced_by=0)],
     outputs=[OutputSpec(name="logits", dtype="float32", shape=(1, "logit_rows", 6), result=1)],
 )
+SIZES = StateSizes(pages=2)
 ODD_FUNCTION = """
 func.func @step(
     %context: tensor<1xi32>, %logit_rows: tensor<?xi32>, %page_table: tensor<?x?xi32>, %sequences: tensor<?xi32>,
@@ -134,7 +142,7 @@ def check_odd_step(runner):
 
 def test_the_cpu_runner_follows_the_description(artifact_copy):
     build = with_code(artifact_copy, odd_function(), cpu_level("host"))
-    check_odd_step(CpuStep(threads=1, folder=artifact_copy, build=build, step=ODD_STEP, pages=2, context=41))
+    check_odd_step(CpuStep(threads=1, folder=artifact_copy, build=build, step=ODD_STEP, sizes=SIZES, context=41))
 
 
 @pytest.mark.parametrize("runner", [GpuStep, BlockingGpuStep])
@@ -145,7 +153,7 @@ def test_the_gpu_runners_follow_the_description(artifact_copy, gpu_of, runner):
     if runner is GpuStep:
         source = "\n".join([odd_function(RECORDS_COMMANDS), *sampling_functions(target.platform, Chunks.of(6))])
     build = with_code(artifact_copy, source, target)
-    check_odd_step(runner(gpu=gpu, folder=artifact_copy, build=build, step=ODD_STEP, pages=2, context=41))
+    check_odd_step(runner(gpu=gpu, folder=artifact_copy, build=build, step=ODD_STEP, sizes=SIZES, context=41))
 
 
 def test_profile_follows_the_description(artifact_copy):
@@ -177,7 +185,7 @@ def add_state(**fields):
 
 UNKNOWN = {
     "the input pixels": lambda step: step["inputs"].append({"name": "pixels", "dtype": "float32", "shape": [3]}),
-    "the dimension slots of the state scan": add_state(shape=["slots", 4]),
+    "the dimension tiles of the state scan": add_state(shape=["tiles", 4]),
     "the dimension pages of the state scan": add_state(shape=[4, "pages"]),
     "the element type complex64 of the state scan": add_state(shape=[4], dtype="complex64"),
 }
@@ -189,6 +197,7 @@ WRONG = {
     "cache1 is float16[pages, 1], not float16[pages, 2, 2, 2048]": (
         lambda step: step["state"][0].update(shape=["pages", 1])
     ),
+    "0 inputs named slots": add_state(shape=["slots", 4]),
     "2 states named cache1": add_state(name="cache1", shape=[4]),
     "scan is float32[-4], which holds nothing": add_state(shape=[-4]),
     "one output named logits, of float32[1, logit_rows, 512]": lambda step: step["outputs"][0].update(name="scores"),

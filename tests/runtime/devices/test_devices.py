@@ -17,6 +17,7 @@ from qcompile.compiler.options.build_options import BuildRequest
 from qcompile.compiler.options.request import difference
 from qcompile.runtime import instance
 from qcompile.runtime.artifact.manifest import read_manifest
+from qcompile.runtime.artifact.step import StateSizes
 from qcompile.runtime.artifact.vulkan_levels import VULKAN_LEVELS
 from qcompile.runtime.devices import placement
 from qcompile.runtime.devices.gpus import Gpu
@@ -41,7 +42,7 @@ def machine_with(monkeypatch):
 
 
 def best_device(artifact):
-    return placement.place(artifact, read_manifest(artifact), pages=1).device
+    return placement.place(artifact, read_manifest(artifact), sizes=StateSizes(pages=1)).device
 
 
 def test_the_best_device_is_the_default(gpu_artifact, machine_with, tmp_path, caplog):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine_stand_ins import CONTEXT, TEXTS, VOCABULARY, PagedModel, continued
+from engine_stand_ins import CONTEXT, ROLLING, TEXTS, VOCABULARY, PagedModel, RollingModel, continued
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.jobs import Generation, Scoring
 from qcompile.runtime.engine.lookup import PromptLookup
@@ -27,15 +27,19 @@ REQUESTS = st.tuples(
 )
 
 
+@settings(max_examples=150)
 @given(
     st.lists(st.tuples(REQUESTS, st.sampled_from([0, 0, 3, 80]), st.integers(0, 20)), min_size=2, max_size=10),
     st.sampled_from([4, 5, 9]),
     st.sampled_from([7, 256]),
     st.booleans(),
+    st.sampled_from(ROLLING),
 )
-def test_no_answer_changes_and_no_page_is_lost(arrivals, pages, rows, has_draft):
-    model, jobs, cancelled = PagedModel(pages), [], set()
-    engine, drafts = Engine(model, pages), Engine(PagedModel(pages, surprise=10), pages)
+def test_no_answer_changes_and_no_page_is_lost(arrivals, pages, rows, has_draft, rolling):
+    model, jobs, cancelled = RollingModel(pages, **rolling), [], set()
+    draft_model = RollingModel(pages, **rolling, surprise=10)
+    engine = Engine(model, pages, rolling=model.rolling)
+    drafts = Engine(draft_model, pages, rolling=draft_model.rolling)
     engine.rows_per_step, engine.draft = rows, Draft(drafts, 200, VOCABULARY) if has_draft else None
     for (text, length, ending, new, speculate), steps, victim in arrivals:
         prompt = text[:length] + ending
@@ -53,6 +57,8 @@ def test_no_answer_changes_and_no_page_is_lost(arrivals, pages, rows, has_draft)
     assert max(model.steps, default=0) <= rows
     for pool in (engine.pool, drafts.pool):
         assert sorted(pool.take(pages)) == list(range(pages))
+    model.assert_nothing_is_lost()
+    draft_model.assert_nothing_is_lost()
 
 
 def answered(engine, *prompts, new=10):
@@ -65,6 +71,33 @@ def test_a_new_turn_feeds_only_what_is_new():
     model.steps.clear()
     (second,) = answered(engine, [*TEXTS[0][:150], *first.tokens, 3, 3, 3], new=1)
     assert (first.cached_tokens, second.cached_tokens, model.steps) == (0, 159, [4])
+
+
+@pytest.mark.parametrize("rolling", [{"slots": 12}, {"window_pages": 12, "window": 20}])
+def test_rolling_state_is_reused_from_snapshots(rolling):
+    model = RollingModel(16, **rolling)
+    engine = Engine(model, 16, rolling=model.rolling)
+    prompt = TEXTS[0][:150]
+    (first,) = answered(engine, prompt)
+
+    def reused(tokens):
+        return answered(engine, tokens, new=1)[0].cached_tokens
+
+    assert reused([*prompt, *first.tokens, 3, 3]) == 159  # The next turn.
+    assert reused([*prompt[:140], *TEXTS[1][:30]]) >= 128  # One whose history drops the end of the prompt.
+    shared_start = [[*TEXTS[1][:70], *[ending] * 130] for ending in range(3)]
+    assert [reused(tokens) for tokens in shared_start][2] == 64  # The second request shows where they part.
+
+
+def test_a_window_keeps_only_its_own_pages():
+    model = RollingModel(4, window_pages=4, window=20)
+    engine = Engine(model, 4, rolling=model.rolling)
+    engine.add(job := job_for([0], 250))
+    held = set()
+    while not job.done:
+        engine.step()
+        held.add(len(job.window_pages))
+    assert max(held) == 2
 
 
 def test_requests_that_arrive_together_share_a_long_start():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine_stand_ins import CONTEXT, TEXTS, VOCABULARY, LazyDevice, NoSteps, PagedModel, continued
+from engine_stand_ins import CONTEXT, ROLLING, TEXTS, VOCABULARY, LazyDevice, NoSteps, PagedModel, continued
 from qcompile.errors import GenerationError, InputError
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.jobs import Generation, Scoring
@@ -59,20 +59,22 @@ EVENTS = st.tuples(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(
     st.lists(EVENTS, min_size=1, max_size=8),
     st.sampled_from([4, 5, 9]),
     st.sampled_from([7, 2048]),
     st.sampled_from([False, False, True]),
+    st.sampled_from(ROLLING),
 )
-def test_answers_are_those_of_the_plain_loop(events, pages, rows, has_draft):
+def test_answers_are_those_of_the_plain_loop(events, pages, rows, has_draft, rolling):
     """Whatever arrives, is cancelled, is preempted or is interrupted while steps are queued."""
-    device = LazyDevice(pages)
-    engine = QueueingEngine(device, pages, LIMITS)
+    device = LazyDevice(pages, **rolling)
+    engine = QueueingEngine(device, pages, LIMITS, device.rolling)
     engine.rows_per_step = rows
     if has_draft:
-        engine.draft = Draft(QueueingEngine(LazyDevice(pages), pages, LIMITS), 200, VOCABULARY)
+        draft_device = LazyDevice(pages, **rolling)
+        engine.draft = Draft(QueueingEngine(draft_device, pages, LIMITS, draft_device.rolling), 200, VOCABULARY)
     jobs, lengths_when_cancelled = [], {}
 
     def step():
@@ -99,17 +101,18 @@ def test_answers_are_those_of_the_plain_loop(events, pages, rows, has_draft):
             np.testing.assert_array_equal(job.logits, alone.logits)
     assert max(device.model.steps, default=0) <= rows
     assert sorted(engine.pool.take(pages)) == list(range(pages))
+    device.model.assert_nothing_is_lost()
 
 
-def finished(jobs, pages=64):
-    device = LazyDevice(pages)
-    list(QueueingEngine(device, pages, LIMITS).finish(jobs))
+def finished(jobs, pages=64, **rolling):
+    device = LazyDevice(pages, **rolling)
+    list(QueueingEngine(device, pages, LIMITS, device.rolling).finish(jobs))
     return device
 
 
-@pytest.mark.parametrize("sequences", [1, 8, 32])
-def test_every_step_of_decoding_is_queued_ahead(sequences):
-    device = finished([job_for(TEXTS[0][at : at + 9], 100, "sampled") for at in range(sequences)])
+@pytest.mark.parametrize(("sequences", "slots"), [(1, 0), (8, 0), (32, 0), (4, 8)])
+def test_every_step_of_decoding_is_queued_ahead(sequences, slots):
+    device = finished([job_for(TEXTS[0][at : at + 9], 100, "sampled") for at in range(sequences)], slots=slots)
     assert (device.steps, device.steps_queued_ahead) == (100, 99)
 
 

@@ -39,8 +39,9 @@ def streamed(tokenizer, tokens, eos_ids=(), **settings):
     for token in tokens:
         if not job.done:
             job.receive(np.eye(1, 512, token, np.float32))
-    assert "".join(job.unread) == job.result().text
-    return list(job.unread), job.result()
+    pieces = [piece.text for piece in job.unread]
+    assert "".join(pieces) == job.result().text
+    return pieces, job.result()
 
 
 @pytest.mark.parametrize("text", ["I 👩‍👩‍👧 you 🎉!", "天空为什么是蓝色的", "an  object   is\n  a value "])

@@ -195,6 +195,7 @@ class _Attend:
         self._all_queries = kernel.input_rows(heads.queries, heads.size)
         self._cache = PortableCache(kernel, heads, self._row, head=self._first_head // heads.shared)
         self._bias = kernel.input(bias) if bias else None
+        self._sinks = kernel.input(heads.sinks) if heads.sinks else None
         if splits > 1:
             self._result = kernel.output_rows(splits, heads.queries, heads.size + _SOFTMAX_FIELDS)
         else:
@@ -229,6 +230,11 @@ class _Attend:
         # The loop carries each head's largest score, and then each head's sums.
         state = [code.constant(MASKED, F32)] * count
         state += [code.constant(0.0, F32)] * (count * self._sums_per_head)
+        if self._sinks:  # The first split starts with them.
+            is_first = self._split.equals(0)
+            for head in range(count):
+                state[head] = is_first.select(self._sinks[self._first_head + head], MASKED)
+                state[count + head * self._sums_per_head] = is_first.select(code.constant(1.0, F32), 0.0)
         first_visible = (position + 1).max(window) - window if window else code.index(0)
         first_page = first_visible // PAGE_SIZE + self._split
         with code.loop(first_page, position // PAGE_SIZE + 1, step=self._splits, carry=state) as page:

@@ -225,6 +225,7 @@ class _Attention:
         self._cache = cache
         self._splits = splits
         self._bias = bias
+        self._sinks = kernel.input(heads.sinks) if heads.sinks else None
         self._lane = kernel.thread % CLUSTER
         # A load takes one word of four keys, or a *span* of neighbouring words of one value.
         self._span = math.gcd(cache.words // CLUSTER, _MOST_WORDS_PER_LOAD)
@@ -353,6 +354,14 @@ class _Attention:
         rounded = self._unpack(words)
         return [number * scale for number in rounded] if scale else rounded
 
+    def _with_sink(self, softmax: _Softmax, head: Value) -> _Softmax:
+        """Add the head's sink, if it has one, in the first cluster of the first split."""
+        if not self._sinks:
+            return softmax
+        is_first_cluster = self._kernel.workgroup(2).equals(0) & (self._kernel.thread < CLUSTER)
+        score = is_first_cluster.select(self._sinks[head], MASKED)
+        return softmax.add(scores=[score], values=[[score.like(0.0)] * len(softmax.channels)], scales=[None])
+
     def write(self, softmaxes: list[_Softmax], first_head: Value) -> None:
         """Merge the clusters' sums, and write them as the kernel's last result.
 
@@ -374,7 +383,8 @@ class _Attention:
         totals = kernel.shared(clusters)
         channels = kernel.shared(clusters * stride)
 
-        for head, softmax in enumerate(softmaxes):
+        for head, own in enumerate(softmaxes):
+            softmax = self._with_sink(own, first_head + head)
             # Each cluster rescales its sums to the largest score of all.
             with kernel.code.when(self._lane.equals(0)):
                 scores[cluster] = softmax.largest

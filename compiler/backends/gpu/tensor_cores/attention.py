@@ -1,5 +1,6 @@
 """Attention over the paged KV cache: one kernel for decode and few rows, and one for prefill."""
 
+import math
 from dataclasses import dataclass
 
 from qcompile.compiler.backends.common.dispatch_groups import Heads
@@ -59,8 +60,9 @@ class _Output:
     Packed rows need no scale, since a mean of f16 values is within f16's range.
     """
 
-    def __init__(self, kernel: WarpKernel, heads: Heads, is_packed: bool) -> None:
+    def __init__(self, kernel: WarpKernel, heads: Heads, sinks: FlatArray | None, is_packed: bool) -> None:
         self._kernel = kernel
+        self._sinks = sinks
         self._heads = heads
         self._is_packed = is_packed
         self._width = heads.queries * heads.size
@@ -71,6 +73,10 @@ class _Output:
 
     def write(self, row: Value, head: Value, run: Value, whole: Partial) -> None:
         """Normalize and store a run of one head's result, which must cover all its positions."""
+        if self._sinks:
+            one = whole.total.like(1.0)
+            sink = Partial(largest=self._sinks[head] * math.log2(math.e), total=one, sums=[one.like(0.0)] * RUN)
+            whole = merge([whole, sink])
         factor = whole.total.like(1.0) / whole.total.apply("arith.maximumf", 1e-35)
         numbers = [number * factor for number in whole.sums]
         run_in_row = run + head * (self._heads.size // RUN)
@@ -123,7 +129,7 @@ def attend_rows_kernel(
 ) -> str:
     """Generate attention for decode and few rows, in which each row has blocks of its own.
 
-    Operands: scaled queries, cache, positions, sequences, page table, [bias,] counters.
+    Operands: scaled queries, cache, positions, sequences, page table, [bias,] [sinks,] counters.
     Results: the counters, attention's result, and scratch memory for the splits.
 
     Given a rotation, it does `store_kernel`'s work too. It then takes query, key, value, [cos, sin] in place of the
@@ -182,8 +188,9 @@ class _AttendRow:
         """How many splits the host launches for each row, not knowing the lengths of their sequences."""
         self._cache = TensorCoreCache(kernel, heads, self._first_head // heads.shared, updated=rotation is not None)
         self._softmax = RunningSoftmax(kernel, heads, self._cache, kernel.input(bias) if bias else None, tiles=1)
+        sinks = kernel.input(heads.sinks) if heads.sinks else None
         self._counters = ptx.address_of(kernel.input(TensorType((None, blocks), I32), updated=True))
-        self._output = _Output(kernel, heads, is_packed)
+        self._output = _Output(kernel, heads, sinks, is_packed)
         self._scratch = ptx.address_of(kernel.output_rows(self._most_splits, heads.queries, partial_floats(heads)))
 
         self._position = self._cache.positions[self._row]
@@ -321,7 +328,7 @@ def attend_tiles_kernel(
 ) -> str:
     """Generate attention for prefill, in which the queries of several rows share their loads of keys and values.
 
-    Operands: scaled queries, cache, positions, sequences, page table, [bias].
+    Operands: scaled queries, cache, positions, sequences, page table, [bias,] [sinks].
     Result: `[rows, query heads * head size]`, as f32 or packed.
 
     A key head's queries are numbered through its query heads and then through the rows. A warp takes a few tiles of
@@ -335,7 +342,7 @@ def attend_tiles_kernel(
     queries = kernel.input_rows(heads.queries, heads.size, item=QUERY_ITEM)
     cache = TensorCoreCache(kernel, heads, key_head)
     softmax = RunningSoftmax(kernel, heads, cache, bias=kernel.input(bias) if bias else None, tiles=tiles)
-    output = _Output(kernel, heads, is_packed)
+    output = _Output(kernel, heads, kernel.input(heads.sinks) if heads.sinks else None, is_packed)
 
     all_queries = kernel.row_count * heads.shared
     last_block = (all_queries - 1) // block_queries

@@ -175,7 +175,7 @@ class TensorCoreScheduler(GpuScheduler):
         """Write the cache and attend in one launch, for a step of one row."""
         label = f"attend_mma_{attention.store_label}"
         rotation = Rotation(scale=attention.scale, channels=attention.rotary)
-        operands = [*attention.store_operands, *attention.bias_operands]
+        operands = [*attention.store_operands, *attention.score_operands]
         cache, result = self._launch_rows_kernel(label, attention, operands, rotation=rotation, is_packed=False)
         attention.replace_cache(cache)
         return result

@@ -17,7 +17,7 @@ LENGTHS = (1100, 1, 70)
 """The first is long enough for one split to get a second segment."""
 HEADS = [
     Heads(6, CacheShape(2, 64, "fp16")),
-    Heads(2, CacheShape(2, 22, "fp32"), window=150, softcap=3.0),
+    Heads(2, CacheShape(2, 22, "fp32"), window=150, softcap=3.0, has_sinks=True),
     Heads(4, CacheShape(2, 22, "int8")),
     Heads(2, CacheShape(1, 64, "fp8")),
 ]
@@ -47,7 +47,7 @@ def test_attention_over_scattered_pages(level, heads):
 
     def step(cache, rows):
         cache, queries, counts = kernels("store", *inputs.store_operands(rows, cache), results=3)
-        *_, attended = kernels("attend", queries, counts, cache, *inputs.places(rows), results=3)
+        *_, attended = kernels("attend", queries, counts, cache, *inputs.places(rows), *inputs.sinks, results=3)
         return cache, attended
 
     cache, together = step(inputs.unwritten_cache(), inputs.all_rows)
