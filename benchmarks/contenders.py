@@ -148,6 +148,7 @@ class LlamaCpp:
     setup: Setup
     format: str = "Q4_0"
     build: str = "build"
+    converter_flags: tuple[str, ...] = ()
     _flash_attention: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -161,7 +162,8 @@ class LlamaCpp:
     def _f16(self) -> Path:
         path = self.setup.path("f16.gguf")
         converter = self.setup.llama_cpp / "convert_hf_to_gguf.py"
-        return convert_once(path, sys.executable, converter, self.setup.source, "--outtype", "f16", "--outfile", path)
+        flags = ["--outtype", "f16", "--outfile", path, *self.converter_flags]
+        return convert_once(path, sys.executable, converter, self.setup.source, *flags)
 
     @cached_property
     def gguf(self) -> Path:

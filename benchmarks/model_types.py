@@ -1,4 +1,4 @@
-"""Tries a tiny random model of every causal-LM type that transformers has, and writes the table in docs/models.md."""
+"""Tries a tiny random model of each of transformers' causal and multimodal LMs, for the table in docs/models.md."""
 
 import json
 import logging
@@ -14,7 +14,10 @@ from pathlib import Path
 import click
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 import qcompile
 from qcompile.compiler.frontends.language.config import load_config
@@ -100,7 +103,7 @@ def write_table(by_result: dict[str, list[str]]) -> None:
 @click.option("--jobs", default=2, show_default=True)
 def main(work: Path, jobs: int) -> None:
     work.mkdir(parents=True, exist_ok=True)
-    names = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    names = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES})
     by_result: dict[str, list[str]] = {}
     with ProcessPoolExecutor(jobs, mp_context=multiprocessing.get_context("spawn"), initializer=quiet) as pool:
         for name, result in zip(names, pool.map(partial(result_of, work=work), names), strict=True):
