@@ -53,3 +53,8 @@ def soft_capped(x: Value, cap: float, exp: Exp = plain_exp, divide: Divide = Val
         return x
     # tanh(y) = 1 - 2 / (exp(2 y) + 1)
     return x.like(cap) - divide(x.like(2 * cap), exp(x * (2 / cap)) + 1.0)
+
+
+def times(value: Value, factor: float) -> Value:
+    """Multiply by a constant, and emit nothing if that is 1."""
+    return value if factor == 1 else value * factor

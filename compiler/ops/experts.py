@@ -8,14 +8,77 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from qcompile.compiler.mlir.builder import I32, Value
-from qcompile.compiler.mlir.tensors import Tensor, filled, generic, loop_index, tabulate
+from qcompile.compiler.mlir.tensors import Tensor, empty, filled, generic, loop_index, tabulate
 from qcompile.compiler.ops.op import Op, T
 
 if TYPE_CHECKING:
     import torch
+
+
+@dataclass(frozen=True)
+class ChooseExperts(Op[T], name="choose_experts"):
+    """Return the `count` experts with the highest of each row's logits, best first. The lower number wins a tie."""
+
+    logits: T
+    count: int
+
+    result_dtype = "int32"
+
+    def result_shape(self: ChooseExperts[torch.Tensor]) -> Sequence[int]:
+        return self.logits.shape[0], self.count
+
+    def compute(self: ChooseExperts[torch.Tensor]) -> torch.Tensor:
+        return self.logits.argsort(dim=1, descending=True, stable=True)[:, : self.count].int()
+
+    def reference_body(self: ChooseExperts[Tensor]) -> Tensor:
+        logits = self.logits
+        code = logits.code
+
+        def count_better(logit: Value, other: Value, total: Value) -> Value:
+            wins_tie = other.equals(logit) & (loop_index(code, 2) < loop_index(code, 1))
+            return ((other > logit) | wins_tie).select(total + 1, total)
+
+        def find_expert(rank: Value, found: Value) -> Value:
+            has_this_rank = rank.equals(loop_index(code, 1).to(I32))
+            return found.max(has_this_rank.select(loop_index(code, 2).to(I32), 0))
+
+        ranks = generic("ri,rj->ri", [logits, logits], filled(code, logits.sizes, 0, I32), count_better)
+        return generic("ri->rk", [ranks], filled(code, [logits.sizes[0], self.count], 0, I32), find_expert)
+
+
+@dataclass(frozen=True)
+class ExpertShares(Op[T], name="expert_shares"):
+    """Return the softmax of the logits at the result of `ChooseExperts`, `among` the chosen experts or all."""
+
+    logits: T
+    choices: T
+    among: Literal["chosen", "all"]
+
+    def result_shape(self: ExpertShares[torch.Tensor]) -> Sequence[int]:
+        return self.choices.shape
+
+    def compute(self: ExpertShares[torch.Tensor]) -> torch.Tensor:
+        if self.among == "all":
+            return self.logits.softmax(1).gather(1, self.choices.long())
+        return self.logits.gather(1, self.choices.long()).softmax(1)
+
+    def reference_body(self: ExpertShares[Tensor]) -> Tensor:
+        code = self.logits.code
+        chosen = tabulate(code, self.choices.sizes, lambda row, slot: self.logits.at(row, self.choices.at(row, slot)))
+        best = tabulate(code, chosen.sizes[:1], lambda row: chosen.at(row, 0))
+
+        def add_weight(logit: Value, highest: Value, total: Value) -> Value:
+            return total + (logit - highest).apply("math.exp")
+
+        def share(logit: Value, highest: Value, total: Value) -> Value:
+            return (logit - highest).apply("math.exp") / total
+
+        rivals = self.logits if self.among == "all" else chosen
+        totals = generic("ri,r->r", [rivals, best], filled(code, best.sizes, 0.0), add_weight)
+        return generic("rk,r,r->rk", [chosen, best, totals], empty(code, chosen.sizes), share)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from qcompile.compiler.mlir.builder import I32, Value
-from qcompile.compiler.mlir.functions import activate
+from qcompile.compiler.mlir.functions import activate, times
 from qcompile.compiler.mlir.tensors import Tensor, empty, filled, generic, tabulate
 from qcompile.compiler.ops.op import Op, T
 from qcompile.compiler.weights.numbers import round_to_fp8
@@ -44,12 +44,23 @@ class ResidualAdd(Op[T], name="residual_add"):
     residual: T
 
     row_operands = ("rows", "residual")
+    factor = 1.0
 
     def compute(self: ResidualAdd[torch.Tensor]) -> torch.Tensor:
-        return self.rows + self.residual
+        return self.rows * self.factor + self.residual
 
     def reference_body(self: ResidualAdd[Tensor]) -> Tensor:
-        return generic("...,...->...", [self.rows, self.residual], _empty_like(self.rows), Value.__add__)
+        def added(x: Value, residual: Value) -> Value:
+            return times(x, self.factor) + residual
+
+        return generic("...,...->...", [self.rows, self.residual], _empty_like(self.rows), added)
+
+
+@dataclass(frozen=True)
+class ScaledResidualAdd(ResidualAdd[T], name="scaled_residual_add"):
+    """rows * factor + residual"""
+
+    factor: float
 
 
 @dataclass(frozen=True)

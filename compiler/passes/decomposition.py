@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial, reduce
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch._decomp import core_aten_decompositions
 from torch.fx import Graph, Node
 
 from qcompile.compiler.graph.nodes import TorchOp, argument, arguments, aten, expand, insert, operand, origin, sizes
+from qcompile.compiler.graph.patterns import Name, matches
 from qcompile.compiler.ops.attention import MASKED
 from qcompile.compiler.passes.fusion.attention import additive
 from qcompile.errors import CompileError, first_line
@@ -19,6 +20,8 @@ _Spelling = Callable[..., object]
 
 _MOST_RANKED = 1024
 """The longest axis whose top k are found by rank."""
+_MOST_SELECTED = 4
+"""The most tensors that are stacked by selects, which read them all for each."""
 _MOST_ROUNDS = 8
 """A spelling may use ops that need one in turn."""
 _OPPOSITES: dict[TorchOp, TorchOp] = {
@@ -107,6 +110,15 @@ def _split(tensor: Tensor, lengths: list[int], dim: int = 0) -> list[Tensor]:
     return [aten.slice.Tensor(tensor, dim, sum(lengths[:part]), sum(lengths[: part + 1])) for part in parts]
 
 
+def _stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
+    """Spell a stack along a new first axis as selects. IREE cannot give its concat the static sizes of one row."""
+    numbers = torch.arange(len(tensors)).reshape(-1, *[1] * tensors[0].ndim)
+    stacked = tensors[0]
+    for number, tensor in enumerate(tensors[1:], 1):
+        stacked = torch.where(numbers == number, tensor, stacked)
+    return stacked
+
+
 def _batch_norm(
     batch: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, _: float, epsilon: float
 ) -> tuple[Tensor]:
@@ -146,6 +158,8 @@ def _own_spelling(node: Node) -> _Spelling | None:
         scores_shape = sizes(operand(node)) or ()
         length = scores_shape[argument(node, "dim")]
         return _topk if isinstance(length, int) and length <= _MOST_RANKED else None
+    if target == aten.stack.default and argument(node, "dim") == 0:
+        return _stack if 1 < len(argument(node, "tensors")) <= _MOST_SELECTED else None
     if target in (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default):
         dim = argument(node, "dim")
         lengths = [part.shape[dim] for part in node.meta["val"]]
@@ -182,9 +196,17 @@ def _respell_size_arithmetic(graph: Graph) -> None:
         node.replace_all_uses_with(insert(node, operator.sub, dividend, multiple))
 
 
+def _respell_mean_of_stack(graph: Graph) -> None:
+    """stack([a, b]).mean(0)  ->  (a + b) / 2. Vulkan cannot vectorize a sum over the selects of `_stack`."""
+    for node, bound in matches(graph, (aten.mean.dim, (aten.stack.default, Name("terms")), [0])):
+        total = reduce(partial(insert, node, aten.add.Tensor), bound["terms"])
+        node.replace_all_uses_with(insert(node, aten.div.Tensor, total, len(bound["terms"])))
+
+
 def decompose(graph: Graph, is_known: Callable[[Node], bool]) -> None:
     """Spell out ops until all can be lowered. `is_known` says whether torch-mlir has a node's op."""
     _respell_size_arithmetic(graph)
+    _respell_mean_of_stack(graph)
     for _ in range(_MOST_ROUNDS):
         changed = False
         for node in list(graph.nodes):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
 import transformers
 
+from qcompile.compiler.sources.patching import replaced_in_this_thread
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 
 _AUTO_CLASSES = (transformers.AutoModelForCausalLM, transformers.AutoModelForMultimodalLM)
@@ -48,5 +48,5 @@ def without_timm() -> Iterator[None]:
         is_timm = hasattr(config, "architecture") and hasattr(config, "model_args")
         return torch.nn.Identity() if is_timm else build(config, **options)
 
-    with mock.patch.object(transformers.AutoModel, "from_config", from_config):
+    with replaced_in_this_thread(transformers.AutoModel, "from_config", from_config):
         yield

@@ -37,9 +37,9 @@ def test_fp32_logits_on_the_tuned_kernels(tmp_path, family):
     artifact = qcompile.compile(folder, "fp32", output=tmp_path / "out")
     assert_matches(model := qcompile.load(artifact), expected_logits(source, TOKENS))
     np.testing.assert_array_equal(logits_in_chunks(model, TOKENS, 7), model.logits(TOKENS))
-    assert {"matmul", "paged_attention", "rotary", "rms_norm", "layer_norm"}.isdisjoint(
-        read_manifest(artifact).builds[0].generated_ops
-    )
+    build = read_manifest(artifact).builds[0]
+    assert {"matmul", "paged_attention", "rotary", "rms_norm", "layer_norm"}.isdisjoint(build.generated_ops)
+    assert ("route" in build.tuned_kernels) == (family in ("mixtral", "qwen3_moe", "granitemoe", "olmoe"))
 
 
 @pytest.mark.exhaustive

@@ -54,11 +54,7 @@ def family_cases():
         for precision in ("fp32", "int4"):
             for target in ("llvm-cpu", "vulkan"):
                 is_in_ci = (family, precision, target) == ("gemma4_text", "fp32", "llvm-cpu")
-                if (family, target) == ("gemma3n_text", "vulkan"):
-                    fails = pytest.mark.xfail(raises=qcompile.CompileError, strict=True, reason="See docs/models.md")
-                    yield pytest.param(family, precision, target, marks=[pytest.mark.exhaustive, fails])
-                else:
-                    yield (slow if is_in_ci else exhaustive)(family, precision, target)
+                yield (slow if is_in_ci else exhaustive)(family, precision, target)
 
 
 @pytest.mark.parametrize(("family", "precision", "target"), list(family_cases()))

@@ -23,6 +23,8 @@ FAMILIES = {
     "opt": {"word_embed_proj_dim": 64},
     "mixtral": {"sliding_window": 20},
     "qwen3_moe": {"mlp_only_layers": [0], "norm_topk_prob": True},
+    "granitemoe": {"residual_multiplier": 0.6, "num_local_experts": 6},
+    "olmoe": {},
     "deepseek_v3": {"first_k_dense_replace": 0},  # Its routers scatter into zeros, and its values are narrower.
 }
 """The families that tests compile, each with the settings that bring out what is special to it."""

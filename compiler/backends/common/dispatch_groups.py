@@ -35,12 +35,13 @@ class Output:
     """One result of a matmul kernel.
 
     It is `activation(projection)` for one projection, and `activation(first) * second` for two.
-    The activation of a single projection is optional. Any residual is added last.
+    The activation of a single projection is optional. Last, it is multiplied by `factor`, and any residual is added.
     """
 
     projections: tuple[Projection, ...]
     activation: str | None = None
     has_residual: bool = False
+    factor: float = 1.0
     group_size: int = 0
     """The group size in which a CPU quantizes the result for the next matmul, or 0. It must divide the width."""
 
@@ -155,7 +156,7 @@ def _add_activation(graph: CallGraph, chain: Chain) -> None:
 def _add_residual(graph: CallGraph, chain: Chain) -> None:
     add = graph.only_user(chain.last.result, ResidualAdd)
     if add and add.op.rows == chain.last.result:
-        chain.output = replace(chain.output, has_residual=True)
+        chain.output = replace(chain.output, has_residual=True, factor=add.op.factor)
         chain.last = add
         chain.residuals = [add.op.residual]
 

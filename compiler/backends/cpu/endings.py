@@ -14,9 +14,12 @@ from qcompile.compiler.mlir.builder import Value
 
 @dataclass(frozen=True)
 class NextNorm:
-    """Says that a matmul's only output also goes through `NormStart`, with this group size."""
+    """Says that a kernel's only output also goes through `NormStart`, with this group size."""
 
     group_size: int
+
+    def writer(self, kernel: CpuKernel, width: int) -> Writer:
+        return _FloatsAndNormStart(kernel, width, self.group_size)
 
 
 class _FloatsAndNormStart(NormStart):
@@ -41,5 +44,5 @@ def declare_writers(kernel: CpuKernel, outputs: Sequence[Output], ending: Ending
         return ending.writers(kernel)
     if isinstance(ending, NextNorm):
         (output,) = outputs
-        return [_FloatsAndNormStart(kernel, output.width, ending.group_size)]
+        return [ending.writer(kernel, output.width)]
     return [RowWriter(kernel, output.width, output.group_size) for output in outputs]

@@ -22,7 +22,7 @@ from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
 from qcompile.compiler.backends.cpu.tiles import PanelBlock
 from qcompile.compiler.backends.cpu.vector_math import exp
 from qcompile.compiler.mlir.builder import I32, Index, Value
-from qcompile.compiler.mlir.functions import activate
+from qcompile.compiler.mlir.functions import activate, times
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, ROW_PADDING, PackedMatrix, ceil_div
@@ -262,7 +262,7 @@ class _Matmul:
                 values *= products[1]
             column = first_column + offset
             if result.operands.residual:
-                values += result.operands.residual.load_chunk([result_row, column], lanes)
+                values = times(values, output.factor) + result.operands.residual.load_chunk([result_row, column], lanes)
             result.writer.write(result_row, column, values)
 
 

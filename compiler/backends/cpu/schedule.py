@@ -33,7 +33,7 @@ from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.attention import attend_kernel
 from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
 from qcompile.compiler.backends.cpu.endings import Ending, NextNorm
-from qcompile.compiler.backends.cpu.experts import mix_slots_kernel, select_rows_kernel, sort_slots_kernel
+from qcompile.compiler.backends.cpu.experts import mix_slots_kernel, route_kernel, select_rows_kernel, sort_slots_kernel
 from qcompile.compiler.backends.cpu.head import LIMIT_FUNCTION, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
@@ -44,10 +44,10 @@ from qcompile.compiler.backends.cpu.recurrent import convolution_kernel, scan_ke
 from qcompile.compiler.mlir.bindings import IrValue
 from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
 from qcompile.compiler.ops.calls import append_text
-from qcompile.compiler.ops.experts import MixSlots, SortSlots
+from qcompile.compiler.ops.experts import ChooseExperts, ExpertShares, MixSlots, SortSlots
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.recurrent import CausalConvolution, Scan
-from qcompile.compiler.ops.rows import GatedActivation, LayerNorm, RmsNorm, Rotary, SelectRows
+from qcompile.compiler.ops.rows import GatedActivation, LayerNorm, ResidualAdd, RmsNorm, Rotary, SelectRows
 
 NormCall = OpCall[RmsNorm[IrValue]]
 _LABEL_ENDINGS: dict[type, str] = {CacheStore: "_cache_write", NextNorm: "_norm_start"}
@@ -118,8 +118,14 @@ class _CpuScheduler:
             self._matmuls(matmul)
         elif gated := as_call(call, GatedActivation):
             self._gated_activation(gated)
-        elif self.graph.most_experts and isinstance(call.types, SortSlots | SelectRows | MixSlots):
-            self._routing(call)
+        elif choice := as_call(call, ChooseExperts):
+            self._route(choice)
+        elif self.graph.most_experts and (sort := as_call(call, SortSlots)):
+            self._sort_slots(sort)
+        elif as_call(call, SelectRows):
+            self._select_rows(call)
+        elif mix := as_call(call, MixSlots):
+            self._mix_slots(mix)
         elif as_call(call, CausalConvolution):
             self._recurrent(call, convolution_kernel, (call.types,))
         elif as_call(call, Scan):
@@ -137,20 +143,48 @@ class _CpuScheduler:
         (result,) = self.graph.launch(label, gated_activation_kernel, arguments, sources)
         self._provide(call, result, group_size)
 
-    def _routing(self, call: AnyCall) -> None:
-        """Launch a kernel that brings rows to their experts, or back."""
-        group_size = 0
-        if sort := as_call(call, SortSlots):
-            arguments = (sort.types.choices.size(1), self.graph.most_experts)
-            (result,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.op.operands)
-        elif as_call(call, MixSlots):
-            (result,) = self.graph.launch("mix_slots", mix_slots_kernel, (call.types,), call.op.operands)
-        elif any(matmul.op.matrix.experts for matmul in self._tuned_matmuls(call.result)):
+    def _route(self, call: OpCall[ChooseExperts[IrValue]]) -> None:
+        """Launch a kernel that chooses the experts, weighs them and sorts the slots."""
+        shares = self.graph.users(call.result, ExpertShares)
+        sorts = self.graph.users(call.result, SortSlots)
+        if len(shares) != 1 or len(sorts) != 1 or shares[0].op.logits != call.op.logits:
+            return
+        arguments = (call.op.count, call.types.logits.size(1), shares[0].op.among)
+        results = self.graph.launch("route", route_kernel, arguments, call.op.operands)
+        for replaced, result in zip((call, *shares, *sorts), results, strict=True):
+            replaced.result.replace_all_uses_with(result)
+        self.scheduled.update(sorts)
+
+    def _sort_slots(self, call: OpCall[SortSlots[IrValue]]) -> None:
+        arguments = (call.types.choices.size(1), self.graph.most_experts)
+        (result,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.op.operands)
+        call.result.replace_all_uses_with(result)
+
+    def _select_rows(self, call: AnyCall) -> None:
+        """Launch a kernel that brings rows to their experts."""
+        if any(matmul.op.matrix.experts for matmul in self._tuned_matmuls(call.result)):
             group_size = self._wanted_group_size(call)
             (result,) = self.graph.launch("select_rows", select_rows_kernel, (call.types, group_size), call.op.operands)
+            self._provide(call, result, group_size)
+
+    def _mix_slots(self, call: OpCall[MixSlots[IrValue]]) -> None:
+        """Launch a kernel that sums the experts' results, with the residual and the start of a norm that follow."""
+        last: AnyCall = call
+        factor = None
+        operands = call.op.operands
+        add = self.graph.only_user(call.result, ResidualAdd)
+        if add and add.op.rows == call.result:
+            last = add
+            factor = add.op.factor
+            operands.append(add.op.residual)
+        norm = self._fed_norm(last, call.types.rows.size(-1))
+        ending = norm and NextNorm(self._wanted_group_size(norm))
+        operands += [norm.op.weight] if norm else []
+        results = self.graph.launch("mix_slots", mix_slots_kernel, (call.types, factor, ending), operands)
+        if norm:
+            self._provide_with_norm(last, norm, results)
         else:
-            return
-        self._provide(call, result, group_size)
+            self._provide(last, results[0], group_size=0)
 
     def _recurrent(self, call: AnyCall, generate: Callable[..., str], arguments: tuple[object, ...]) -> None:
         call.replace_with_stateful(self.graph.launch(call.op.name, generate, arguments, call.op.operands))
@@ -245,8 +279,9 @@ class _CpuScheduler:
         for group in split_into_dispatches(chains):
             if attention := self._fed_attention(group):
                 self._launch_into_cache(rows, group, attention)
-            elif norm := self._fed_norm(group):
-                self._launch_into_norm(rows, group[0], norm)
+            elif len(group) == 1 and (norm := self._fed_norm(group[0].last, group[0].output.width)):
+                results = self._launch(rows, group, NextNorm(self._wanted_group_size(norm)), [norm.op.weight])
+                self._provide_with_norm(group[0].last, norm, results)
             elif self._is_head(group):
                 append_text(self.graph.module, [LIMIT_FUNCTION])
                 (logits,) = self._launch(rows, group, Head())
@@ -295,21 +330,20 @@ class _CpuScheduler:
         in_order = [by_result[vector] for vector in attention.store_operands[:3]]
         self.stored[call] = self._launch(rows, in_order, _store_of(attention), attention.store_operands[3:])
 
-    def _fed_norm(self, chains: list[Chain]) -> NormCall | None:
-        """Return an RMS norm that the kernel of a single chain can start."""
-        last = chains[0].last
-        for norm in self.graph.users(last.result, RmsNorm) if len(chains) == 1 else ():
+    def _fed_norm(self, last: AnyCall, width: int) -> NormCall | None:
+        """Return an RMS norm that a kernel can start, if its only result is that of `last`."""
+        for norm in self.graph.users(last.result, RmsNorm):
             group_size = self._wanted_group_size(norm)
-            has_whole_groups = group_size and chains[0].output.width % group_size == 0
+            has_whole_groups = group_size and width % group_size == 0
             if has_whole_groups and norm.op.rows == last.result and last.comes_after(norm.op.weight):
                 return norm
         return None
 
-    def _launch_into_norm(self, rows: _Activations, chain: Chain, norm: NormCall) -> None:
-        group_size = self._wanted_group_size(norm)
-        *started, floats = self._launch(rows, [chain], NextNorm(group_size), [norm.op.weight])
-        chain.last.result.replace_all_uses_with(floats)
-        self.quantized[norm.result, group_size] = _Activations(started, norm.op.epsilon)
+    def _provide_with_norm(self, last: AnyCall, norm: NormCall, results: Sequence[IrValue]) -> None:
+        """Make the results of a kernel that ends in `NextNorm` stand for a call's, and for the norm's."""
+        *started, floats = results
+        last.result.replace_all_uses_with(floats)
+        self.quantized[norm.result, self._wanted_group_size(norm)] = _Activations(started, norm.op.epsilon)
         self.scheduled.add(norm)
 
     def _activations(self, matmul: MatmulCall, group_size: int) -> _Activations:

@@ -5,12 +5,9 @@ They are found by name. The check against transformers guards against one that d
 """
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import ModuleType
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -28,9 +25,8 @@ from qcompile.compiler.ops.recurrent import (
     RecurrentOp,
     Scan,
 )
+from qcompile.compiler.sources.patching import replaced_in_this_thread
 from qcompile.errors import unsupported
-
-_patching = threading.Lock()
 
 
 def _trace(op: RecurrentOp[Tensor]) -> Tensor:
@@ -189,15 +185,10 @@ def has_recurrent_functions(model_class: type[nn.Module]) -> bool:
 @contextmanager
 def recurrent_ops(model: nn.Module) -> Iterator[None]:
     """Have the model's recurrent layers call our ops, in this thread alone."""
-    exporting = threading.get_ident()
-
-    def either(ours: Callable[..., object], theirs: Callable[..., object], *args: object, **kwargs: object) -> object:
-        return (ours if threading.get_ident() == exporting else theirs)(*args, **kwargs)
-
     sources: set[ModuleType | None] = {sys.modules.get(type(module).__module__) for module in model.modules()}
-    with _patching, ExitStack() as stack:
+    with ExitStack() as stack:
         for source in sources:
             for name, ours in _REPLACEMENTS.items():
-                if theirs := getattr(source, name, None):
-                    stack.enter_context(patch.object(source, name, partial(either, ours, theirs)))
+                if hasattr(source, name):
+                    stack.enter_context(replaced_in_this_thread(source, name, ours))
         yield

@@ -15,6 +15,7 @@ from qcompile.compiler.passes.fusion.cleanup import (
     sink_layouts,
 )
 from qcompile.compiler.passes.fusion.patterns import FIRST_PATTERNS, fuse_residual_add, fuse_rotary
+from qcompile.compiler.passes.fusion.routers import fuse_router
 from qcompile.compiler.workspace.stages import Stages
 
 _REWRITES = (
@@ -26,6 +27,7 @@ _REWRITES = (
     sink_layouts,
     fuse_rotary,
     cancel_reshapes,
+    fuse_router,
     fuse_residual_add,
     share_prepared_inputs,
     hoist_row_selection,

@@ -32,7 +32,7 @@ _RESHAPES = (
     aten.unsqueeze.default,
     aten.squeeze.dim,
 )
-_CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default, aten.type_as.default)
+CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default, aten.type_as.default)
 _COPIES = (
     aten.contiguous.default,
     aten.clone.default,
@@ -41,7 +41,7 @@ _COPIES = (
     aten.lift_fresh_copy.default,
     aten.expand.default,
     aten.slice.Tensor,
-    *_CASTS,
+    *CASTS,
     *_RESHAPES,
 )
 """The ops that change nothing if their result has the shape and dtype of their operand."""

@@ -6,12 +6,15 @@ from torch.fx import Graph, Node
 
 from qcompile.compiler.graph.nodes import arguments, aten, insert, insert_op, is_op, operand, replace_with_op, shape
 from qcompile.compiler.graph.patterns import Name, Pattern, match, matches
+from qcompile.compiler.ops.experts import MixSlots
 from qcompile.compiler.ops.matrices import Matmul
-from qcompile.compiler.ops.rows import BiasAdd, LayerNorm, ResidualAdd, RmsNorm, Rotary
+from qcompile.compiler.ops.rows import BiasAdd, LayerNorm, ResidualAdd, RmsNorm, Rotary, ScaledResidualAdd
 
 _X = Name("x")
 _TO_THE_END = 2**63 - 1
 """The end that torch.export gives a slice such as `x[4:]`."""
+_LINEAR_OPS = (Matmul, BiasAdd, MixSlots)
+"""The ops whose kernels can add a residual."""
 _F32_EPSILON = 2.0**-23
 """The epsilon of torch's rms_norm when it is given none."""
 
@@ -137,11 +140,18 @@ def _rotation(node: Node) -> _Rotation | None:
 
 
 def fuse_residual_add(graph: Graph) -> None:
-    """residual + linear(x)  ->  residual_add(linear(x), residual)"""
+    """residual + linear(x)  ->  residual_add(linear(x), residual), and likewise if a number multiplies linear(x)"""
+    scaled = (aten.mul.Tensor, Name("linear"), Name("factor"))
+    for node, bound in matches(graph, (aten.add.Tensor, Name("residual"), scaled)):
+        linear, residual, factor = bound["linear"], bound["residual"], bound["factor"]
+        has_one_shape = shape(node) and shape(node) == shape(linear) == shape(residual)
+        if has_one_shape and is_op(linear, *_LINEAR_OPS) and isinstance(factor, float):
+            replace_with_op(node, ScaledResidualAdd(rows=linear, residual=residual, factor=factor))
+    graph.eliminate_dead_code()
     for node, bound in matches(graph, (aten.add.Tensor, Name("left"), Name("right"))):
         if not shape(node) or any(shape(term) != shape(node) for term in bound.values()):
             continue
-        linear_terms = [term for term in node.all_input_nodes if is_op(term, Matmul, BiasAdd)]
+        linear_terms = [term for term in node.all_input_nodes if is_op(term, *_LINEAR_OPS)]
         if linear_terms:
             linear = linear_terms[-1]
             residual = bound["left"] if bound["right"] is linear else bound["right"]

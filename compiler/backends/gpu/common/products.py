@@ -12,7 +12,7 @@ from qcompile.compiler.backends.gpu.common.experts import TILE_FIELDS, most_tile
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.operands import Weights, declare_weights
 from qcompile.compiler.mlir.builder import I32, INDEX, Value
-from qcompile.compiler.mlir.functions import activate
+from qcompile.compiler.mlir.functions import activate, times
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 
@@ -90,7 +90,7 @@ class _BlockWriter:
                 value *= biased[1]
             index = row * output.width + column
             if self.operands.residual:
-                value += self.operands.residual[index]
+                value = times(value, output.factor) + self.operands.residual[index]
             self.result[index] = value
 
 

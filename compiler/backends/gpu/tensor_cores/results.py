@@ -8,7 +8,7 @@ from qcompile.compiler.backends.gpu.tensor_cores import ptx
 from qcompile.compiler.backends.gpu.tensor_cores.warps import WarpKernel
 from qcompile.compiler.backends.gpu.tensor_cores.weights import PanelReader
 from qcompile.compiler.mlir.builder import F32, I32, I64, Value
-from qcompile.compiler.mlir.functions import activate
+from qcompile.compiler.mlir.functions import activate, times
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.weights.layout import PANEL, ceil_div
 
@@ -73,7 +73,7 @@ class MatmulResult:
             values = [activate(self.kind.activation, value, ptx.exp, ptx.divide) for value in values]
         if len(biased) > 1:
             values = [gate * up for gate, up in zip(values, biased[1], strict=True)]
-        values = _added(values, residual)
+        values = _added([times(value, self.kind.factor) for value in values], residual)
 
         address = ptx.advance(self._row_address(self.address, row), column, ptx.WORD_BYTES)
         per_store = len(values) if self.is_even else 1
