@@ -58,13 +58,13 @@ class RowWriter:
         self.chunk = group_size or FLOAT_CHUNK
         self.needs_whole_chunks = group_size > 0
         if group_size:
-            self._buffer = kernel.output_rows(*quantized_shape(width, group_size), element=I32)
+            self.buffer = kernel.output_rows(*quantized_shape(width, group_size), element=I32)
         else:
-            self._buffer = kernel.output_rows(width)
+            self.buffer = kernel.output_rows(width)
 
     def write(self, row: Value, column: Value, values: Value) -> None:
         if not self.group_size:
-            self._buffer.store_chunk([row, column], values)
+            self.buffer.store_chunk([row, column], values)
             return
         scale = largest_magnitude(values).max(1e-30) * (1 / _LARGEST_CODE)
         rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)  # The codes are now in the low bits.
@@ -74,12 +74,12 @@ class RowWriter:
         code_sum = sum_of_lanes(concatenate(runs))
         group = column // self.group_size
         code_words = self.group_size // 4
-        self._buffer.store([row, group, 0], rounded.bitcast(I32).to(I8).bitcast(I32))
-        self._buffer.store([row, group, code_words], scale.bitcast(I32))
-        self._buffer.store([row, group, code_words + 1], code_sum.bitcast(I32))
+        self.buffer.store([row, group, 0], rounded.bitcast(I32).to(I8).bitcast(I32))
+        self.buffer.store([row, group, code_words], scale.bitcast(I32))
+        self.buffer.store([row, group, code_words + 1], code_sum.bitcast(I32))
         if self.group_size >= LONG_RUN:
             starts = (concatenate(runs) * -float(MIDDLE_CODE)).to(I32).to(I16)
-            self._buffer.store([row, group, code_words + 2], starts.bitcast(I32))
+            self.buffer.store([row, group, code_words + 2], starts.bitcast(I32))
 
 
 def copy_columns(source: Buffer, writer: Writer, row: Value, first: Index, end: Index) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from qcompile.compiler.backends.cpu.activations import RowWriter, each_row
+from qcompile.compiler.backends.cpu.cache import FLOATS_PER_CACHE_LINE
 from qcompile.compiler.backends.cpu.endings import NextNorm
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
@@ -14,10 +15,11 @@ from qcompile.compiler.mlir.builder import F32, I32, INDEX, Value
 from qcompile.compiler.mlir.functions import times
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.ops.experts import MixSlots
-from qcompile.compiler.ops.rows import SelectRows
 
 _LEAST_PARTS = 8
 _BLOCKS_PER_PART = 4
+_ROW_BITS = 24
+"""Enough to count the slots of any step."""
 
 
 @contextmanager
@@ -27,25 +29,37 @@ def expert_tasks(kernel: CpuKernel, experts: Buffer, blocks: int, most_rows: int
     `experts` has each row's expert, in ascending order. A run's blocks are dealt evenly to its rows, and the rows to
     the workers. So an expert's weights are read once and in order, and an expert with more rows gets more workers.
     """
+    code = kernel.code
     parts = min(blocks, max(_LEAST_PARTS, blocks // _BLOCKS_PER_PART))
+    run = kernel.scratch(2, element=I32)  # The bounds of the last row's run, which the next row usually shares.
+    run.store([0], code.constant(0, I32 * 2))
     with kernel.tasks(TaskGrid(parts=parts, most_rows=1)) as slot:
         row = slot.first
-        expert = experts.load([row]).to(INDEX)
-        window_start = row // most_rows * most_rows  # No run crosses a multiple of `most_rows`.
-        window_end = (window_start + most_rows).min(kernel.rows)
-        first = _first_from(experts, expert, window_start, row, most_rows)
-        end = _first_from(experts, expert + 1, row + 1, window_end, most_rows)
+        with code.when(run.load([1]).to(INDEX) <= row):
+            for index, bound in enumerate(_run_of(experts, row, kernel.rows, most_rows)):
+                run.store([index], bound.to(I32))
+        first, end = (run.load([index]).to(INDEX) for index in range(2))
         slots = (end - first) * parts
         index = (row - first) * parts + slot.part
-        with kernel.code.loop(index * blocks // slots, (index + 1) * blocks // slots) as block:
-            yield replace(slot, part=block, first=first, end=end), expert
+        with code.loop(index * blocks // slots, (index + 1) * blocks // slots) as block:
+            yield replace(slot, part=block, first=first, end=end), experts.load([row]).to(INDEX)
 
 
-def _first_from(experts: Buffer, expert: Value, start: Value, stop: Value, most_rows: int) -> Value:
+def _run_of(experts: Buffer, row: Value, rows: Value, most_rows: int) -> tuple[Value, Value]:
+    """Return the bounds of a row's run. An expert with more than `most_rows` has several runs of about one length."""
+    expert = experts.load([row]).to(INDEX)
+    start = _first_from(experts, expert, row.like(0), row)
+    stop = _first_from(experts, expert + 1, row + 1, rows)
+    length = (stop - start).ceil_div((stop - start).ceil_div(most_rows))
+    first = row - (row - start) % length
+    return first, (first + length).min(stop)
+
+
+def _first_from(experts: Buffer, expert: Value, start: Value, stop: Value) -> Value:
     """Find by bisection the first row from `start` whose expert is at least that one, or else `stop`."""
     found = [start]
-    with experts.code.loop(0, most_rows.bit_length(), carry=found) as halvings:
-        candidate = found[0] + (start.like(1 << (most_rows.bit_length() - 1)) >> halvings)
+    with experts.code.loop(0, _ROW_BITS, carry=found) as halvings:
+        candidate = found[0] + (start.like(1 << (_ROW_BITS - 1)) >> halvings)
         is_lower = experts.load([candidate.min(stop).max(1) - 1]).to(INDEX) < expert
         found[0] = ((candidate <= stop) & is_lower).select(candidate, found[0])
     return found[0]
@@ -134,17 +148,6 @@ class _CountingSort:
             yield row, row * choices.width + choice, expert
 
 
-def select_rows_kernel(name: str, op: SelectRows[TensorType], group_size: int) -> str:
-    """Return a kernel for `SelectRows`. Its result is quantized unless `group_size` is 0."""
-    kernel = CpuKernel(name, (1, None))
-    source = kernel.input(op.rows)
-    chosen = kernel.input(op.chosen, counts_rows=True)
-    writer = RowWriter(kernel, source.width, group_size)
-    with each_row(kernel) as row, kernel.code.loop(0, source.width, step=writer.chunk) as column:
-        writer.write(row, column, source.load_chunk([0, chosen.load([row]), column], writer.chunk))
-    return kernel.finish()
-
-
 def mix_slots_kernel(name: str, op: MixSlots[TensorType], factor: float | None, norm: NextNorm | None) -> str:
     """Return a kernel for `MixSlots`.
 
@@ -161,7 +164,11 @@ def mix_slots_kernel(name: str, op: MixSlots[TensorType], factor: float | None, 
     with each_row(kernel) as row, code.loop(0, source.width, step=writer.chunk) as column:
         total = [code.constant(0.0, F32 * writer.chunk)]
         with code.loop(0, shares.width, carry=total) as choice:
-            values = source.load_chunk([0, places.load([row * shares.width + choice]), column], writer.chunk)
+            slot = row * shares.width + choice
+            next_rows_place = places.load([(slot + shares.width).min(kernel.rows * shares.width - 1)])
+            for line in range(0, writer.chunk, FLOATS_PER_CACHE_LINE):
+                source.prefetch([0, next_rows_place, column + line], from_memory=True)
+            values = source.load_chunk([0, places.load([slot]), column], writer.chunk)
             total[0] = values.fma(shares.load([row, choice]), total[0])
         if residual and factor is not None:
             total[0] = times(total[0], factor) + residual.load_chunk([row, column], writer.chunk)

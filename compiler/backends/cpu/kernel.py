@@ -161,6 +161,11 @@ class CpuKernel(Dispatch):
         tensor = self.add_operand(TensorType((*self.leading, *shape), element), updated=updated)
         return self._bind(tensor.name, (self.rows, *shape), element)
 
+    def input_other_rows(self, *shape: int, element: Type = F32) -> Buffer:
+        """Declare an operand like `input_rows`, for a batch of one with its own number of rows."""
+        tensor = self.add_operand(TensorType((1, None, *shape), element))
+        return self._bind(tensor.name, (self.pass_size(self.host.index(tensor.sizes[1])), *shape), element)
+
     def input_vector(self, width: int) -> Buffer:
         """Declare an operand of `width` f32."""
         return self.input(TensorType((width,)))

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from qcompile.compiler.backends.common.dispatch_groups import Output
-from qcompile.compiler.backends.cpu.activations import Writer, quantized_shape
+from qcompile.compiler.backends.cpu.activations import RowWriter, Writer, quantized_shape
 from qcompile.compiler.backends.cpu.amx import TileUnit
 from qcompile.compiler.backends.cpu.endings import Ending, declare_writers
 from qcompile.compiler.backends.cpu.experts import expert_tasks
@@ -19,7 +19,7 @@ from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.norms import NormEnd
 from qcompile.compiler.backends.cpu.panels import activation_group_size, make_stage, takes_integers
 from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
-from qcompile.compiler.backends.cpu.tiles import PanelBlock
+from qcompile.compiler.backends.cpu.tiles import SPARE_ROWS, PanelBlock
 from qcompile.compiler.backends.cpu.vector_math import exp
 from qcompile.compiler.mlir.builder import I32, Index, Value
 from qcompile.compiler.mlir.functions import activate, times
@@ -126,7 +126,13 @@ class _Matmul:
     """Writes the kernel of `matmul_kernel`."""
 
     def __init__(
-        self, kernel: CpuKernel, isa: InstructionSet, outputs: Sequence[Output], epsilon: float | None, ending: Ending
+        self,
+        kernel: CpuKernel,
+        isa: InstructionSet,
+        outputs: Sequence[Output],
+        epsilon: float | None,
+        ending: Ending,
+        gathers: bool,
     ) -> None:
         """Declare the operands, the results and the scratch memory."""
         self._kernel = kernel
@@ -137,20 +143,27 @@ class _Matmul:
         matrices = [projection.matrix for output in outputs for projection in output.projections]
         inputs = matrices[0].inputs
         self._group_size = activation_group_size(*(matrix.format for matrix in matrices))
+        declare_rows = kernel.input_other_rows if gathers else kernel.input_rows
         if self._group_size:
-            self._activations = kernel.input_rows(*quantized_shape(inputs, self._group_size), element=I32)
+            self._activations = declare_rows(*quantized_shape(inputs, self._group_size), element=I32)
         else:
-            self._activations = kernel.input_rows(inputs)
+            self._activations = declare_rows(inputs)
+        self._sources = kernel.input(TensorType((None,), I32), counts_rows=True) if gathers else None
         self._norm = None if epsilon is None else NormEnd(kernel, inputs, self._group_size, epsilon)
         self._experts = kernel.input(TensorType((kernel.leading[-1],), I32)) if matrices[0].experts else None
         all_operands = [self._declare_operands(output) for output in outputs]
         writers = declare_writers(kernel, outputs, ending)
         self._results = list(map(_Result, outputs, all_operands, writers))
 
+        self._expert_floats = None
+        """A result that is too large for the CPU's cache, with few products for each number: an expert's last."""
+        if self._experts and isinstance(writers[0], RowWriter) and len(writers) == 1 and not writers[0].group_size:
+            self._expert_floats = writers[0].buffer
+
         self._widest_block = max(result.block_width for result in self._results)
         most_projections = max(len(output.projections) for output in outputs)
         self._most_rows = _PRODUCTS_PER_TASK // (most_projections * self._widest_block)
-        self._products = kernel.scratch(most_projections, self._most_rows + 1, self._widest_block)
+        self._products = kernel.scratch(most_projections, self._most_rows + SPARE_ROWS, self._widest_block)
         self._stage = make_stage(kernel, self._widest_block // PANEL, self._group_size)
         self._tile_unit = TileUnit(kernel, self._group_size) if isa.has_tiles and self._group_size else None
 
@@ -230,10 +243,12 @@ class _Matmul:
             panel_count=factor.panel_count,
             activations=self._activations,
             group_size=self._group_size,
+            sources=self._sources,
             first_row=task.first,
             row_count=task.end - task.first,
             products=self._products,
             projection=projection,
+            destination=self._expert_floats,
         )
         block.multiply(self._stage, self._tile_unit)
 
@@ -273,14 +288,16 @@ def matmul_kernel(
     outputs: Sequence[Output],
     epsilon: float | None = None,
     ending: Ending = None,
+    gathers: bool = False,
 ) -> str:
     """Return a kernel that multiplies the same rows by the matrices of each output.
 
-    Operands: the activations, in the form that `activation_group_size` gives for all the matrices together; with
-    the `epsilon` of a norm that they have only started, their sums of squares; with experts, each row's expert; for
-    each output its packed matrices, its biases and its residual; and the ending's.
+    Operands: the activations, in the form that `activation_group_size` gives for all the matrices together; if it
+    `gathers`, the one of them to take for each row; with the `epsilon` of a norm that they have only started, their
+    sums of squares; with experts, each row's expert; for each output its packed matrices, its biases and its
+    residual; and the ending's.
     Results: the ending's, or else `[rows, width]` for each output, quantized if it has a group size.
     """
     kernel = CpuKernel(name, leading)
-    _Matmul(kernel, isa, outputs, epsilon, ending).emit()
+    _Matmul(kernel, isa, outputs, epsilon, ending, gathers).emit()
     return kernel.finish()

@@ -33,7 +33,7 @@ from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.attention import attend_kernel
 from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
 from qcompile.compiler.backends.cpu.endings import Ending, NextNorm
-from qcompile.compiler.backends.cpu.experts import mix_slots_kernel, route_kernel, select_rows_kernel, sort_slots_kernel
+from qcompile.compiler.backends.cpu.experts import mix_slots_kernel, route_kernel, sort_slots_kernel
 from qcompile.compiler.backends.cpu.head import LIMIT_FUNCTION, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
@@ -42,6 +42,7 @@ from qcompile.compiler.backends.cpu.norms import layer_norm_kernel, norm_start_k
 from qcompile.compiler.backends.cpu.panels import activation_group_size, takes_integers
 from qcompile.compiler.backends.cpu.recurrent import convolution_kernel, scan_kernel
 from qcompile.compiler.mlir.bindings import IrValue
+from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
 from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.ops.experts import ChooseExperts, ExpertShares, MixSlots, SortSlots
@@ -60,6 +61,8 @@ class _Activations:
     operands: list[IrValue]
     epsilon: float | None = None
     """That of an RMS norm which the matmul is to finish."""
+    are_gathered: bool = False
+    """Whether the last operand says which of the rows to take for each of the matmul's."""
 
 
 def initializers(isa: InstructionSet) -> list[str]:
@@ -122,8 +125,6 @@ class _CpuScheduler:
             self._route(choice)
         elif self.graph.most_experts and (sort := as_call(call, SortSlots)):
             self._sort_slots(sort)
-        elif as_call(call, SelectRows):
-            self._select_rows(call)
         elif mix := as_call(call, MixSlots):
             self._mix_slots(mix)
         elif as_call(call, CausalConvolution):
@@ -159,13 +160,6 @@ class _CpuScheduler:
         arguments = (call.types.choices.size(1), self.graph.most_experts)
         (result,) = self.graph.launch("sort_slots", sort_slots_kernel, arguments, call.op.operands)
         call.result.replace_all_uses_with(result)
-
-    def _select_rows(self, call: AnyCall) -> None:
-        """Launch a kernel that brings rows to their experts."""
-        if any(matmul.op.matrix.experts for matmul in self._tuned_matmuls(call.result)):
-            group_size = self._wanted_group_size(call)
-            (result,) = self.graph.launch("select_rows", select_rows_kernel, (call.types, group_size), call.op.operands)
-            self._provide(call, result, group_size)
 
     def _mix_slots(self, call: OpCall[MixSlots[IrValue]]) -> None:
         """Launch a kernel that sums the experts' results, with the residual and the start of a norm that follow."""
@@ -297,7 +291,7 @@ class _CpuScheduler:
         first = chains[0].matmuls[0]
         outputs = tuple(chain.output for chain in chains)
         operands = [*rows.operands, *expert_operands(first), *chain_operands(chains), *ending_operands]
-        arguments = (self.isa, leading_sizes(first), outputs, rows.epsilon, ending)
+        arguments = (self.isa, leading_sizes(first), outputs, rows.epsilon, ending, rows.are_gathered)
         label = matmul_label("matmul", outputs) + _LABEL_ENDINGS.get(type(ending), "")
         return self.graph.launch(label, matmul_kernel, arguments, operands)
 
@@ -348,10 +342,15 @@ class _CpuScheduler:
 
     def _activations(self, matmul: MatmulCall, group_size: int) -> _Activations:
         """Return a matmul's rows, quantized in groups of that size unless it is 0."""
-        rows = matmul.op.rows
+        selection = self.graph.producer(matmul.op.rows, SelectRows)
+        if selection and matmul.op.matrix.experts:  # Each row goes to several experts, and is quantized once.
+            source = self._quantized(selection.op.rows, selection.types.rows, group_size)
+            return _Activations([source, selection.op.chosen], are_gathered=True)
+        known = self.quantized.get((matmul.op.rows, group_size))
+        return known or _Activations([self._quantized(matmul.op.rows, matmul.types.rows, group_size)])
+
+    def _quantized(self, rows: IrValue, type: TensorType, group_size: int) -> IrValue:
         if not group_size:
-            return _Activations([rows])
-        if (rows, group_size) in self.quantized:
-            return self.quantized[rows, group_size]
-        arguments = (leading_sizes(matmul), matmul.types.rows.size(-1), group_size)
-        return _Activations(self.graph.launch("quantize", quantize_kernel, arguments, [rows]))
+            return rows
+        (result,) = self.graph.launch("quantize", quantize_kernel, (type.shape[:-1], type.size(-1), group_size), [rows])
+        return result

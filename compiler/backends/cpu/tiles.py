@@ -23,10 +23,12 @@ from qcompile.compiler.backends.cpu.panels import (
     multiplied_bits,
 )
 from qcompile.compiler.backends.cpu.tasks import FEW_ROWS
-from qcompile.compiler.mlir.builder import F32, I8, I32, Code, Index, Value
+from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Code, Index, Value
 from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 
+SPARE_ROWS = 3
+"""How far a padded tile can reach past the last row."""
 _LARGE_MATRIX = 1 << 20
 """With this many weights, unpacking them once less is worth the time to compile an instruction set's odd heights."""
 
@@ -60,12 +62,16 @@ class PanelBlock:
     activations: Buffer
     group_size: int
     """The size of the activations' groups, or 0 if they are floats. `activations.py` has their layout."""
+    sources: Buffer | None
+    """The row of `activations` that stands for each row, or None if they are in order."""
     first_row: Value
     row_count: Value
     products: Buffer
-    """The result, `[projections, rows, columns]`. They are counted from the block's first. It has a spare row."""
+    """The result, `[projections, rows, columns]`. They are counted from the block's first. It has `SPARE_ROWS`."""
     projection: Index
     """The projection of `products` to write."""
+    destination: Buffer | None
+    """Rows of floats to prefetch meanwhile, which the products then go to."""
 
     @property
     def _code(self) -> Code:
@@ -76,6 +82,11 @@ class PanelBlock:
         """The number of groups in a row of quantized activations."""
         return ceil_div(self.matrix.inputs, self.group_size)
 
+    @property
+    def _pads_staged_tiles(self) -> bool:
+        """Whether the last tile repeats a row. Most experts have rows left over, and few to share a second pass."""
+        return self.matrix.experts > 0 and self.isa.staged_tile.rows <= SPARE_ROWS + 1
+
     def multiply(self, stage: Buffer, tile_unit: TileUnit | None) -> None:
         """Emit the whole product. If there are many rows of quantized activations, they go through `stage`."""
         code = self._code
@@ -85,8 +96,8 @@ class PanelBlock:
             return
         if self.group_size:
             has_many_rows = self.row_count > FEW_ROWS
-            rows_in_whole_tiles = self.row_count - self.row_count % self.isa.staged_tile.rows
-            staged_rows = has_many_rows.select(rows_in_whole_tiles, 0)
+            rows_left_over = 0 if self._pads_staged_tiles else self.row_count % self.isa.staged_tile.rows
+            staged_rows = has_many_rows.select(self.row_count - rows_left_over, 0)
             if tile_unit:
                 takes_tiles = has_many_rows & tile_unit.is_permitted
                 with code.when(takes_tiles):
@@ -112,9 +123,7 @@ class PanelBlock:
         for height, row in tiles(code, first, end, heights=sorted(panels_by_height, reverse=True)):
             width = panels_by_height[height]
             with code.loop(0, self.panel_count, step=width) as panel:
-                rows = self._tile_rows(row, height)
-                if pads and height >= 4:
-                    rows[-1] = rows[-1].min(self.first_row + self.row_count - 1)
+                rows = self._tile_rows(row, height, padding=int(pads and height >= 4))
                 panels = [panel + across for across in range(width)]
                 totals = [code.constant(0.0, F32 * PANEL)] * (height * width)
                 if self.group_size:
@@ -134,9 +143,14 @@ class PanelBlock:
         code = self._code
         height, width = self.isa.staged_tile
         with self._staged_groups(stage, row_count) as group, code.loop(0, row_count, step=height) as row:
-            rows = self._tile_rows(row, height)
-            if width > 1:  # A narrow tile uses the same rows for several turns, which hides the wait for them.
+            rows = self._tile_rows(row, height, padding=height - 1 if self._pads_staged_tiles else 0)
+            # A narrow tile uses the same rows for several turns, which hides the wait for them.
+            if width > 1 and not self.sources:
                 self._prefetch_next_rows(rows, group)
+            if self.destination:
+                column = (self.first_panel % self.matrix.panels + group % self.panel_count) * PANEL
+                for down in range(height):
+                    self.destination.prefetch([self.first_row + row + down, column], from_memory=True)
             with code.loop(0, self.panel_count, step=width) as panel:
                 panels = [StagedPanel(stage, panel + across) for across in range(width)]
                 products = self._group_products(rows, panels, group)
@@ -191,9 +205,15 @@ class PanelBlock:
         for place, product in zip(places, products, strict=True):
             self.products.store(place, product.add_to(self.products.load(place, PANEL)))
 
-    def _tile_rows(self, row: Value, height: int) -> list[Value]:
-        """Return the rows of `activations` in the tile that starts at that row of the block."""
-        return [self.first_row + row + down for down in range(height)]
+    def _tile_rows(self, row: Value, height: int, padding: int = 0) -> list[Value]:
+        """Return the rows of `activations` in the tile that starts at that row of the block.
+
+        Up to `padding` of them may lie past the block's last row, and then repeat it.
+        """
+        rows = [self.first_row + row + down for down in range(height)]
+        for down in range(height - padding, height):
+            rows[down] = rows[down].min(self.first_row + self.row_count - 1)
+        return [self.sources.load([each]).to(INDEX) for each in rows] if self.sources else rows
 
     def _result_places(self, row: Value, height: int, panel: Value, width: int) -> list[list[Index]]:
         """Return where each of a tile's results goes in `products`."""
