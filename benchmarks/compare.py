@@ -11,7 +11,18 @@ from typing import TypedDict
 import click
 from matplotlib.figure import Figure
 
-from contenders import RANDOM_7B, Contender, IkLlamaCpp, LlamaCpp, PythonPeer, Qcompile, Setup, Speeds, markdown_table
+from contenders import (
+    RANDOM_7B,
+    Contender,
+    IkLlamaCpp,
+    LlamaCpp,
+    PythonPeer,
+    Qcompile,
+    QcompileOnGguf,
+    Setup,
+    Speeds,
+    markdown_table,
+)
 from paired_rounds import in_turn, ratios, speed_up_cell
 from qcompile.bench.machine import hardware
 
@@ -60,6 +71,18 @@ CASES = {
         title="SmolLM2-1.7B, 8 bits",
         model="smollm2-1.7b",
         contenders=lambda setup: [Qcompile(setup, precision="int8"), LlamaCpp(setup, format="Q8_0")],
+    ),
+    "gguf": Case(
+        title="SmolLM2-1.7B, one GGUF file",
+        model="smollm2-1.7b",
+        contenders=lambda setup: [QcompileOnGguf(setup, "Q4_K_M"), LlamaCpp(setup, format="Q4_K_M")],
+        measures_error=False,
+    ),
+    "int3": Case(
+        title="SmolLM2-1.7B, 3 bits",
+        model="smollm2-1.7b",
+        contenders=lambda setup: [Qcompile(setup, precision="int3"), Qcompile(setup)],
+        measures_error=False,
     ),
     "deep": Case(
         title="SmolLM2-360M, 4,096 deep",

@@ -209,6 +209,17 @@ class LlamaCpp:
         return float(re.findall(r"Mean\s+KLD:\s+(\S+)", report.read_text())[0])
 
 
+@dataclass
+class QcompileOnGguf(Qcompile):
+    """Our engine on the very file that llama.cpp runs. `precision` is that file's type, such as Q4_K_M."""
+
+    @cached_property
+    def artifact(self) -> Path:
+        output = self.setup.path(f"from-{self.precision}")
+        run(sys.executable, "-m", "qcompile", LlamaCpp(self.setup, self.precision).gguf, "-o", output)
+        return output
+
+
 class IkLlamaCpp(LlamaCpp):
     """ik_llama.cpp, on llama.cpp's file. It repacks the weights as it loads them, which leaves their error as it is."""
 

@@ -64,7 +64,7 @@ class QuantizedMatmul(Matmul[T], name="matmul_rhs_group_quant", namespace="quant
 
 @dataclass(frozen=True)
 class CodedMatmul(Matmul[T], name="matmul_rhs_group_coded", namespace="quant"):
-    """A matmul with weights in fp8, nf4 or mxfp4, whose codes stand for floats and have no zero point."""
+    """A matmul with weights that their `precision` decodes: a table, fp8, or one of GGUF's types with sub-blocks."""
 
     scale: T
     precision: str
@@ -133,7 +133,7 @@ class QuantizedEmbedding(Embedding[T], name="embedding_group_quant", namespace="
 
 @dataclass(frozen=True)
 class CodedEmbedding(Embedding[T], name="embedding_group_coded", namespace="quant"):
-    """An embedding with weights in fp8 or nf4."""
+    """An embedding with weights that their `precision` decodes."""
 
     scale: T
     precision: str

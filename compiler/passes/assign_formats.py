@@ -87,7 +87,7 @@ class _LogicalTensors:
         format = self.format
         if self.scale is None or self.zero_point is None:
             return FloatMatmul(lhs=rows, rhs=self.rhs)
-        if not format.is_integer:
+        if not format.is_integer or format.sub_blocks:
             return CodedMatmul(
                 lhs=rows, rhs=self.rhs, scale=self.scale, precision=format.precision, group_size=format.group_size
             )
@@ -104,7 +104,7 @@ class _LogicalTensors:
         format = self.format
         if self.scale is None or self.zero_point is None:
             return FloatEmbedding(tokens=tokens, rhs=self.rhs)
-        if not format.is_integer:
+        if not format.is_integer or format.sub_blocks:
             return CodedEmbedding(
                 tokens=tokens, rhs=self.rhs, scale=self.scale, precision=format.precision, group_size=format.group_size
             )

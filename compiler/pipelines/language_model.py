@@ -18,7 +18,7 @@ from qcompile.compiler.frontends.language.config import load_config
 from qcompile.compiler.frontends.language.export import ExportedStep, export_step, model_to_export
 from qcompile.compiler.frontends.language.float_model import FloatModel
 from qcompile.compiler.frontends.language.rope import longest_context
-from qcompile.compiler.frontends.language.tensors import find_parameters
+from qcompile.compiler.frontends.language.tensors import find_parameters, read_parameters
 from qcompile.compiler.frontends.language.text_assets import save_text_assets
 from qcompile.compiler.graph.nodes import find_ops
 from qcompile.compiler.ops.experts import SortSlots
@@ -32,7 +32,6 @@ from qcompile.compiler.pipelines.emit import emit, layers_of
 from qcompile.compiler.quantization.plan import plan_with_text, plan_without_text
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.text import windows_from, written_windows
-from qcompile.compiler.sources.checkpoint import Checkpoint
 from qcompile.compiler.sources.in_memory import ObjectModel
 from qcompile.compiler.sources.lora import config_for, merged
 from qcompile.compiler.sources.model_classes import other_media
@@ -107,10 +106,9 @@ def _read_model(request: CompileRequest, source_folder: Path) -> tuple[HfConfig,
     config = load_config(source_folder)
     model = model_to_export(config)
     if isinstance(request.model, ObjectModel):
-        checkpoint = request.model.checkpoint
+        parameters = find_parameters(model, request.model.checkpoint, request.scheme)
     else:
-        checkpoint = Checkpoint(request.model.fetch_shards(source_folder))
-    parameters = find_parameters(model, checkpoint, request.scheme)
+        parameters = read_parameters(model, request.model.fetch_shards(source_folder), request.scheme)
     if request.adapter:
         parameters = merged(parameters, request.adapter, model)
         config = config_for(config, parameters, model)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from qcompile.compiler.quantization.rescaling import Rescaling
 from qcompile.compiler.sources.checkpoint import Checkpoint
-from qcompile.compiler.sources.parameters import Parameter, StackedCodes
+from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.weights.codecs import FloatCodec, quantized_codec
 from qcompile.compiler.weights.layout import PackedMatrix, QuantizedWeight
 from qcompile.compiler.weights.rounding import quantize, rows_per_chunk
@@ -71,11 +71,8 @@ def _chunks(parameter: Parameter, plan: QuantizationPlan) -> Iterator[np.ndarray
     elif not parameter.matrix:
         values = plan.rescaling.apply(parameter.name, parameter.values())
         yield values.flatten().view(torch.uint8).numpy()
-    elif isinstance(parameter.imported, StackedCodes):
-        for expert in range(parameter.matrix.experts):
-            yield quantized_codec(parameter.matrix.format).pack(parameter.imported.read_expert(expert))
     elif parameter.imported:
-        yield quantized_codec(parameter.matrix.format).pack(parameter.imported.read())
+        yield from map(quantized_codec(parameter.matrix.format).pack, parameter.imported.chunks())
     else:
         yield from _rounded_chunks(parameter, parameter.matrix, plan.rescaling)
 

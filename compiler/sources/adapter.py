@@ -49,6 +49,8 @@ def find_adapter(name: str | Path) -> Adapter:
     source = locate(name, revision=None)
     if isinstance(source, LocalModel):
         return _read_adapter(str(source.folder), source.folder)
+    if not isinstance(source, HubModel):
+        raise ModelError(f"{name} is in GGUF, and --lora reads only PEFT's adapters. Give the folder that PEFT saved")
     return _read_adapter(source.repository, _fetch_adapter(source))
 
 
@@ -56,9 +58,8 @@ def adapter_beside(model: ModelSource, folder: Path) -> Adapter | None:
     """Find an adapter among a model's own files. transformers applies such an adapter when it loads the model."""
     if not (folder / _CONFIG).is_file():
         return None
-    if isinstance(model, LocalModel):
-        name = str(folder)
-    else:
+    name = str(folder)
+    if isinstance(model, HubModel):
         name = model.repository
         folder = _fetch_adapter(model)
     if not files_in(folder, _WEIGHT_FILES):

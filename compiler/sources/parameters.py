@@ -1,7 +1,7 @@
 """A tensor of a model, which is read only while it is needed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -23,8 +23,8 @@ class Codes(Protocol):
     def order(self) -> Tensor | None:
         """The input that each stored column belongs to, or None if the columns are in order."""
 
-    def read(self) -> QuantizedWeight:
-        """Read the codes, scales and zero points."""
+    def chunks(self) -> Iterator[QuantizedWeight]:
+        """Read the codes, scales and zero points, in pieces of which only the last may need padding."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class StackedCodes:
     is_transposed: bool = False
     """Whether the model has each expert's matrix as `[inputs, outputs]`."""
     order: None = None
+
+    def chunks(self) -> Iterator[QuantizedWeight]:
+        """Read each expert in turn."""
+        return map(self.read_expert, range(self.matrix.experts))
 
     def outputs(self, rows: slice) -> "StackedCodes":
         """Return only these rows of each expert."""

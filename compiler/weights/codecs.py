@@ -28,7 +28,9 @@ from qcompile.compiler.weights.numbers import (
     NumberCodec,
     Stored,
 )
-from qcompile.runtime.artifact.formats import Precision, WeightFormat
+from qcompile.compiler.weights.planes import pack_planes, planes_of, quad_from, unpack_planes
+from qcompile.compiler.weights.sub_blocks import split_multipliers, sub_block_factors
+from qcompile.runtime.artifact.formats import PRECISIONS, Precision, WeightFormat
 from qcompile.runtime.artifact.paging import CacheShape
 
 Codes = NDArray[np.uint8]
@@ -108,6 +110,10 @@ class RowRecord:
     row: Value
     group: Value
 
+    def word(self, vector: Value) -> Value:
+        """Load the row's word of the nth vector of codes."""
+        return self.weights.at(self.row // PANEL, self.group, vector * PANEL + self.row % PANEL)
+
     def item(self, offset: Index, bits: int) -> Value:
         """Load the row's item, as an i32, from an array of 16 that starts at word `offset` of the record."""
         bit = self.row % PANEL * bits
@@ -120,19 +126,21 @@ class RowRecord:
 class QuantizedCodec(WeightCodec):
     """A code for each weight and a scale for each group: `weight = scale * (values[code] - zero_point)`.
 
-    A subclass says what a code stands for, in `values` and `decode_code`. One whose codes are not 4 or 8 bits wide,
-    or lie otherwise, also overrides `pack_codes`, `unpack_codes` and `load_code`.
+    A subclass says what a code stands for, in `values` and `decode_code`. One whose codes lie otherwise also overrides
+    `pack_codes`, `unpack_codes` and `load_code`.
 
     A record holds, in little-endian 32-bit words:
 
     codes
-        `group_size * bits / 32` vectors of 16 words, where word r belongs to row r. At 8 bits, the bytes of
-        vector v's words are inputs 4v..4v+3. At 4 bits their low nibbles are inputs 8v..8v+3, and their high
-        nibbles 8v+4..8v+7.
+        `group_size * bits / 32` vectors of 16 words, where word r belongs to row r. `planes.py` has their bits. At 8
+        bits, the bytes of vector v's words are inputs 4v..4v+3. At 4 bits their low nibbles are inputs 8v..8v+3, and
+        their high nibbles 8v+4..8v+7.
     scales
         16 of the format's scale type.
     zero points
-        16 f16 if they are floats, or 16 codes (first row in the lowest bits) if integers; none if symmetric.
+        16 f16 if they are floats, or 16 nibbles or bytes (first row in the lowest bits) if integers; none if symmetric.
+    multipliers
+        16 items for each sub-block, if the format has those. `sub_blocks.py` says what they mean.
     """
 
     values: Sequence[float]
@@ -157,66 +165,90 @@ class QuantizedCodec(WeightCodec):
             fields.append(to_panels(FLOAT16.from_numpy(weight.zero_point)))
         elif self.format.zero_point == "int":
             points = to_panels(weight.zero_point.astype(np.uint8))
-            fields.append(_pack_fields(points, self.format.bits))
+            fields.append(_pack_fields(points, self.format.field_bits))
+        if weight.multipliers is not None:
+            fields.append(to_panels(weight.multipliers).reshape(*codes.shape[:2], -1))
         return np.concatenate([field.view(np.int32) for field in fields], axis=-1)
 
     def unpack(self, packed: Stored, matrix: PackedMatrix) -> QuantizedWeight:
         """Undo `pack`."""
+        format = self.format
         records = packed.view(np.int32).reshape(matrix.panels, matrix.groups, matrix.record_words)
-        code_words, scale_words, point_words = np.split(records, [matrix.scale_offset, matrix.zero_point_offset], -1)
+        offsets = [matrix.scale_offset, matrix.zero_point_offset, matrix.multipliers_offset]
+        code_words, scale_words, point_words, multiplier_words = np.split(records, offsets, -1)
         scales = self.scale_number.to_numpy(scale_words)
-        if self.format.zero_point == "none":
-            points = np.full_like(scales, self.format.implied_zero_point)
-        elif self.format.zero_point == "float":
+        if format.zero_point == "none":
+            points = np.full_like(scales, format.implied_zero_point)
+        elif format.zero_point == "float":
             points = FLOAT16.to_numpy(point_words)
         else:
-            points = _unpack_fields(point_words.view(np.uint8), self.format.bits).astype(np.float32)
+            points = _unpack_fields(point_words.view(np.uint8), format.field_bits).astype(np.float32)
+        multipliers = None
+        if format.sub_blocks:
+            items = multiplier_words.view(f"u{format.traits.multiplier_bits // 8}")
+            multipliers = from_panels(items.reshape(*items.shape[:2], -1, PANEL), matrix.outputs)
         return QuantizedWeight(
             codes=self.unpack_codes(code_words, matrix.outputs),
             scale=from_panels(scales, matrix.outputs),
             zero_point=from_panels(points, matrix.outputs),
+            multipliers=multipliers,
         )
 
     def pack_codes(self, codes: Codes) -> Stored:
         """Arrange `[rows, groups, group_size]` codes as `[panels, groups, ...]`."""
-        words = np.ascontiguousarray(codes).view(np.int32)
-        if self.format.bits == 4:
-            words = words[..., 0::2] | (words[..., 1::2] << 4)
-        return to_panels(words)
+        return to_panels(pack_planes(codes, self.format.bits))
 
     def unpack_codes(self, words: Words, rows: int) -> Codes:
         """Undo `pack_codes`, given the words of each record's codes."""
-        words = from_panels(words.reshape(*words.shape[:2], -1, PANEL), rows)
-        if self.format.bits == 4:
-            nibbles = np.stack([words & LOW_NIBBLES, (words >> 4) & LOW_NIBBLES], axis=-1)
-            words = nibbles.reshape(*words.shape[:-1], -1)
-        return words.view(np.uint8)
+        return unpack_planes(from_panels(words.reshape(*words.shape[:2], -1, PANEL), rows), self.format.bits)
 
     def to_numpy(self, packed: Stored, matrix: PackedMatrix) -> Floats:
         weight = self.unpack(packed, matrix)
         values = np.array(self.values, np.float32)[weight.codes]
-        groups: Floats = (values - weight.zero_point[..., None]) * weight.scale[..., None]
+        scale = weight.scale[..., None]
+        zero_point = weight.zero_point[..., None]
+        groups: Floats
+        if weight.multipliers is None:
+            groups = (values - zero_point) * scale
+        else:
+            of_scale, of_minimum = split_multipliers(self.format, weight.multipliers)
+            centred = values.reshape(*of_scale.shape, -1) - self.sub_block_centre
+            groups = centred * (scale * of_scale)[..., None] - (zero_point * of_minimum)[..., None]
         return groups.reshape(matrix.outputs, -1)[:, : matrix.inputs]
 
+    @property
+    def sub_block_centre(self) -> int:
+        """What a format with sub-blocks subtracts from each value, which is nothing if it has minimums."""
+        return self.format.implied_zero_point if self.format.zero_point == "none" else 0
+
     def load(self, matrix: PackedMatrix, weights: PackedTensor, row: Value, column: Value) -> Value:
-        record = RowRecord(weights, row, group=column // self.format.group_size)
-        input_in_group = column % self.format.group_size
-        scale_bits = record.item(matrix.scale_offset, self.format.scale_bits)
-        scale = self.scale_number.decode_bits(scale_bits.to(Type(f"i{self.format.scale_bits}")))
+        format = self.format
+        record = RowRecord(weights, row, group=column // format.group_size)
+        input_in_group = column % format.group_size
+        scale_bits = record.item(matrix.scale_offset, format.scale_bits)
+        scale = self.scale_number.decode_bits(scale_bits.to(Type(f"i{format.scale_bits}")))
         value = self.decode_code(self.load_code(record, input_in_group))
-        if self.format.is_integer:
-            value -= self._load_zero_point(matrix, record)
+        zero_point = self._load_zero_point(matrix, record)
+        if format.sub_blocks:
+            offset = input_in_group // format.traits.sub_block * matrix.multipliers_words + matrix.multipliers_offset
+            item = record.item(offset, format.traits.multiplier_bits)
+            scale, minimum = sub_block_factors(format, item, scale, zero_point)
+            return value * scale - minimum if minimum else (value - self.sub_block_centre) * scale
+        if format.is_integer:
+            value -= zero_point or format.implied_zero_point
         return value * self.times_unit(scale)
 
     def load_code(self, record: RowRecord, input: Value) -> Value:
         """Emit the load of the code of a group's nth input, as an i32."""
         bits = self.format.bits
-        row = record.row
-        word = record.weights.at(row // PANEL, record.group, input // (32 // bits) * PANEL + row % PANEL)
-        shift = input % 4 * 8
-        if bits == 4:
-            shift += input // 4 % 2 * 4
-        return (word >> shift.to(I32)) & ((1 << bits) - 1)
+        if bits in (4, 8):
+            shift = input % 4 * 8
+            if bits == 4:
+                shift += input // 4 % 2 * 4
+            return (record.word(input // (32 // bits)) >> shift.to(I32)) & ((1 << bits) - 1)
+        planes = planes_of(bits)
+        words = [record.word(plane.vector_of(input // 4)) for plane in planes]
+        return (quad_from(planes, words, input // 4) >> (input % 4 * 8).to(I32)) & 0xFF
 
     @abstractmethod
     def decode_code(self, code: Value) -> Value:
@@ -226,9 +258,9 @@ class QuantizedCodec(WeightCodec):
         """Emit the factor that turns decoded codes into weights, from their group's stored scale."""
         return scale if self.unit == 1 else scale * self.unit
 
-    def _load_zero_point(self, matrix: PackedMatrix, record: RowRecord) -> Value | int:
+    def _load_zero_point(self, matrix: PackedMatrix, record: RowRecord) -> Value | None:
         if self.format.zero_point == "none":
-            return self.format.implied_zero_point
+            return None
         point = record.item(matrix.zero_point_offset, self.format.zero_point_bits)
         if self.format.zero_point == "float":
             return FLOAT16.decode_bits(point.to(I16))
@@ -244,7 +276,7 @@ class IntegerCodec(QuantizedCodec):
 
     @property
     def has_tuned_kernels(self) -> bool:
-        return self.format.bits in (4, 8)
+        return True
 
     @property
     def largest(self) -> float:
@@ -296,6 +328,12 @@ class Mxfp4Codec(TableCodec):
         return 2.0
 
 
+class Iq4Codec(TableCodec):
+    """The table of GGUF's IQ4_NL and IQ4_XS."""
+
+    values = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
 class Fp8Codec(QuantizedCodec):
     """A code is an e4m3. Codes are multiplied as floats, so they lie as floats do: `[group_size, 16]` bytes."""
 
@@ -328,9 +366,9 @@ class Fp8Codec(QuantizedCodec):
 
 
 QUANTIZED_CODECS: dict[Precision, type[QuantizedCodec]] = {
-    "int4": IntegerCodec,
-    "int8": IntegerCodec,
-    "w8a8": IntegerCodec,
+    **{name: IntegerCodec for name, traits in PRECISIONS.items() if traits.kind == "integer"},
+    "iq4_nl": Iq4Codec,
+    "iq4_xs": Iq4Codec,
     "fp8": Fp8Codec,
     "nf4": Nf4Codec,
     "mxfp4": Mxfp4Codec,

@@ -6,8 +6,8 @@ needs no horizontal sums. N is padded with zeros to a multiple of 64, and K to a
 The matrices of a mixture of experts follow each other, each padded on its own.
 
 A float matrix is `[panels, K, 16]` in its own type. A quantized matrix is `[panels, groups, record]` in 32-bit words,
-where a *record* holds the codes, then the scales, then any zero points of one group of one panel. The format's
-codec, in `codecs.py`, says how they lie inside it.
+where a *record* holds the codes, then the scales, then any zero points and multipliers of one group of one panel.
+The format's codec, in `codecs.py`, says how they lie inside it.
 """
 
 import math
@@ -42,9 +42,12 @@ class QuantizedWeight:
     """[rows, groups]; each is exact in the format's scale type."""
     zero_point: NDArray[np.float32]
     """[rows, groups]; whole numbers unless the format's zero point is a float."""
+    multipliers: NDArray[np.unsignedinteger] | None = None
+    """[rows, groups, sub-blocks], in a format that has those. Its `zero_point` is the minimum, if it has one."""
 
     def __getitem__(self, rows: slice) -> "QuantizedWeight":
-        return QuantizedWeight(codes=self.codes[rows], scale=self.scale[rows], zero_point=self.zero_point[rows])
+        multipliers = None if self.multipliers is None else self.multipliers[rows]
+        return QuantizedWeight(self.codes[rows], self.scale[rows], self.zero_point[rows], multipliers)
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,18 @@ class PackedMatrix:
         return self.scale_offset + PANEL * self.format.scale_bits // 32
 
     @property
-    def record_words(self) -> int:
+    def multipliers_offset(self) -> int:
+        """Where the multipliers of a record's first sub-block start, in words."""
         return self.zero_point_offset + PANEL * self.format.zero_point_bits // 32
+
+    @property
+    def multipliers_words(self) -> int:
+        """How many words one sub-block's multipliers take."""
+        return PANEL * self.format.traits.multiplier_bits // 32
+
+    @property
+    def record_words(self) -> int:
+        return self.multipliers_offset + self.format.sub_blocks * self.multipliers_words
 
     @property
     def type(self) -> TensorType:

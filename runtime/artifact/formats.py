@@ -33,6 +33,10 @@ class PrecisionTraits:
     """For an integer precision: the wider one that its most sensitive matrices get instead."""
     is_only_imported: bool = False
     """Whether only a checkpoint that has it already can be compiled to it."""
+    sub_block: int = 0
+    """How many inputs share small multipliers of their group's scale and minimum, or 0 if there are none."""
+    multiplier_bits: int = 0
+    """The bits of a sub-block's multipliers together."""
 
     @property
     def is_quantized(self) -> bool:
@@ -44,16 +48,33 @@ class PrecisionTraits:
 
     @property
     def takes_zero_point(self) -> bool:
-        return self.kind == "integer" and not self.scale_per_row
+        return self.kind == "integer" and self.takes_group_size
+
+
+def _in_sub_blocks(kind: Literal["integer", "table"], bits: int, inputs: int, multiplier_bits: int) -> PrecisionTraits:
+    return PrecisionTraits(
+        kind=kind, bits=bits, is_only_imported=True, sub_block=inputs, multiplier_bits=multiplier_bits
+    )
 
 
 PRECISIONS: dict[Precision, PrecisionTraits] = {
+    "int2": PrecisionTraits(kind="integer", bits=2, scale_type="e5m3", widens_to="int4"),
+    "int3": PrecisionTraits(kind="integer", bits=3, scale_type="e5m3", widens_to="int5"),
     "int4": PrecisionTraits(kind="integer", bits=4, widens_to="int8"),
+    "int5": PrecisionTraits(kind="integer", bits=5, scale_type="e5m3", widens_to="int8"),
+    "int6": PrecisionTraits(kind="integer", bits=6, scale_type="e5m3", widens_to="int8"),
     "int8": PrecisionTraits(kind="integer", bits=8),
     "w8a8": PrecisionTraits(kind="integer", bits=8, scale_type="fp32", scale_per_row=True, smoothquant=True),
     "fp8": PrecisionTraits(kind="minifloat", bits=8, scale_type="fp32", scale_per_row=True),
     "nf4": PrecisionTraits(kind="table", bits=4, scale_type="e5m3"),
     "mxfp4": PrecisionTraits(kind="table", bits=4, scale_type="e5m3", is_only_imported=True),
+    "q2_k": _in_sub_blocks("integer", bits=2, inputs=16, multiplier_bits=8),
+    "q3_k": _in_sub_blocks("integer", bits=3, inputs=16, multiplier_bits=8),
+    "q4_k": _in_sub_blocks("integer", bits=4, inputs=32, multiplier_bits=16),
+    "q5_k": _in_sub_blocks("integer", bits=5, inputs=32, multiplier_bits=16),
+    "q6_k": _in_sub_blocks("integer", bits=6, inputs=16, multiplier_bits=8),
+    "iq4_xs": _in_sub_blocks("table", bits=4, inputs=32, multiplier_bits=8),
+    "iq4_nl": PrecisionTraits(kind="table", bits=4, is_only_imported=True),
     "fp16": PrecisionTraits(kind="float", bits=16),
     "bf16": PrecisionTraits(kind="float", bits=16),
     "fp32": PrecisionTraits(kind="float", bits=32),
@@ -73,6 +94,7 @@ class WeightFormat(msgspec.Struct, frozen=True):
 
     In an integer format `weight = scale * (code - zero_point)`, and codes are unsigned. A zero point of "none" is
     symmetric: it is `2 ** (bits - 1)`, and is not stored. In the others `weight = scale * value_of(code)`.
+    A format with sub-blocks has a minimum in place of a float zero point: see `compiler/weights/sub_blocks.py`.
     """
 
     precision: Precision
@@ -105,7 +127,21 @@ class WeightFormat(msgspec.Struct, frozen=True):
 
     @property
     def zero_point_bits(self) -> int:
-        return {"none": 0, "int": self.bits, "float": 16}[self.zero_point]
+        return {"none": 0, "int": self.field_bits, "float": 16}[self.zero_point]
+
+    @property
+    def field_bits(self) -> int:
+        """The bits of the nibble or the byte that holds an integer zero point, or an unpacked code."""
+        return 4 if self.bits <= 4 else 8
+
+    @property
+    def inputs_per_scale(self) -> int:
+        return self.traits.sub_block or self.group_size
+
+    @property
+    def sub_blocks(self) -> int:
+        """How many sub-blocks a group has, or 0."""
+        return self.traits.sub_block and self.group_size // self.traits.sub_block
 
     @property
     def implied_zero_point(self) -> int:
@@ -121,7 +157,7 @@ class WeightFormat(msgspec.Struct, frozen=True):
         return self.traits.kind == "integer"
 
     def __str__(self) -> str:
-        if not self.is_quantized:
+        if not self.is_quantized or self.sub_blocks:
             return self.precision
         grouped = f"{self.precision}, groups of {self.group_size}"
         if not self.is_integer:

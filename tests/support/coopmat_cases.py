@@ -6,7 +6,7 @@ import numpy as np
 
 import gpu_cases
 from gpu_cases import FORMATS, FP16, IN_F16, INT4, INT8, ROWS, normal, plain
-from numpy_kernels import activate, random_weight, rms_norm
+from numpy_kernels import SUB_BLOCK_FORMATS, activate, random_weight, rms_norm
 from qcompile.compiler.backends.common.dispatch_groups import Output, Projection
 from qcompile.compiler.backends.gpu.subgroups.tiles import FEW_ROWS, MANY_ROWS, matrix_tiles_kernel, to_halves_kernel
 from qcompile.compiler.weights.layout import PackedMatrix
@@ -45,6 +45,7 @@ def gated_on_matrices_case(shape, script, platform, random):
 
 _SHAPES = {"few": FEW_ROWS, "many": MANY_ROWS}
 _MATRICES = [(INT4, 2048), (FP16, 203), *((each, 200) for each in FORMATS if each.precision not in ("fp32", "bf16"))]
+_MATRICES += [(each, 512) for each in SUB_BLOCK_FORMATS]
 CASES = {
     **{
         f"{format} x {inputs} for {rows} rows": partial(on_matrices_case, format, inputs, shape)

@@ -7,7 +7,7 @@ import numpy as np
 from attention_inputs import AttentionInputs
 from gpu_runner import Script
 from kernel_harness import kernel_module
-from numpy_kernels import activate, random_weight, rms_norm, rotary_size
+from numpy_kernels import NARROW_FORMATS, SUB_BLOCK_FORMATS, activate, random_weight, rms_norm, rotary_size
 from qcompile.compiler.backends.build import compile_vmfb, iree_flags_for
 from qcompile.compiler.backends.common.dispatch_groups import Heads, Output, Projection
 from qcompile.compiler.backends.gpu.common.experts import expert_tiles_kernel
@@ -212,6 +212,7 @@ FORMATS = [
     NF4,
     WeightFormat("bf16"),
     WeightFormat("fp32"),
+    *NARROW_FORMATS,
 ]
 _HEADS = [
     Heads(6, CacheShape(2, 64, "fp16")),
@@ -225,6 +226,7 @@ CASES = {
     **{f"{each.precision} 40 x 4096": partial(matrix_case, each, 40, 4096) for each in (INT4, INT8, FP16)},
     **{f"{each.precision} 100 x 203": partial(matrix_case, each, 100, 203) for each in (INT4, FP16)},
     **{f"{each} 100 x 200": partial(matrix_case, each, 100, 200) for each in FORMATS},
+    **{f"{each} 40 x 512": partial(matrix_case, each, 40, 512) for each in SUB_BLOCK_FORMATS},
     "subnormal scales": partial(matrix_case, INT8, 40, 64, scale=2**-9),
     "siblings": siblings_case,
     "mlp for one row": partial(mlp_case, "silu", 200, 1),

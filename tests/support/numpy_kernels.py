@@ -2,11 +2,25 @@
 
 import math
 
+import gguf
 import ml_dtypes
 import numpy as np
 
+from qcompile.compiler.sources.gguf.blocks import BLOCK_TYPES
 from qcompile.compiler.weights.codecs import FloatCodec, Nf4Codec, quantized_codec
 from qcompile.compiler.weights.layout import QuantizedWeight
+from qcompile.runtime.artifact.formats import WeightFormat
+
+NARROW_FORMATS = [
+    WeightFormat("int2", 32, "int", "e5m3"),
+    WeightFormat("int3", 64, "int", "e5m3"),
+    WeightFormat("int3", 128, "none"),
+    WeightFormat("int5", 32, "float"),
+    WeightFormat("int5", 32, "none"),
+    WeightFormat("int6", 64, "int", "e5m3"),
+]
+"""Formats whose codes lie in planes."""
+SUB_BLOCK_FORMATS = [blocks.format for blocks in BLOCK_TYPES.values() if blocks.format.sub_blocks]
 
 
 def random_weight(matrix, random, scale=1.0, nf4_values=Nf4Codec.values):
@@ -16,6 +30,8 @@ def random_weight(matrix, random, scale=1.0, nf4_values=Nf4Codec.values):
         dense = random.normal(size=(matrix.outputs, matrix.inputs)).astype(np.float16).astype(np.float32)
         dense = dense.astype(ml_dtypes.bfloat16).astype(np.float32) if format.precision == "bf16" else dense
         return FloatCodec(format).pack(dense), dense
+    if format.sub_blocks:
+        return random_gguf_weight(matrix, random, scale)
     top = 2**format.bits - 1
     groups = (matrix.outputs, matrix.groups)
     codes = random.integers(0, top + 1, (*groups, format.group_size), np.uint8)
@@ -36,6 +52,23 @@ def random_weight(matrix, random, scale=1.0, nf4_values=Nf4Codec.values):
     dense = values * scale[..., None]
     packed = quantized_codec(format).pack(QuantizedWeight(codes, scale, points))
     return packed, dense.reshape(matrix.outputs, -1)[:, : matrix.inputs]
+
+
+def random_gguf_weight(matrix, random, scale):
+    """Return random blocks of a GGUF type, packed, and what the gguf package decodes them to."""
+    type = gguf.GGMLQuantizationType[matrix.format.precision.upper()]
+    size, block_bytes = gguf.GGML_QUANT_SIZES[type]
+    blocks = random.integers(0, 256, (matrix.outputs, matrix.groups, block_bytes), np.uint8)
+    blocks[0] = 0
+    blocks[1] = 255
+    halves = blocks.view(np.float16)
+    factors = {"q2_k": [-2, -1], "q3_k": [-1], "q4_k": [0, 1], "q5_k": [0, 1], "q6_k": [-1], "iq4_xs": [0]}
+    places = factors[matrix.format.precision]
+    halves[..., places] = scale * random.uniform(0.5, 1, halves[..., places].shape) / size
+    halves[2, :, places[0]] = 0  # Only the minimums are left.
+    rows = blocks.reshape(matrix.outputs, -1)
+    dense = gguf.dequantize(rows, type)[:, : matrix.inputs].astype(np.float64)
+    return quantized_codec(matrix.format).pack(BLOCK_TYPES[type].read(rows)), dense
 
 
 def rms_norm(rows, weight, epsilon):

@@ -10,7 +10,7 @@ import numpy as np
 import gpu_cases
 from attention_inputs import AttentionInputs
 from gpu_cases import FP16, INT4, INT8, ROWS, normal, plain
-from numpy_kernels import activate, random_weight, rms_norm, rotary_size
+from numpy_kernels import NARROW_FORMATS, SUB_BLOCK_FORMATS, activate, random_weight, rms_norm, rotary_size
 from qcompile.compiler.backends.common.dispatch_groups import Heads, Output, Projection
 from qcompile.compiler.backends.gpu.common.experts import expert_tiles_kernel, sort_slots_kernel
 from qcompile.compiler.backends.gpu.tensor_cores.activations import pack_kernel
@@ -48,7 +48,7 @@ def format_case(format, inputs, script, platform, random, scale=1.0):
     script.expect(script.call("matvec", rows, packed), rows @ dense.T, TOLERANCES[element])
     script.expect(script.call("matmul", *script.call("pack", identity, results=2), packed), dense.T, 1e-3)
     return [
-        matvec_kernel("matvec", platform, ROWS, outputs, None, SMALL_MATVEC),
+        matvec_kernel("matvec", platform, ROWS, outputs, None, SMALL_MATVEC if inputs < 256 else matvec_shape(outputs)),
         pack_kernel("pack", platform, ROWS, inputs, element, None),
         matmul_kernel("matmul", platform, ROWS, outputs, True, SMALL_TILING),
     ]
@@ -201,6 +201,7 @@ _FORMATS = [
     WeightFormat.per_row("w8a8", 203),
     WeightFormat.per_row("fp8", 203),
     WeightFormat("fp8", 128, scale_type="fp32"),
+    *NARROW_FORMATS,
 ]
 _ATTENTIONS = [
     (Heads(6, CacheShape(2, 64, "fp16")), (70, 1, 3, 18)),
@@ -213,6 +214,7 @@ _ATTENTIONS = [
 ]
 CASES = {
     **{f"{each} x 203": partial(format_case, each, 203) for each in _FORMATS},
+    **{f"{each} x 512": partial(format_case, each, 512) for each in SUB_BLOCK_FORMATS},
     "fp16 x 192": partial(format_case, FP16, 192),
     "subnormal f16 scales": partial(format_case, INT8, 128, scale=2**-9),
     "tiny f32 scales": partial(format_case, WeightFormat.per_row("w8a8", 128), 128, scale=0.7 * 2**-10),

@@ -36,8 +36,8 @@ def expert_tasks(kernel: CpuKernel, experts: Buffer, blocks: int, most_rows: int
     with kernel.tasks(TaskGrid(parts=parts, most_rows=1)) as slot:
         row = slot.first
         with code.when(run.load([1]).to(INDEX) <= row):
-            for index, bound in enumerate(_run_of(experts, row, kernel.rows, most_rows)):
-                run.store([index], bound.to(I32))
+            for side, bound in enumerate(_run_of(experts, row, kernel.rows, most_rows)):
+                run.store([side], bound.to(I32))
         first, end = (run.load([index]).to(INDEX) for index in range(2))
         slots = (end - first) * parts
         index = (row - first) * parts + slot.part

@@ -21,7 +21,7 @@ class Dot(ABC):
     """Emits exact integer dot products for a tile: `rows` rows of activations by `panels` panels of weight codes.
 
     Call `start`, then `add` for every eight inputs, then `finish`. The accumulators are a flat list of registers of
-    `lanes` i32 each, so that a loop can carry them. `bits` is the width of the codes, 4 or 8.
+    `lanes` i32 each, so that a loop can carry them. `bits` is the width of the codes, from 2 to 8.
     """
 
     signed_bytes = False
@@ -87,8 +87,8 @@ class Avx2(Dot):
     """Uses x86's `vpmaddubsw`, which adds pairs of products in 16 bits, and saturates.
 
     With 4-bit codes eight such results fit in 16 bits, or sixteen if the codes are centred, before they are widened.
-    The sums may wrap on the way. With 8-bit codes a pair fits only if the codes are signed, so their signs move to the
-    activations.
+    Sixteen of narrower codes do too. The sums may wrap on the way. Those of wider codes are widened at once. With 8-bit
+    codes a pair fits only if the codes are signed, so their signs move to the activations.
     """
 
     signed_bytes = True
@@ -99,20 +99,22 @@ class Avx2(Dot):
 
     @property
     def run_length(self) -> int:
-        if self.bits == 8:
+        if self.bits > 4:
             return self.group_size
-        return LONG_RUN if self.is_centred else LONG_RUN // 2
+        return min(self.group_size, LONG_RUN if self.is_centred or self.bits < 4 else LONG_RUN // 2)
 
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
-        if self.bits == 4:
+        if self.bits <= 4:
             narrow_total = total.bitcast(I16) + self._multiply_pairs(weights, activations)
             return narrow_total.bitcast(I32)
+        if self.bits < 8:
+            return total + self._widen(self._multiply_pairs(weights, activations))
         signed_activations = self.code.intrinsic("x86.avx2.psign.b", weights.type, activations, weights)
         magnitudes = weights.apply("math.absi")
         return total + self._widen(self._multiply_pairs(magnitudes, signed_activations))
 
     def finish(self, sums: list[Value]) -> list[Value]:
-        if self.bits == 4:
+        if self.bits <= 4:
             sums = [self._widen(total.bitcast(I16)) for total in sums]
         return super().finish(sums)
 

@@ -5,7 +5,7 @@ The weights come straight from the packed matrix, or from a *stage*: scratch mem
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
@@ -13,12 +13,15 @@ from qcompile.compiler.mlir.builder import F32, I32, Index, Type, Value
 from qcompile.compiler.weights.codecs import LOW_NIBBLES, IntegerCodec, TableCodec, quantized_codec, weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES
+from qcompile.compiler.weights.planes import planes_of, quad_from
+from qcompile.compiler.weights.sub_blocks import sub_block_factors
 from qcompile.runtime.artifact.formats import WeightFormat
 
 PREFETCH_WORDS = 640
 """How far ahead of its loads a kernel prefetches weights."""
 INPUTS_PER_STEP = 8
 """How many inputs `Panel.codes` gives at a time."""
+_INSTEAD_OF_ZERO = 2.0**-60
 _FEWEST_ACTIVATIONS_TO_A_SCALE = 32
 _MOST_ACTIVATIONS_TO_A_SCALE = 128
 
@@ -42,7 +45,7 @@ def activation_group_size(*formats: WeightFormat) -> int:
         return 0
     if all(format.bits == 8 and format.traits.takes_group_size for format in formats):
         return _FEWEST_ACTIVATIONS_TO_A_SCALE
-    return math.gcd(_MOST_ACTIVATIONS_TO_A_SCALE, *(format.group_size for format in formats))
+    return math.gcd(_MOST_ACTIVATIONS_TO_A_SCALE, *(format.inputs_per_scale for format in formats))
 
 
 def load_scales(matrix: PackedMatrix, weights: Buffer, panel: Value, group: Value) -> Value:
@@ -54,6 +57,13 @@ def load_scales(matrix: PackedMatrix, weights: Buffer, panel: Value, group: Valu
     return codec.times_unit(scales)
 
 
+class Factors(NamedTuple):
+    """A panel's scales and negated zero points, as f32."""
+
+    scale: Value
+    minus_zero_point: Value
+
+
 class Panel(Protocol):
     """One panel's weights over one group of activations: `(code + minus_zero_point) * scale`.
 
@@ -63,11 +73,8 @@ class Panel(Protocol):
     def codes(self, step: Value) -> Quads:
         """Return the group's nth eight inputs, a byte each."""
 
-    def scale(self) -> Value:
-        """Return the scales, as f32."""
-
-    def minus_zero_point(self) -> Value:
-        """Return the negated zero points, as f32."""
+    def factors(self) -> Factors:
+        """Return the scales and the zero points."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +107,8 @@ class PackedPanel:
             if is_signed:
                 return first ^ SIGNS_OF_BYTES, second ^ SIGNS_OF_BYTES
             return first, second
+        if self.matrix.format.bits != 4:
+            return self._codes_from_planes(step)
         words = self._load_code_vector(step)
         first = words & LOW_NIBBLES
         second = (words >> 4) & LOW_NIBBLES
@@ -110,17 +119,47 @@ class PackedPanel:
         entries = [round(value * codec.byte_steps) + bias for value in codec.values]
         return self.isa.look_up(entries, first), self.isa.look_up(entries, second)
 
-    def scale(self) -> Value:
+    def factors(self) -> Factors:
+        format = self.matrix.format
         self._prefetch(self.matrix.scale_offset)
         scale = load_scales(self.matrix, self.weights, self.panel, self._weight_group())
-        codec = self._table_codec
-        return scale * (1 / codec.byte_steps) if codec else scale
-
-    def minus_zero_point(self) -> Value:
         point = self._zero_point()
-        if multiplied_bits(self.matrix.format) == 8 and self.isa.dot.signed_bytes:
+        if format.sub_blocks:
+            scale, point = self._of_sub_block(scale, point)
+        if codec := self._table_codec:
+            scale *= 1 / codec.byte_steps
+        if multiplied_bits(format) == 8 and self.isa.dot.signed_bytes:
             point -= 128.0  # `codes` has subtracted the same.
-        return -point
+        return Factors(scale, minus_zero_point=-point)
+
+    def _of_sub_block(self, scale: Value, point: Value) -> tuple[Value, Value]:
+        """Return a sub-block's scales and zero points, from its group's scales and its minimums or zero points."""
+        matrix = self.matrix
+        format = matrix.format
+        sub_block = self._first_input() // format.traits.sub_block
+        first_word = sub_block * matrix.multipliers_words + matrix.multipliers_offset
+        self._prefetch(first_word)
+        words = self._load_words(first_word, matrix.multipliers_words)
+        items = words.bitcast(Type(f"i{format.traits.multiplier_bits}")).to(I32)
+        scale, minimum = sub_block_factors(format, items, scale, point if format.zero_point == "float" else None)
+        if minimum is None:
+            return scale, point
+        scale = scale.equals(0.0).select(scale.like(_INSTEAD_OF_ZERO), scale)  # Its minimum must still count.
+        return scale, minimum / scale
+
+    def _codes_from_planes(self, step: Value) -> Quads:
+        planes = planes_of(self.matrix.format.bits)
+        quad = self._first_input() // 4 + step * 2
+        words = []
+        for plane in planes:
+            first_word = plane.vector_of(quad) * PANEL
+            self._prefetch(first_word)
+            words.append(self._load_words(first_word, PANEL))
+        return quad_from(planes, words, quad), quad_from(planes, words, quad + 1)
+
+    def _first_input(self) -> Value:
+        """Return where this group of activations starts in its group of weights."""
+        return self.activation_group % self._parts * self.activation_group_size
 
     def _weight_group(self) -> Value:
         return self.activation_group // self._parts
@@ -185,8 +224,7 @@ class StagedPanel:
 
     def fill(self, source: Panel, group_size: int) -> None:
         """Unpack `source` into the stage."""
-        scale = source.scale()
-        minus_zero_point = source.minus_zero_point()
+        scale, minus_zero_point = source.factors()
         self.stage.store([self.index, _STAGED_SCALE, 0], scale.bitcast(I32))
         self.stage.store([self.index, _STAGED_ZERO_POINT, 0], minus_zero_point.bitcast(I32))
         with self.stage.code.loop(0, group_size // INPUTS_PER_STEP) as step:
@@ -202,11 +240,8 @@ class StagedPanel:
         second = self._load(step * 2 + (_FIRST_STAGED_QUAD + 1))
         return first, second
 
-    def scale(self) -> Value:
-        return self._load(_STAGED_SCALE).bitcast(F32)
-
-    def minus_zero_point(self) -> Value:
-        return self._load(_STAGED_ZERO_POINT).bitcast(F32)
+    def factors(self) -> Factors:
+        return Factors(self._load(_STAGED_SCALE).bitcast(F32), self._load(_STAGED_ZERO_POINT).bitcast(F32))
 
     def _load(self, vector: Index) -> Value:
         return self.stage.load([self.index, vector, 0], PANEL)

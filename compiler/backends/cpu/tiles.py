@@ -16,6 +16,7 @@ from qcompile.compiler.backends.cpu.kernel import Buffer, tiles
 from qcompile.compiler.backends.cpu.panels import (
     INPUTS_PER_STEP,
     PREFETCH_WORDS,
+    Factors,
     PackedPanel,
     Panel,
     StagedPanel,
@@ -43,11 +44,6 @@ class _GroupProduct(NamedTuple):
 
     def add_to(self, total: Value) -> Value:
         return self.unscaled.fma(self.scale, total)
-
-
-def _factors(panels: Sequence[Panel]) -> list[tuple[Value, Value]]:
-    """Load each panel's scales and negated zero points."""
-    return [(panel.scale(), panel.minus_zero_point()) for panel in panels]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +103,7 @@ class PanelBlock:
             with code.when(has_many_rows):
                 self._multiply_staged(stage, staged_rows)
         is_large = self.matrix.inputs * self.matrix.outputs >= _LARGE_MATRIX
-        odd_tiles = dict.fromkeys(self.isa.odd_heights, 1) if is_large and self.matrix.format.bits == 4 else {}
+        odd_tiles = dict.fromkeys(self.isa.odd_heights, 1) if is_large and self.matrix.format.bits < 8 else {}
         self._multiply_directly(staged_rows, self.isa.matmul_tiles | odd_tiles)
 
     def _multiply_directly(self, first: Value, panels_by_height: dict[int, int]) -> None:
@@ -170,7 +166,7 @@ class PanelBlock:
             code.loop(0, self.panel_count, step=TILE_PANELS) as panel,
         ):
             panels = [StagedPanel(stage, panel + across) for across in range(TILE_PANELS)]
-            factors = _factors(panels)
+            factors = [each.factors() for each in panels]
             with code.loop(0, tile_count + 2) as turn:
                 with self._rows_of_tile(turn) as (row, row_in_tile):
                     (source_row,) = self._tile_rows(row, 1)
@@ -299,13 +295,13 @@ class PanelBlock:
             self._code, lanes=self.isa.lanes, bits=bits, rows=len(rows), panels=len(panels), group_size=self.group_size
         )
         dots = self._integer_dots(dot, rows, panels, group)
-        factors = _factors(panels)
+        factors = [each.factors() for each in panels]
         if dot.is_centred:
-            factors = [(scale, minus_zero_point + float(MIDDLE_CODE)) for scale, minus_zero_point in factors]
+            factors = [Factors(scale, minus_zero_point + float(MIDDLE_CODE)) for scale, minus_zero_point in factors]
         return self._scaled(dots, rows, factors, group)
 
     def _scaled(
-        self, dots: Sequence[Value], rows: Sequence[Value], factors: Sequence[tuple[Value, Value]], group: Value
+        self, dots: Sequence[Value], rows: Sequence[Value], factors: Sequence[Factors], group: Value
     ) -> Iterator[_GroupProduct]:
         """Yield the products for a tile's dot products. Each is emitted only when it is asked for, beside its use."""
         remaining = iter(dots)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from transformers import core_model_loading as loading
 from qcompile.compiler.frontends.language.quantized_tensors import find_quantized
 from qcompile.compiler.frontends.language.renaming import Renaming
 from qcompile.compiler.sources.checkpoint import Checkpoint
+from qcompile.compiler.sources.gguf.names import is_gguf
 from qcompile.compiler.sources.model_classes import auto_class, text_only_attention, without_timm
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.prequantized.schemes import Scheme
@@ -80,6 +82,17 @@ class _SavedTensor:
     """The checkpoint's tensors that it is made of."""
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+
+
+def read_parameters(model: HfModel, shards: list[Path], scheme: Scheme | None) -> dict[str, Parameter]:
+    """Return what `find_parameters` does, from the files of a checkpoint or of a GGUF model."""
+    if is_gguf(shards[0]):
+        from qcompile.compiler.sources.gguf.parameters import gguf_parameters  # Most compiles need no gguf.
+
+        return gguf_parameters(model, shards)
+    if scheme and scheme.layout == "gguf":
+        raise ModelError("config.json says that the weights are in GGUF, and they are not. Give the .gguf file itself")
+    return find_parameters(model, Checkpoint(shards), scheme)
 
 
 def find_parameters(model: HfModel, checkpoint: Checkpoint, scheme: Scheme | None) -> dict[str, Parameter]:

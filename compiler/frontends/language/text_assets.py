@@ -106,6 +106,8 @@ def _load_tokenizer(folder: Path, config: HfConfig, origin: Path) -> HfTokenizer
     try:
         if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
             sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))  # transformers accepts half of one.
+        if _optional_json(folder / "tokenizer_config.json").get("from_gguf"):
+            return transformers.TokenizersBackend.from_pretrained(folder)  # The model's own class may split otherwise.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, mistral_format=False
         )

@@ -1,6 +1,6 @@
 """Takes the codes and scales of a module's Brevitas layers, so that they are not quantized again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, wraps
 
@@ -23,8 +23,8 @@ class BrevitasCodes:
     weight: QuantizedWeight
     order = None
 
-    def read(self) -> QuantizedWeight:
-        return self.weight
+    def chunks(self) -> Iterator[QuantizedWeight]:
+        yield self.weight
 
 
 @torch.no_grad()

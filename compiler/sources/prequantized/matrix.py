@@ -44,6 +44,9 @@ class ImportedMatrix:
             zero_point = torch.full(scale.shape, format.implied_zero_point)
         return QuantizedWeight(codes=codes.numpy(), scale=scale.numpy(), zero_point=zero_point.float().numpy())
 
+    def chunks(self) -> Iterator[QuantizedWeight]:
+        yield self.read()
+
     def dequantize(self) -> Tensor:
         """Return the matrix in fp32, with the columns in the model's order."""
         values = dequantize(self.read(), self.matrix.format, self.matrix.inputs)

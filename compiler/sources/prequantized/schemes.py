@@ -8,8 +8,8 @@ from qcompile.errors import ModelError
 from qcompile.files import JsonObject, JsonValue
 from qcompile.runtime.artifact.formats import Precision
 
-Layout = Literal["gptq", "gptq_v2", "awq", "packed", "bytes", "fp8", "bnb_int8", "bnb_nf4", "mxfp4"]
-"""How a checkpoint stores a quantized layer. `readers.py` has a reader for each, but `stacks.py` for MXFP4."""
+Layout = Literal["gptq", "gptq_v2", "awq", "packed", "bytes", "fp8", "bnb_int8", "bnb_nf4", "mxfp4", "gguf"]
+"""How a checkpoint stores a quantized layer. `readers.py` has a reader for each, but for MXFP4 and GGUF."""
 
 _SUPPORTED = "GPTQ, AWQ, compressed-tensors, fp8, MXFP4, Quark W8A8, or bitsandbytes int8 or NF4"
 _STATIC_NOTE = "the checkpoint's rounding of activations is not used: they are kept at least as exact as it would"
@@ -213,7 +213,13 @@ def _bitsandbytes(config: JsonObject) -> Scheme:
     return Scheme(method="bitsandbytes", layout="bnb_nf4", precision="nf4")
 
 
+def _gguf(config: JsonObject) -> Scheme:
+    """Read what `sources/gguf/config.py` writes. Each tensor has its own type, and this is the commonest."""
+    return Scheme(method="gguf", layout="gguf", precision=config["precision"])
+
+
 _METHODS: dict[str, Callable[[JsonObject], Scheme | None]] = {
+    "gguf": _gguf,
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

@@ -1,6 +1,6 @@
 """Imports a layer's experts as one stack: from a quantized layer for each, or from gpt-oss's MXFP4 tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -14,7 +14,7 @@ from qcompile.compiler.sources.prequantized.matrix import ImportedMatrix
 from qcompile.compiler.weights.layout import PackedMatrix, QuantizedWeight
 from qcompile.compiler.weights.rounding import dequantize
 from qcompile.errors import ModelError
-from qcompile.runtime.artifact.formats import WeightFormat
+from qcompile.runtime.artifact.formats import ScaleType, WeightFormat
 
 _MXFP4_GROUP = 32
 _EXPONENT_BIAS = 127
@@ -58,7 +58,6 @@ def mxfp4_stack(checkpoint: Checkpoint, key: str, shape: Sequence[int]) -> Stack
     biased = checkpoint.read_any(f"{key}_scales").view(torch.uint8).flatten().bincount().nonzero().flatten().tolist()
     if 255 in biased:
         raise ModelError(f"{key}_scales contains NaN. The checkpoint is damaged: use another copy")
-    fits_a_byte = all(each - _EXPONENT_BIAS in _BYTE_SCALE_EXPONENTS for each in biased if each)
 
     def read_expert(index: int) -> QuantizedWeight:
         pairs = checkpoint.read_any(f"{key}_blocks")[index].view(torch.uint8)
@@ -67,8 +66,14 @@ def mxfp4_stack(checkpoint: Checkpoint, key: str, shape: Sequence[int]) -> Stack
         scale = (exponents << 23).view(torch.float32).numpy()  # The least, which no f32 kernel keeps, becomes zero.
         return QuantizedWeight(codes=codes.numpy(), scale=scale, zero_point=np.zeros_like(scale))
 
-    format = WeightFormat("mxfp4", _MXFP4_GROUP, scale_type="e5m3" if fits_a_byte else "bf16")
+    format = WeightFormat("mxfp4", _MXFP4_GROUP, scale_type=mxfp4_scale_type(biased))
     return StackedCodes(PackedMatrix(format, outputs, inputs, experts), read_expert, is_transposed=True)
+
+
+def mxfp4_scale_type(biased_exponents: Iterable[int]) -> ScaleType:
+    """Return the narrowest type that holds these powers of two."""
+    fits_a_byte = all(each - _EXPONENT_BIAS in _BYTE_SCALE_EXPONENTS for each in biased_exponents if each)
+    return "e5m3" if fits_a_byte else "bf16"
 
 
 def dequantize_stack(stack: StackedCodes) -> Tensor:

@@ -8,7 +8,7 @@ import transformers
 
 from qcompile.bench.workload import BenchmarkPlan
 from qcompile.compiler.sources.model_classes import auto_class
-from qcompile.compiler.sources.model_source import locate
+from qcompile.compiler.sources.model_source import HubGguf, LocalGguf, locate
 from qcompile.errors import InputError, ModelError
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.engine.job_maker import JobMaker
@@ -28,6 +28,8 @@ class Baseline:
         manifest = read_manifest(plan.folder)
         self.jobs = JobMaker(plan.folder, manifest, plan.context)
         source = locate(manifest.source.model, manifest.source.revision)
+        if isinstance(source, LocalGguf | HubGguf):
+            raise InputError("--baseline times a checkpoint in transformers, and this artifact is from GGUF. Drop it")
         folder = source.fetch()
         self.size_bytes = sum(shard.stat().st_size for shard in source.fetch_shards(folder))
 

@@ -51,13 +51,12 @@ class Reference:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        from qcompile.compiler.frontends.language.tensors import find_parameters, meta_model
-        from qcompile.compiler.sources.checkpoint import Checkpoint
+        from qcompile.compiler.frontends.language.tensors import meta_model, read_parameters
         from qcompile.compiler.sources.lora import merged
 
-        checkpoint = Checkpoint(self._source.fetch_shards(self._source.fetch()))
+        shards = self._source.fetch_shards(self._source.fetch())
         model = meta_model(self._config)
-        parameters = find_parameters(model, checkpoint, read_scheme(self.settings))
+        parameters = read_parameters(model, shards, read_scheme(self.settings))
         if self._adapter:
             return merged(parameters, self._adapter, model)
         return parameters

@@ -4,17 +4,21 @@ A thread takes a *quad*: four neighbouring rows of a panel. So four threads read
 and threads with consecutive runs read consecutive memory. `compiler/weights/` has the layout.
 """
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from qcompile.compiler.backends.gpu.common.kernel import FlatArray, GpuKernel
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.common.words import as_halves
 from qcompile.compiler.mlir.builder import F32, I32, Index, Value
-from qcompile.compiler.weights.codecs import QuantizedCodec, TableCodec, weight_codec
+from qcompile.compiler.weights.codecs import QuantizedCodec, TableCodec, quantized_codec, weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
-from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES, unpack_unsigned
+from qcompile.compiler.weights.numbers import FLOAT16, unpack_unsigned
+from qcompile.compiler.weights.planes import planes_of, run_from
+from qcompile.compiler.weights.sub_blocks import sub_block_factors
 
 RUN = 8
 QUAD = 4
@@ -137,9 +141,9 @@ class Weights(ABC):
 
 def declare_weights(kernel: GpuKernel, matrix: PackedMatrix) -> Weights:
     """Declare a packed matrix as the kernel's next operand, and return its reader."""
-    if weight_codec(matrix.format).has_tuned_kernels:
-        return _TunedWeights(kernel, matrix)
-    return _CodecWeights(kernel, matrix)
+    if not weight_codec(matrix.format).has_tuned_kernels:
+        return _CodecWeights(kernel, matrix)
+    return _SubBlockWeights(kernel, matrix) if matrix.format.sub_blocks else _TunedWeights(kernel, matrix)
 
 
 class _CodecWeights(Weights):
@@ -173,12 +177,13 @@ class _CodecWeights(Weights):
 
 
 class _TunedWeights(Weights):
-    """Reads floats, integers of 4 or 8 bits, tables of 16 and 8-bit floats, a whole word of them at a time."""
+    """Reads floats, integers, tables of 16 and 8-bit floats, a whole word of them at a time."""
 
     def __init__(self, kernel: GpuKernel, matrix: PackedMatrix) -> None:
         super().__init__(matrix)
         format = matrix.format
-        self.run_words = QUAD * RUN * format.bits // 32
+        self._planes = planes_of(format.bits) if format.is_integer and format.bits != format.field_bits else []
+        self.run_words = QUAD * len(self._planes) + 1 if self._planes else QUAD * RUN * format.bits // 32
         if format.is_quantized:
             self.runs_per_group = ceil_div(format.group_size, RUN)
             self.group_words = ceil_div(QUAD * format.scale_bits, 32) + ceil_div(QUAD * format.zero_point_bits, 32)
@@ -204,6 +209,10 @@ class _TunedWeights(Weights):
         run %= self.runs_per_group
         if self._codec.column_number:
             return self._load_columns(record, quad, run, later, format.group_size)
+        if self._planes:  # The last word says where the run lies in the others.
+            first_quad = (run + later) * 2
+            starts = [record + plane.vector_of(first_quad) * PANEL for plane in self._planes]
+            return [word for start in starts for word in self._load(start, 0, quad, bits=32)] + [first_quad.to(I32)]
         vectors = format.bits // 4
         start = record + run * (vectors * PANEL)
         words = []
@@ -227,7 +236,7 @@ class _TunedWeights(Weights):
         if self._codec.column_number:
             numbers = self._codec.column_number.unpack_words(words, self._platform.halves)
             return [numbers[row::QUAD] for row in range(QUAD)]
-        return [self._integer_codes(words[row::QUAD]) for row in range(QUAD)]
+        return [self._integer_codes(self._words_of_row(words, row)) for row in range(QUAD)]
 
     def scales(self, group: list[Value]) -> Sequence[Value | None]:
         codec = self._codec
@@ -241,13 +250,23 @@ class _TunedWeights(Weights):
         if not self._format.is_integer:
             return [None] * QUAD
         if self._format.zero_point == "float":
-            return FLOAT16.unpack_words(group[-2:], self._platform.halves)
-        return unpack_unsigned(self._zero_point_word(group, quad), self._format.bits)[:QUAD]
+            return self.float_zero_points(group)
+        return unpack_unsigned(self._zero_point_word(group, quad), self._format.field_bits)[:QUAD]
+
+    def float_zero_points(self, group: list[Value]) -> list[Value]:
+        return FLOAT16.unpack_words(group[-2:], self._platform.halves)
+
+    def load_multipliers(self, panel: Value, quad: Value, run: Value, later: int) -> list[Value]:
+        """Load the words with the quad's multipliers, for the sub-block of a run."""
+        traits = self._format.traits
+        sub_block = (run % self.runs_per_group + later) // (traits.sub_block // RUN)
+        start = self._record(panel, run) + sub_block * self.matrix.multipliers_words
+        return self._load(start, self.matrix.multipliers_offset, quad, traits.multiplier_bits)
 
     def half_codes(self, group: list[Value], words: list[Value], quad: Value) -> list[list[Value]]:
         # A mask puts a code into the mantissa of 1024 or 64, where a unit in the last place is 1 or a sixteenth.
         # Subtracting the same number plus the zero point is exact.
-        bits = self._format.bits
+        bits = self._format.field_bits
         largest_code = 2**bits - 1
         mask = largest_code * BOTH_HALVES
         points = self._zero_point_word(group, quad)
@@ -255,7 +274,7 @@ class _TunedWeights(Weights):
         for row in range(QUAD):
             point = ((points >> (row * bits)) & largest_code) * BOTH_HALVES
             byte_pairs = []  # The mask sees a word's even bytes, and after a shift its odd ones.
-            for word in words[row::QUAD]:
+            for word in self._words_of_row(words, row):
                 byte_pairs += [word, word >> 8]
             pairs = []
             for byte_pair in byte_pairs:
@@ -268,17 +287,25 @@ class _TunedWeights(Weights):
             rows.append(pairs)
         return rows
 
+    def _words_of_row(self, words: list[Value], row: int) -> list[Value]:
+        """Return one row's run of integers, as nibbles in a word or as bytes in two."""
+        if not self._planes:
+            return words[row::QUAD]
+        *plane_words, first_quad = words
+        return run_from(self._planes, plane_words[row::QUAD], first_quad)
+
     def _integer_codes(self, words: list[Value]) -> list[Value]:
         """Return the 8 codes in one row's words, in the order of their inputs."""
-        bits = self._format.bits
+        bits = self._format.field_bits
         codes = [code for word in words for code in unpack_unsigned(word, bits)]
         return [codes[nibble] for nibble in _NIBBLE_OF_INPUT] if bits == 4 else codes
 
     def _zero_point_word(self, group: list[Value], quad: Value) -> Value:
         """Return a word with the quad's whole zero points, from the lowest bits on."""
-        has_nibbles = self._format.bits == 4
+        has_nibbles = self._format.field_bits == 4
         if self._format.zero_point == "none":
-            return self._code.constant(0x8888 if has_nibbles else SIGNS_OF_BYTES, I32)
+            points = self._format.implied_zero_point * (0x1111 if has_nibbles else 0x01010101)
+            return self._code.constant(ctypes.c_int32(points).value, I32)
         if has_nibbles:
             return group[-1] >> (quad % 2 * 16).to(I32)
         return group[-1]
@@ -311,6 +338,38 @@ class _TunedWeights(Weights):
         for pair in range(pairs):
             words += self._pairs[first + (offset // 2 + pair)].scalars()
         return words
+
+
+class _SubBlockWeights(Weights):
+    """Reads a format with sub-blocks. A run's words bring its own scales and minimums, and its values are finished."""
+
+    def __init__(self, kernel: GpuKernel, matrix: PackedMatrix) -> None:
+        super().__init__(matrix)
+        self._groups = _TunedWeights(kernel, matrix)
+        self._item_bits = matrix.format.traits.multiplier_bits
+        self.runs_per_group = self._groups.runs_per_group
+        self.run_words = self._groups.run_words + self._groups.group_words + QUAD * self._item_bits // 32
+
+    def load_run(self, panel: Value, quad: Value, run: Value, later: int = 0) -> list[Value]:
+        groups = self._groups
+        words = groups.load_run(panel, quad, run, later) + groups.load_group(panel, quad, run)
+        return words + groups.load_multipliers(panel, quad, run, later)
+
+    def values(self, words: list[Value]) -> list[list[Value]]:
+        format = self.matrix.format
+        remaining = iter(words)
+        values = self._groups.values(list(islice(remaining, self._groups.run_words)))
+        group = list(islice(remaining, self._groups.group_words))
+        items = [word >> shift for word in remaining for shift in range(0, 32, self._item_bits)]
+        minimums = self._groups.float_zero_points(group) if format.zero_point == "float" else [None] * QUAD
+        centre = float(quantized_codec(format).sub_block_centre)
+        rows = []
+        for row, item, scale, minimum in zip(values, items, self._groups.scales(group), minimums, strict=True):
+            assert scale
+            own_scale, own_minimum = sub_block_factors(format, item, scale, minimum)
+            offset = -own_minimum if own_minimum else own_scale * -centre
+            rows.append([value.fma(own_scale, offset) for value in row])
+        return rows
 
 
 def _shared_table(kernel: GpuKernel, values: Sequence[float]) -> FlatArray:

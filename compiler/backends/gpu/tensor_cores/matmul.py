@@ -186,7 +186,7 @@ class _Matmul:
             next_weights = self._load_weights(Loader(kernel), panels, stage + 1)
             ptx.sync_warp(kernel.code)
         for chunk in range(CHUNKS_IN_STEP):
-            operands = _unpack_chunk(panels, weights, chunk)
+            operands = _unpack_chunk(self._kernel, panels, weights, chunk)
             # With several stages in registers, the next loads can wait until this one's registers are free.
             if tiling.weight_stages > 1 and chunk == CHUNKS_IN_STEP - 1:
                 later_stage = stage + tiling.weight_stages
@@ -327,11 +327,11 @@ class _Matmul:
         return products
 
 
-def _unpack_chunk(panels: list[_Panel], weights: Registers, chunk: int) -> list[Operands]:
+def _unpack_chunk(kernel: WarpKernel, panels: list[_Panel], weights: Registers, chunk: int) -> list[Operands]:
     """Unpack and scale one chunk of a stage's weights, for each panel."""
     operands = []
     start = 0
     for panel in panels:
-        operands.append(panel.reader.operands(weights[start:], chunk, scaled=True))
+        operands.append(panel.reader.operands(kernel, weights[start:], chunk, scaled=True))
         start += panel.reader.registers
     return operands

@@ -297,7 +297,7 @@ class _Matvec:
         for group in chunks_by_group:
             sums = self._kernel.zeros(ptx.MMA_SUMS)
             for chunk in group:
-                first, second = reader.operands(loaded, chunk, scaled=False)
+                first, second = reader.operands(self._kernel, loaded, chunk, scaled=False)
                 sums = ptx.mma(first, chunks[chunk][:2], sums, self._element)
                 sums = ptx.mma(second, chunks[chunk][2:], sums, self._element)
             scales = reader.scales(loaded, group[0]) or [sums[0].like(1.0)] * _SUMS_PER_PROJECTION

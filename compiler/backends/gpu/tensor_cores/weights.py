@@ -5,7 +5,7 @@ Loading and unpacking are separate, so that a kernel can keep many loads in flig
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -19,6 +19,8 @@ from qcompile.compiler.mlir.builder import BF16, F16, Type, Value
 from qcompile.compiler.weights.codecs import TableCodec, quantized_codec, weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.weights.numbers import NumberCodec
+from qcompile.compiler.weights.planes import planes_of, run_from
+from qcompile.compiler.weights.sub_blocks import sub_block_factors
 
 Registers = list[Value]
 Operands = tuple[list[Value], list[Value]]
@@ -81,6 +83,7 @@ class _Chunk:
     codes: Registers
     scales: Registers
     zero_points: Registers
+    multipliers: Registers
 
 
 @dataclass(frozen=True)
@@ -108,17 +111,19 @@ class PanelReader:
         self.element = operand_element(matrix)
         self.steps = ceil_div(matrix.inputs, STEP)
         self.panel_bytes = matrix.bytes // (matrix.panels * (matrix.experts or 1))
-        self.has_nibble_integers = format.is_integer and format.bits == 4
+        self.has_nibble_integers = format.is_integer and format.bits == 4 and not format.sub_blocks
         self._format = format
         self._group_size = format.group_size or matrix.inputs
         self._codec = weight_codec(format)
         self._lies_in_columns = self._codec.column_number is not None
-        self._code_registers = RUN if self._lies_in_columns else format.bits // 2
+        self._planes = planes_of(format.bits) if format.is_integer and format.bits != format.field_bits else []
+        self._code_registers = RUN if self._lies_in_columns else 2 * len(self._planes) or format.bits // 2
+        self._chunk_registers = self._code_registers + bool(format.sub_blocks)
         self._scale_registers = ceil_div(format.scale_bits, 16) if format.is_quantized else 0
         self._group_registers = self._scale_registers + (format.zero_point != "none")
         step_is_in_one_group = self._group_size % STEP == 0 or self._group_size >= matrix.inputs
         self.groups_in_step = 1 if step_is_in_one_group else CHUNKS_IN_STEP
-        self.registers = CHUNKS_IN_STEP * self._code_registers + self.groups_in_step * self._group_registers
+        self.registers = CHUNKS_IN_STEP * self._chunk_registers + self.groups_in_step * self._group_registers
         """How many registers `load` gives."""
 
     def load(self, loader: Loader, panel: Value, step: Value, later_panels: int = 0) -> Registers:
@@ -152,10 +157,13 @@ class PanelReader:
 
     def _load_step(self, loader: Loader, places: list[_Place], offset: int) -> Registers:
         """Load the codes of both chunks, and then the scales and zero points of each of their groups."""
-        load_codes = self._load_columns if self._lies_in_columns else self._load_vectors
+        load_integers = self._load_planes if self._planes else self._load_vectors
+        load_codes = self._load_columns if self._lies_in_columns else load_integers
         registers = []
         for place in places:
             registers += load_codes(loader, place, offset + place.later_bytes)
+            if self._format.sub_blocks:
+                registers += self._load_multipliers(loader, place, offset + place.later_bytes)
         for place in places[: self.groups_in_step]:
             registers += self._load_group(loader, place.record, offset + place.later_bytes)
         return registers
@@ -178,6 +186,28 @@ class PanelReader:
         for vector in range(self._format.bits // 4):
             registers += loader(address, size, offset + vector * PANEL * ptx.WORD_BYTES)
         return registers
+
+    def _load_planes(self, loader: Loader, place: _Place, offset: int) -> Registers:
+        """Load a word for each of the lane's rows, from the vector of each plane that holds its run."""
+        size = 2 * ptx.WORD_BYTES
+        input_bytes = PANEL * self._format.bits // 8
+        start = place.input * input_bytes + loader.kernel.quad * size
+        registers = []
+        for plane in self._planes:
+            vector = plane.vector_of(loader.kernel.in_quad * 2)
+            address = ptx.advance(place.record, start + vector * (PANEL * ptx.WORD_BYTES))
+            registers += loader(address, size, offset + place.later_inputs * input_bytes)
+        return registers
+
+    def _load_multipliers(self, loader: Loader, place: _Place, offset: int) -> Registers:
+        """Load the multipliers of the lane's two rows, for the sub-block of its run."""
+        traits = self._format.traits
+        size = 2 * traits.multiplier_bits // 8
+        stride = self.matrix.multipliers_words * ptx.WORD_BYTES
+        sub_block = (place.input + loader.kernel.in_quad * RUN) // traits.sub_block
+        address = ptx.advance(place.record, sub_block * stride + loader.kernel.quad * size)
+        offset += self.matrix.multipliers_offset * ptx.WORD_BYTES + place.later_inputs // traits.sub_block * stride
+        return loader(address, size, offset)
 
     def _load_columns(self, loader: Loader, place: _Place, offset: int) -> Registers:
         """Load the weights of the lane's two rows, for each input of its run."""
@@ -213,27 +243,44 @@ class PanelReader:
 
     def _chunk(self, registers: Sequence[Value], chunk: int) -> _Chunk:
         """Pick one chunk's registers out of those that `load` gave."""
-        codes = registers[chunk * self._code_registers :][: self._code_registers]
-        group_start = CHUNKS_IN_STEP * self._code_registers + chunk % self.groups_in_step * self._group_registers
+        own = list(registers[chunk * self._chunk_registers :][: self._chunk_registers])
+        group_start = CHUNKS_IN_STEP * self._chunk_registers + chunk % self.groups_in_step * self._group_registers
         group = list(registers[group_start:][: self._group_registers])
         return _Chunk(
-            codes=list(codes), scales=group[: self._scale_registers], zero_points=group[self._scale_registers :]
+            codes=own[: self._code_registers],
+            scales=group[: self._scale_registers],
+            zero_points=group[self._scale_registers :],
+            multipliers=own[self._code_registers :],
         )
 
-    def operands(self, registers: Sequence[Value], chunk: int, *, scaled: bool) -> Operands:
+    def operands(self, kernel: WarpKernel, registers: Sequence[Value], chunk: int, *, scaled: bool) -> Operands:
         """Unpack the first or the second chunk of a step. Unless they are `scaled`, the caller applies `scales`."""
         loaded = self._chunk(registers, chunk)
+        if self._planes:
+            runs = [run_from(self._planes, loaded.codes[row::2], kernel.in_quad * 2) for row in range(2)]
+            loaded = replace(loaded, codes=[word for pair in zip(*runs, strict=True) for word in pair])
         rows = [self._run(loaded, row) for row in range(2)]
-        if scaled and self._format.is_quantized:
-            for row in range(2):
+        for row in range(2):
+            if self._format.sub_blocks:
+                rows[row] = self._in_sub_block(rows[row], loaded, row)
+            elif scaled and self._format.is_quantized:
                 for factor in self._scale_pairs(loaded, row):
                     rows[row] = [ptx.multiply_pairs(pair, factor) for pair in rows[row]]
         upper, lower = rows
         return [upper[0], lower[0], upper[1], lower[1]], [upper[2], lower[2], upper[3], lower[3]]
 
     def scales(self, registers: Sequence[Value], chunk: int) -> list[Value]:
-        """Return the f32 scales of the lane's two rows, or none if the weights are floats."""
-        return self._scales(self._chunk(registers, chunk)) if self._format.is_quantized else []
+        """Return the f32 scales of the lane's two rows, or none if `operands` gives finished weights."""
+        is_finished = not self._format.is_quantized or self._format.sub_blocks
+        return [] if is_finished else self._scales(self._chunk(registers, chunk))
+
+    def _in_sub_block(self, pairs: list[Value], loaded: _Chunk, row: int) -> list[Value]:
+        """Finish a row's run with the scale and the minimum of its sub-block, which the other lanes may not share."""
+        item = loaded.multipliers[0] >> row * self._format.traits.multiplier_bits
+        group_minimum = ptx.unpack_pair(loaded.zero_points[0])[row] if loaded.zero_points else None
+        scale, minimum = sub_block_factors(self._format, item, self._scales(loaded)[row], group_minimum)
+        pairs = [ptx.multiply_pairs(pair, ptx.pack_pair(scale, scale)) for pair in pairs]
+        return [ptx.subtract_pairs(pair, ptx.pack_pair(minimum, minimum)) for pair in pairs] if minimum else pairs
 
     def _scales(self, loaded: _Chunk) -> list[Value]:
         codec = quantized_codec(self._format)
@@ -272,7 +319,7 @@ class PanelReader:
 
     def _integer_run(self, loaded: _Chunk, row: int) -> list[Value]:
         """Return one row's codes minus their zero point. A code becomes an f16 by landing in a mantissa."""
-        if self._format.bits == 4:
+        if self._format.field_bits == 4:
             words = [loaded.codes[row], loaded.codes[row] >> 8]
             low = [ptx.mask_and_set(word, 0x000F000F, PAIR_OF_1024) for word in words]
             high = [ptx.mask_and_set(word, 0x00F000F0, PAIR_OF_64) for word in words]
@@ -284,7 +331,7 @@ class PanelReader:
 
     def _centred(self, pairs: list[Value], loaded: _Chunk, row: int, base: int) -> list[Value]:
         """Turn `base + code` into `code - zero_point`."""
-        bits = self._format.bits
+        bits = self._format.field_bits
         unit = BOTH_HALVES * (16 if base == PAIR_OF_64 else 1)
         subtrahends: list[Value | int]
         if self._format.zero_point == "none":
@@ -292,6 +339,8 @@ class PanelReader:
         elif self._format.zero_point == "int":
             point = (loaded.zero_points[0] >> bits * row) & (2**bits - 1)
             subtrahends = [point * unit + base]
+        elif self._format.sub_blocks:  # Its minimum comes off after the scale.
+            subtrahends = [base]
         else:
             subtrahends = [base, ptx.pick_bytes(loaded.zero_points[0], 0, _TWICE[row])]
         for subtrahend in subtrahends:

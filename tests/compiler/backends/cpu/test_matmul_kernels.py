@@ -39,6 +39,8 @@ FORMATS = [
     NF4,
     WeightFormat("fp16"),
 ]
+MORE_FORMATS = [*numpy_kernels.NARROW_FORMATS, *numpy_kernels.SUB_BLOCK_FORMATS]
+"""A compile of a GGUF file with every type takes these through the first level in each run."""
 
 
 random_weight = partial(numpy_kernels.random_weight, nf4_values=np.rint(np.array(Nf4Codec.values) * 127) / 127)
@@ -77,28 +79,29 @@ on_the_first_level = pytest.mark.parametrize(
 def matmul_cases():
     """A format is the same code on every level: each runs on the first that this CPU has, and the main ones on all."""
     for level in INSTRUCTION_SETS:
-        for format in FORMATS:
-            usual = level == FIRST_LEVEL or format in (INT4, INT8) or (format == NF4 and level not in SIBLINGS)
+        for format in FORMATS + MORE_FORMATS:
+            usual = level == FIRST_LEVEL and format in FORMATS
+            usual |= format in (INT4, INT8) or (format == NF4 and level not in SIBLINGS)
+            usual |= level == "avx2" and format.precision in ("int3", "q6_k") and format.group_size != 128
             usual &= level != "amx"  # test_amx.py has its usual cases.
             yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
 
 
 @pytest.mark.parametrize(("level", "format"), list(matmul_cases()))
 def test_matmul(level, format):
-    random, matrix, group = (
-        np.random.default_rng(0),
-        PackedMatrix(format, OUTPUTS, INPUTS),
-        activation_group_size(format),
-    )
+    inputs = 2 * format.group_size if format.sub_blocks else INPUTS
+    random = np.random.default_rng(0)
+    matrix = PackedMatrix(format, OUTPUTS, inputs)
+    group = activation_group_size(format)
     multiply = plain_matmul(level, matrix)
     packed, dense = random_weight(matrix, random)
 
     # 79 rows are two tasks, the second with a short last tile. Rows of equal extremes would saturate a 16-bit sum.
-    rows = random.normal(size=(79, INPUTS)).astype(np.float32)
+    rows = random.normal(size=(79, inputs)).astype(np.float32)
     rows[0], rows[1], rows[2] = 3, -3, 0
     product = multiply(rows, packed)
     assert_close(product, (rounded(rows, group) if group else rows) @ dense.T, 1e-5)
-    assert_close(multiply(np.eye(INPUTS, dtype=np.float32), packed), dense.T, 1e-5)
+    assert_close(multiply(np.eye(inputs, dtype=np.float32), packed), dense.T, 1e-5)
     for count in (1, 3, 7, 8, 9):
         np.testing.assert_array_equal(multiply(rows[5 : 5 + count], packed), product[5 : 5 + count])
 

@@ -16,7 +16,7 @@ USUAL = {
         *("int8 40 x", "fp16 40 x", "int4 100 x", "w8a8", "fp8, ", "subnormal", "siblings", "mlp"),
         *("64 wide", "22 wide", "20 wide"),
     ),
-    "subgroups": ("int4 40 x", "fp16 100 x", "groups of 32", "nf4", "32 wide", "321 deep", "experts"),
+    "subgroups": ("int4 40 x", "fp16 100 x", "int4, groups of 32", "q3_k", "nf4", "32 wide", "321 deep", "experts"),
     "sm_60": ("int4 40 x", "64 wide in fp16"),
     "coopmat8": ("extreme", "x 2048 for few", "gate for many", "nf4, groups of 64 x 200 for many"),
     "coopmat": ("gate for many",),

@@ -10,6 +10,7 @@ from tiers import exhaustive, slow
 
 FURTHER = (
     *("groups of 128", "subnormal", "fp16 x 192", "groups of 224", "siblings by 8", "siblings in prefill"),
+    *("int2", "int5", "int6", "q2_k", "q3_k", "q4_k", "q6_k", "iq4_xs"),
     *("256 wide", "128 wide in fp16"),
 )
 """The other cases take the same code with other sizes."""

@@ -1,0 +1,1 @@
+"""Reads GGUF files. docs/gguf.md says what is read, and how it runs."""
