@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from llama_7b import write_llama_7b
+from qcompile.compiler.quantization.text import cached_windows, written_windows
 from qcompile.compiler.sources.model_source import locate
 from qcompile.evaluation.scores import score
 from qcompile.evaluation.session import DEFAULT_WINDOWS, evaluate, reference_of, text_windows
@@ -76,6 +78,19 @@ class Setup:
         """The folder of the model's checkpoint."""
         model = locate(self.location, None)
         return model.fetch_shards(model.fetch())[0].parent
+
+    @cached_property
+    def calibration_text(self) -> Path:
+        """A file of the text that the model writes for our calibration."""
+        model = locate(self.location, None)
+        source = model.describe(model.fetch())
+        windows = cached_windows(
+            source, None, WINDOW_TOKENS, lambda: written_windows(Qcompile(self, "int8").artifact, WINDOW_TOKENS)
+        )
+        tokenizer = Tokenizer.from_file(str(self.source / "tokenizer.json"))
+        path = self.path("calibration.txt")
+        path.write_text(tokenizer.decode(windows.flatten().tolist(), skip_special_tokens=False), encoding="utf-8")
+        return path
 
     def text_path(self, suffix: str) -> Path:
         """Return the path for a file that depends on both the model and the text."""
@@ -149,11 +164,17 @@ class LlamaCpp:
     format: str = "Q4_0"
     build: str = "build"
     converter_flags: tuple[str, ...] = ()
+    has_imatrix: bool = False
+    """Whether it quantizes with an importance matrix, from the text that we calibrate on."""
     _flash_attention: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return f"llama.cpp {self.format}"
+
+    @property
+    def _label(self) -> str:
+        return f"{self.format}-imatrix" if self.has_imatrix else self.format
 
     def tool(self, name: str) -> Path:
         return self.setup.llama_cpp / self.build / "bin" / name
@@ -166,9 +187,17 @@ class LlamaCpp:
         return convert_once(path, sys.executable, converter, self.setup.source, *flags)
 
     @cached_property
+    def _imatrix(self) -> Path:
+        path = self.setup.path("imatrix.gguf")
+        flags = ["-f", self.setup.calibration_text, "-c", WINDOW_TOKENS, "--parse-special", "--no-ppl"]
+        flags += ["-t", self.setup.threads, "-o", path]
+        return convert_once(path, self.tool("llama-imatrix"), "-m", self._f16, *flags)
+
+    @cached_property
     def gguf(self) -> Path:
-        path = self.setup.path(f"{self.format}.gguf")
-        return convert_once(path, self.tool("llama-quantize"), self._f16, path, self.format)
+        path = self.setup.path(f"{self._label}.gguf")
+        flags = ["--imatrix", self._imatrix] if self.has_imatrix else []
+        return convert_once(path, self.tool("llama-quantize"), *flags, self._f16, path, self.format)
 
     def size(self) -> int:
         return self.gguf.stat().st_size
@@ -203,7 +232,7 @@ class LlamaCpp:
         flags = ["-f", self.setup.text, "-c", WINDOW_TOKENS, "--chunks", DEFAULT_WINDOWS]
         flags += ["-t", self.setup.threads, "--kl-divergence-base", base]
         convert_once(base, tool, "-m", self._f16, *flags)
-        report = self.setup.text_path(f"{self.format}.txt")
+        report = self.setup.text_path(f"{self._label}.txt")
         if not report.exists():
             report.write_text(run(tool, "-m", self.gguf, *flags, "--kl-divergence"))
         return float(re.findall(r"Mean\s+KLD:\s+(\S+)", report.read_text())[0])

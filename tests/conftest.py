@@ -57,6 +57,14 @@ def cached_vmfbs(shared_folder):
 
 
 @pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """An empty folder in place of the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
 def text_file(tmp_path):
     (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
     return tmp_path / "prose.txt"

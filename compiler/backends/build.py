@@ -27,6 +27,7 @@ from qcompile.compiler.backends.gpu.variants import most_rows, use_gpu_kernels, 
 from qcompile.compiler.mlir.bindings import IrFunction
 from qcompile.compiler.mlir.text import located_text
 from qcompile.compiler.ops.calls import EDITED, functions
+from qcompile.compiler.ops.rows import Hadamard
 from qcompile.compiler.workspace.stages import Stages
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.artifact.conventions import RECORDS, RUNS, RUNS_OR_RECORDS
@@ -162,6 +163,8 @@ def _schedule_for_gpu(graph: CallGraph, options: BuildOptions) -> _Schedule:
         return _Schedule(graphs, notes=[])
 
     notes = missed_tensor_cores(graph) if platform.has_tensor_cores else missed_subgroups(graph, platform)
+    if graph.calls_of(Hadamard):
+        notes.append(f"on {options.target}, each rotation is a launch of its own. --method gptq decodes faster")
     if graph.has_state:
         graphs = use_gpu_kernels(graph, platform)
         add_entry_points(graphs, platform)

@@ -53,9 +53,9 @@ class Skeleton:
     stored: dict[str, Parameter] = field(default_factory=dict)
     """The entries of the weights file."""
     ends: set[str] = field(default_factory=set)
-    """The stored names of the embedding and the head."""
+    """The stored names of the head and the embedding. Packing adds any other table that is only looked up."""
     pinned: set[str] = field(default_factory=set)
-    """The stored names of the matrices whose precision is not for the compiler to choose."""
+    """The stored names of the matrices whose precision the user chose by name."""
 
     @classmethod
     def of(cls, program: ExportedProgram, known: Callable[[str], Parameter | None], prefix: str = "") -> "Skeleton":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -210,6 +211,36 @@ class PermuteColumns(Op[T], name="permute_columns"):
             return self.rows.at(*row, self.order.at(column).to(I32))
 
         return tabulate(self.rows.code, self.rows.sizes, permuted)
+
+
+@dataclass(frozen=True)
+class Hadamard(Op[T], name="hadamard"):
+    """Multiply each `block` neighbouring columns by Sylvester's Hadamard matrix, scaled to keep their length."""
+
+    rows: T
+    block: int
+
+    row_operands = ("rows",)
+
+    def compute(self: Hadamard[torch.Tensor]) -> torch.Tensor:
+        import torch
+
+        matrix = torch.ones(1, 1)
+        while len(matrix) < self.block:
+            matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+        return (self.rows.reshape(-1, self.block) @ (matrix / math.sqrt(self.block))).reshape(self.rows.shape)
+
+    def reference_body(self: Hadamard[Tensor]) -> Tensor:
+        def rotated(*index: Value) -> Value:
+            *row, column = index
+            first = column // self.block * self.block
+            terms = [self.rows.at(*row, first + offset) for offset in range(self.block)]
+            for bit in range(self.block.bit_length() - 1):
+                sign = (column // (1 << bit) % 2).equals(0).select(terms[0].like(1.0), -1.0)
+                terms = [odd.fma(sign, even) for even, odd in zip(terms[::2], terms[1::2], strict=True)]
+            return terms[0] * (1 / math.sqrt(self.block))
+
+        return tabulate(self.rows.code, self.rows.sizes, rotated)
 
 
 @dataclass(frozen=True)

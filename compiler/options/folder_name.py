@@ -17,6 +17,7 @@ _WORD_FOR_OPTION = {
     "zero-point": "{}-zp",
     "lm-head": "head-{}",
     "bits-per-weight": "{}bpw",
+    "size": "{}",
     "activations": "activations-{}",
     "kv-cache": "kv-{}",
 }

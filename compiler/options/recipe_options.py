@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
+
+import msgspec
 
 from qcompile.compiler.sources.adapter import Adapter
 from qcompile.compiler.sources.prequantized.schemes import Scheme
@@ -16,7 +20,7 @@ from qcompile.errors import InputError, choice
 from qcompile.files import read_text
 from qcompile.runtime.artifact.formats import PRECISIONS, Precision, ZeroPoint
 from qcompile.runtime.artifact.paging import CACHE_FORMATS, CacheFormat
-from qcompile.runtime.artifact.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache, default_head
+from qcompile.runtime.artifact.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache
 from qcompile.version import __version__
 
 if TYPE_CHECKING:
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
 
 _DEFAULT_PRECISION = "int4"
 _LARGEST_GROUP = 4096
+_SMALLEST_SIZE = 10**4
+_LARGEST_SIZE = 10**13
 
 
 def text_digest(text: str) -> str:
@@ -51,6 +57,7 @@ class RecipeOptions:
     calibration: Calibration | None = None
     layers: Mapping[str, str] | Sequence[str] = ()
     bits_per_weight: float | None = None
+    size: int | str | None = None
     activations: str | None = None
     kv_cache: str | None = None
     chat_template: str | None = None
@@ -79,19 +86,21 @@ def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
         precision=precision,
         group_size=_group_size(given.group_size),
         zero_point=_zero_point(given),
-        lm_head=head or default_head(precision, imported),
+        lm_head=head,
         kv_cache=_cache_format(given.kv_cache, precision),
         method=choice("--method", given.method or "rtn", get_args(Method)),
         calibration=_calibration_digest(given.calibration),
         layers=layers,
-        bits_per_weight=_budget(given.bits_per_weight, precision),
+        bits_per_weight=_bits_per_weight(given.bits_per_weight),
+        size=_size(given.size),
         activations=choice("--activations", given.activations, ("fp8",)) if given.activations else None,
         imported=imported,
         chat_template=given.chat_template and text_digest(given.chat_template),
         lora=given.lora.digest if given.lora else None,
     )
+    _check_widths(recipe, chosen)
     _check_calibration(recipe)
-    return recipe
+    return msgspec.structs.replace(recipe, lm_head=head or recipe.unasked_head)
 
 
 def _optional_precision(option: str, value: str | None) -> Precision | None:
@@ -113,6 +122,7 @@ def _check_import(given: RecipeOptions, precision: Precision | None, scheme: Sch
         "--calibration": given.calibration,
         "--layer": given.layers,
         "--bits-per-weight": given.bits_per_weight,
+        "--size": given.size,
         "--activations": given.activations,
         "--lora": given.lora,
     }
@@ -190,14 +200,42 @@ def _calibration_digest(calibration: Calibration | None) -> str | None:
     return text_digest(repr(prompts))
 
 
-def _budget(bits: float | None, precision: Precision) -> float | None:
+def _bits_per_weight(bits: float | None) -> float | None:
     if bits is None:
         return None
-    if not PRECISIONS[precision].widens_to:
-        raise InputError(f"--bits-per-weight mixes int4 with int8, so it does not apply to {precision}. Drop one")
-    if not isinstance(bits, int | float) or not 4 <= bits <= 32:
-        raise InputError(f"--bits-per-weight must be a number from 4 to 32, not {bits!r}")
+    if not isinstance(bits, int | float) or not 2.5 <= bits <= 32:
+        raise InputError(f"--bits-per-weight must be a number from 2.5 to 32, not {bits!r}")
     return float(bits)
+
+
+def _size(size: int | str | None) -> int | None:
+    """Return the bytes of a size such as 900MB or 1.5GiB."""
+    if size is None:
+        return None
+    from pydantic import ByteSize, TypeAdapter, ValidationError  # Slow to import, and most compiles never get here.
+
+    with suppress(ValidationError, OverflowError):
+        count = int(TypeAdapter(ByteSize).validate_python(size))
+        if _SMALLEST_SIZE <= count <= _LARGEST_SIZE and _is_plain_size(size):
+            return count
+    raise InputError(f"--size takes a size from 10kB to 10TB with its unit, such as 900MB or 1.5GiB, not {size!r}")
+
+
+def _is_plain_size(size: int | str) -> bool:
+    """Whether a size is only a number and a unit. pydantic would ignore the rest, and read "1GB 500MB" as 1GB."""
+    return re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", str(size)) is not None
+
+
+def _check_widths(recipe: Recipe, chosen: Sequence[Precision | None]) -> None:
+    """Refuse a budget that contradicts another option, and groups that a chosen width cannot fill."""
+    if recipe.size and recipe.bits_per_weight:
+        raise InputError("--size and --bits-per-weight both set the size. Drop one")
+    if (recipe.size or recipe.bits_per_weight) and recipe.precision != _DEFAULT_PRECISION:
+        option = "--size" if recipe.size else "--bits-per-weight"
+        raise InputError(f"{option} chooses each layer's width, so it does not apply to {recipe.precision}. Drop one")
+    for name in chosen:
+        if name and PRECISIONS[name].takes_group_size and not PRECISIONS[name].fits_group(recipe.group_size):
+            raise InputError(f"{name} needs a --group-size that is a multiple of 32, not {recipe.group_size}")
 
 
 def _check_calibration(recipe: Recipe) -> None:
@@ -207,7 +245,7 @@ def _check_calibration(recipe: Recipe) -> None:
     if recipe.method != "rtn" and not traits.is_quantized:
         raise InputError(f"--method {recipe.method} does not apply to {recipe.precision}. Drop it, or use int4")
     if recipe.calibration and not recipe.needs_text:
-        raise InputError("nothing here would use --calibration. Add --method gptq or awq, or drop it")
+        raise InputError("nothing here would use --calibration. Add --method best, gptq or awq, or drop it")
 
 
 def read_calibration(path: Path) -> Calibration:

@@ -31,7 +31,7 @@ from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.compiler.weights.rounding import float_precision, torch_dtype
 from qcompile.errors import InputError
 from qcompile.runtime.artifact.formats import PRECISIONS, Precision, WeightFormat
-from qcompile.runtime.artifact.recipe import Recipe
+from qcompile.runtime.artifact.recipe import Recipe, default_head
 
 _SMALL_TENSOR_BYTES = 2**16
 """Nobody needs to be told that a smaller tensor stays in floats."""
@@ -126,7 +126,6 @@ class _Packer:
     ) -> None:
         self._skeleton = skeleton
         self._recipe = recipe
-        self._multiplied = {product.weight.name for product in products if not product.is_lookup}
         self._product_nodes = {product.node for product in products}
         self._tensors: dict[str, _LogicalTensors] = {}
         self._declared: set[Node] = set()
@@ -137,8 +136,9 @@ class _Packer:
         matrix_aliases = {alias: stored for alias, stored in aliases.items() if stored in matrices}
         self.chosen = _chosen_precisions(matrices | matrix_aliases, recipe)
         """The precisions that `--layer` sets."""
-        only_looked_up = set(matrices) - self._multiplied
-        skeleton.pinned |= skeleton.ends | set(self.chosen) | only_looked_up
+        skeleton.pinned |= set(self.chosen)
+        multiplied = {product.weight.name for product in products if not product.is_lookup}
+        skeleton.ends |= set(matrices) - multiplied
 
     def rewrite(self, product: MatrixProduct) -> Node:
         """Insert the custom ops for a product, and return the node that takes its place."""
@@ -201,8 +201,9 @@ class _Packer:
         """Choose a matrix's format. One that the checkpoint has quantized keeps its own."""
         weight = product.weight
         recipe = self._recipe
-        is_end = weight.name in self._skeleton.ends or weight.name not in self._multiplied
-        default = recipe.lm_head if is_end else recipe.precision
+        is_end = weight.name in self._skeleton.ends
+        head = recipe.lm_head or (default_head(recipe.precision) if recipe.chooses_widths else None)
+        default = head if is_end else recipe.precision
         precision = self.chosen.get(weight.name, default)
         if weight.imported:
             imported = weight.imported.matrix.format
@@ -343,5 +344,6 @@ def _announce_floats(skeleton: Skeleton, recipe: Recipe, chosen: Mapping[str, Pr
     floats = [name for name, parameter in skeleton.stored.items() if is_unasked_float(parameter)]
     if floats:
         why = ", as in the checkpoint" if recipe.imported else ""
-        hint = ". --lm-head int8 makes the head smaller and faster" if skeleton.ends.intersection(floats) else ""
+        has_float_head = recipe.imported and skeleton.ends.intersection(floats)
+        hint = ". --lm-head int8 makes the head smaller and faster" if has_float_head else ""
         logging.getLogger("qcompile").warning("left in floats%s: %s%s", why, some_of(floats), hint)

@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from qcompile.compiler.frontends.language.check import check_graph
 from qcompile.compiler.frontends.language.config import load_config
@@ -31,7 +33,7 @@ from qcompile.compiler.passes.recurrent_layouts import prepare_recurrent_ops
 from qcompile.compiler.pipelines.emit import emit, layers_of
 from qcompile.compiler.quantization.plan import plan_with_text, plan_without_text
 from qcompile.compiler.quantization.saved_work import SavedWork
-from qcompile.compiler.quantization.text import windows_from, written_windows
+from qcompile.compiler.quantization.text import cached_windows, windows_from, written_windows
 from qcompile.compiler.sources.in_memory import ObjectModel
 from qcompile.compiler.sources.lora import config_for, merged
 from qcompile.compiler.sources.model_classes import other_media
@@ -92,7 +94,7 @@ def run_pipeline(request: CompileRequest, source_folder: Path, folder: Path, wor
             with stages("calibrate"):
                 saved = SavedWork(work, msgspec.json.encode([source, recipe, request.versions]))
                 windows = partial(_calibration_text, request, source_folder, folder, manifest_with([]), work)
-                plan = plan_with_text(skeleton, float_model, recipe, windows, saved)
+                plan = plan_with_text(skeleton, float_model, recipe, windows, saved, [source, request.versions])
         else:
             with stages("plan"):
                 plan = plan_without_text(skeleton, recipe)
@@ -143,6 +145,11 @@ def _calibration_text(
     if request.calibration:
         encoder = PromptEncoder(folder, unbuilt)
         return torch.from_numpy(windows_from(request.calibration.documents, encoder, length))
+    write = partial(_written_text, request, source_folder, length, work)
+    return torch.from_numpy(cached_windows(unbuilt.source, request.recipe.lora, length, write))
+
+
+def _written_text(request: CompileRequest, source_folder: Path, length: int, work: Path) -> NDArray[np.int64]:
     _log.info("no --calibration was given: an int8 build of the model writes the text")
     int8_request = replace(request, recipe=make_recipe(RecipeOptions("int8"), None), builds=BuildRequest().options())
     int8_folder = work / "int8"
@@ -150,7 +157,7 @@ def _calibration_text(
     int8_folder.mkdir(parents=True)
     try:
         run_pipeline(int8_request, source_folder, int8_folder, work, Stages("int8 build: "))
-        return torch.from_numpy(written_windows(int8_folder, length))
+        return written_windows(int8_folder, length)
     finally:
         shutil.rmtree(int8_folder)
 

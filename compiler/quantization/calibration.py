@@ -1,19 +1,25 @@
 """Runs the float model over some text, and quantizes each block from the inputs that its matrices saw."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qcompile.compiler.frontends.language.float_model import FloatModel, expert_name
+from qcompile.compiler.frontends.language.float_model import FloatModel, expert_name, whole_stack
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.passes.assign_formats import input_scale_name
-from qcompile.compiler.quantization.gptq import gptq
+from qcompile.compiler.quantization.gptq import Gptq
 from qcompile.compiler.quantization.links import Link
-from qcompile.compiler.quantization.rescaling import Rescaling, awq_factors, equalizing_factors, smoothquant_factors
+from qcompile.compiler.quantization.rescaling import (
+    Rescaling,
+    awq_factors,
+    balancing_factors,
+    equalizing_factors,
+    smoothquant_factors,
+)
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.weights_file import packed_codes
 from qcompile.compiler.weights.layout import QuantizedWeight
@@ -21,18 +27,21 @@ from qcompile.compiler.weights.numbers import LARGEST_FP8
 from qcompile.compiler.weights.rounding import quantize, row_chunks
 from qcompile.errors import ModelError
 from qcompile.progress import progress_bar
-from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.artifact.recipe import Recipe
 
 _FEWEST_ROWS = 32
 """With fewer tokens than this, calibrating an expert would fit it to them and to nothing else."""
 _SAMPLED_EXPERTS = 8
-_VIEWS = re.compile(r"(\.transpose\(.*|\[.*)\Z")
-"""What `matrix_uses.py` adds to the name of a part of a stack."""
 
 
 def calibrate(
-    model: FloatModel, windows: Tensor, skeleton: Skeleton, links: Sequence[Link], recipe: Recipe, saved: SavedWork
+    model: FloatModel,
+    windows: Tensor,
+    skeleton: Skeleton,
+    links: Sequence[Link],
+    recipe: Recipe,
+    rotations: Mapping[str, int],
+    saved: SavedWork,
 ) -> None:
     """Quantize the blocks in turn, and leave their results in `saved`. Blocks that are already there are skipped."""
     blocks_done = saved.blocks_done
@@ -52,17 +61,18 @@ def calibrate(
         hidden = run(hidden)
         if not hidden.isfinite().all():
             raise ModelError(f"block {index} gives NaN or infinity in fp32. The checkpoint is damaged: use another")
-        results = _quantize_block(skeleton, recipe, links, inputs)
+        results = _quantize_block(skeleton, recipe, links, rotations, inputs)
         saved.save_block(results, hidden)
         bar.update()
         return hidden
 
-    with bar, torch.no_grad(), model.watched(record_input, calibrate_block):
+    arithmetic = nullcontext() if recipe.activations else model.in_quick_arithmetic()  # fp8's scales are exact peaks.
+    with bar, torch.no_grad(), arithmetic, model.watched(record_input, calibrate_block):
         model.logits(windows, last=1)
 
 
 def _quantize_block(
-    skeleton: Skeleton, recipe: Recipe, links: Sequence[Link], seen: Mapping[str, Tensor]
+    skeleton: Skeleton, recipe: Recipe, links: Sequence[Link], rotations: Mapping[str, int], seen: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Return a block's factors, packed matrices and input scales, given the inputs that the observer has `seen`.
 
@@ -72,7 +82,9 @@ def _quantize_block(
     inputs = {name: rows for name, rows in seen.items() if name in skeleton.matrices}
     weights = {name: skeleton.stored[name].values() for name in inputs}
     stack_weights = {name: skeleton.stored[name].read() for name in stacks}
-    quantizer = _Quantizer(skeleton, recipe, Rescaling())
+    quantizer = _Quantizer(
+        skeleton, recipe, Rescaling.rotating({name: rotations[name] for name in inputs if name in rotations})
+    )
     quantizer.rescale(
         [link for link in links if link.kind != "gate" or not link.has_experts],
         weights | {name: _some_experts(stack) for name, stack in stack_weights.items()},
@@ -102,7 +114,7 @@ def _inputs_of_experts(skeleton: Skeleton, seen: Mapping[str, Tensor]) -> dict[s
     stacks = {}
     for name, matrix in skeleton.matrices.items():
         if matrix.experts and matrix.format.is_quantized:
-            whole = _VIEWS.sub("", name)
+            whole = whole_stack(name)
             rows = {expert: seen.get(expert_name(whole, expert)) for expert in range(matrix.experts)}
             stacks[name] = {expert: each for expert, each in rows.items() if each is not None}
     return {name: rows for name, rows in stacks.items() if rows}
@@ -136,38 +148,48 @@ class _Quantizer:
             rows = inputs[names[0]].flatten(0, -2)
             if self._recipe.uses_smoothquant:
                 self.rescaling.add(link, smoothquant_factors(link, sinks, rows))
+            elif self.rescaling.rotation(names[0]):
+                self.rescaling.add(link, balancing_factors(link, sinks, rows))
             elif self._recipe.method != "rtn":
                 self.rescaling.add(link, awq_factors(link, list(zip(sinks, formats, strict=True)), rows))
-            elif any(format.bits == 4 for format in formats):
+            elif any(format.bits < 8 for format in formats):
                 self.rescaling.add(link, equalizing_factors(link, sinks))
 
     def quantize(self, weights: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return each quantized matrix packed, and the scale of its inputs if the graph rounds those to fp8."""
-        siblings: dict[tuple[int, WeightFormat], list[str]] = {}  # Such as q, k and v.
+        siblings: dict[tuple[int, int], list[str]] = {}  # Such as q, k and v.
         for name in filter(self._formats.__contains__, weights):
-            siblings.setdefault((id(inputs.get(name)), self._formats[name]), []).append(name)
+            siblings.setdefault((id(inputs.get(name)), self.rescaling.rotation(name)), []).append(name)
 
         results = {}
-        for (_, format), names in siblings.items():
-            rescaled = [self.rescaling.apply(name, weights[name]) for name in names]
+        for names in siblings.values():
+            rescaled = {name: self.rescaling.apply(name, weights[name]) for name in names}
             rows = self.rescaling.inputs_of(names[0], inputs[names[0]].flatten(0, -2)) if names[0] in inputs else None
-            for name, chunks in zip(names, self._round(rescaled, format, rows), strict=True):
-                results[name] = torch.from_numpy(np.concatenate([packed_codes(name, each, format) for each in chunks]))
+            for name, chunks in self._round(rescaled, rows):
+                packed = [packed_codes(name, chunk, self._formats[name]) for chunk in chunks]
+                results[name] = torch.from_numpy(np.concatenate(packed))
                 if rows is not None and input_scale_name(name) in self._skeleton.stored:
                     results[input_scale_name(name)] = (rows.abs().max() / LARGEST_FP8).clamp_min(1e-30)[None]
         return results
 
-    def _round(
-        self, weights: list[Tensor], format: WeightFormat, inputs: Tensor | None
-    ) -> Iterator[list[QuantizedWeight]]:
-        """Yield each matrix quantized, as one or more chunks of rows. Without `inputs`, to the nearest."""
-        if self._recipe.method == "gptq" and inputs is not None:
-            stacked = gptq(torch.cat(weights), format, inputs)  # As one matrix, since they share its costly Hessian.
+    def _round(self, weights: dict[str, Tensor], inputs: Tensor | None) -> Iterator[tuple[str, list[QuantizedWeight]]]:
+        """Yield each matrix's name, and its codes in one or more chunks of rows. Without `inputs`, the nearest."""
+        if self._recipe.method in ("gptq", "best") and inputs is not None:
+            yield from self._round_with_feedback(weights, inputs)
+            return
+        importance = inputs.square().mean(0) if self._recipe.method == "awq" and inputs is not None else None
+        for name, weight in weights.items():
+            yield name, [quantize(rows, self._formats[name], importance) for rows in row_chunks(weight)]
+
+    def _round_with_feedback(
+        self, weights: dict[str, Tensor], inputs: Tensor
+    ) -> Iterator[tuple[str, list[QuantizedWeight]]]:
+        """Round by GPTQ. Matrices of one format go as one, since the loop over their columns is slow."""
+        solver = Gptq(inputs, self.rescaling.rotation(next(iter(weights))))
+        for format in dict.fromkeys(self._formats[name] for name in weights):
+            alike = {name: weight for name, weight in weights.items() if self._formats[name] == format}
+            stacked = solver.quantize(torch.cat(list(alike.values())), format)
             start = 0
-            for weight in weights:
-                yield [stacked[start : start + len(weight)]]
+            for name, weight in alike.items():
+                yield name, [stacked[start : start + len(weight)]]
                 start += len(weight)
-        else:
-            importance = inputs.square().mean(0) if self._recipe.method == "awq" and inputs is not None else None
-            for weight in weights:
-                yield [quantize(rows, format, importance) for rows in row_chunks(weight)]

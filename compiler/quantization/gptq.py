@@ -6,13 +6,20 @@ import torch
 from brevitas.graph.gptq import GPTQ
 from torch import Tensor, nn
 
-from qcompile.compiler.frontends.language.float_model import linear
+from qcompile.compiler.frontends.language.float_model import quick_linear
+from qcompile.compiler.quantization.rescaling import rotated
 from qcompile.compiler.weights.layout import QuantizedWeight
 from qcompile.compiler.weights.rounding import Grid, fit_grid, in_groups, row_chunks
 from qcompile.errors import CompileError
 from qcompile.runtime.artifact.formats import WeightFormat
 
-_DAMPING = 0.1
+_SHRINKAGE = 1.0
+"""The fraction of itself that is added to each entry of the Hessian's diagonal.
+
+A few thousand tokens show each channel's size well, but most correlations between channels as noise. Trusting those
+fits the rounding to the calibration text, and leaves more error on other text than no feedback at all.
+"""
+_DAMPING = 0.01
 """The fraction of its mean that is added to the Hessian's diagonal: GPTQ's `percdamp`."""
 _COVARIANCE_BLOCK = 1024
 _COLUMNS_PER_BAND = 128
@@ -20,21 +27,30 @@ _BLOCKS_PER_BAND = 8
 _SINGULAR = "GPTQ cannot invert the covariance of a layer's inputs. Use other text, or --method awq"
 
 
-def gptq(weight: Tensor, format: WeightFormat, inputs: Tensor) -> QuantizedWeight:
-    """Quantize `weight` so as to keep its product with the calibration rows `inputs`.
+class Gptq:
+    """Quantizes matrices so as to keep their products with the same calibration rows.
 
     The scales are chosen beforehand, so columns can be rounded in order of importance (GPTQ's `act_order`, with
     static groups) and still be stored in their own order.
     """
-    hessian = _covariance(inputs).div_(len(inputs))
-    importance = hessian.diagonal().clone()
-    grid = _fit_in_chunks(weight, format, importance)
 
-    order = importance.argsort(descending=True, stable=True)
-    columns = weight.T.contiguous()[order]
-    column_codes = _round_in_bands(columns, _column_grids(grid, order), _upper_factor(hessian, order))
-    codes = column_codes[order.argsort()].T.contiguous()
-    return grid.weight(in_groups(codes, format))
+    def __init__(self, inputs: Tensor, rotation: int = 0) -> None:
+        """Factor the Hessian of `inputs`, for matrices that get them rotated in blocks of `rotation` unless it is 0."""
+        hessian = _covariance(inputs).div_(len(inputs))
+        diagonal = hessian.diagonal()
+        diagonal.mul_(1 + _SHRINKAGE).add_(_DAMPING * diagonal.mean().clamp_min(1e-20))
+        if rotation:
+            hessian = rotated(rotated(hessian, rotation).T, rotation)
+        self._importance = hessian.diagonal().clone()
+        self._order = self._importance.argsort(descending=True, stable=True)
+        self._factor = _upper_factor(hessian, self._order)
+
+    def quantize(self, weight: Tensor, format: WeightFormat) -> QuantizedWeight:
+        grid = _fit_in_chunks(weight, format, self._importance)
+        columns = weight.T.contiguous()[self._order]
+        column_codes = _round_in_bands(columns, _column_grids(grid, self._order), self._factor)
+        codes = column_codes[self._order.argsort()].T.contiguous()
+        return grid.weight(in_groups(codes, format))
 
 
 def _fit_in_chunks(weight: Tensor, format: WeightFormat, importance: Tensor) -> Grid:
@@ -60,19 +76,16 @@ def _covariance(inputs: Tensor) -> Tensor:
     product = torch.empty(width, width)
     for start in range(0, width, _COVARIANCE_BLOCK):
         block = slice(start, start + _COVARIANCE_BLOCK)
-        strip = linear(columns[start:], columns[block]).T
+        strip = quick_linear(columns[start:], columns[block]).T
         product[block, start:] = strip
         product[start:, block] = strip.T
     return product
 
 
 def _upper_factor(hessian: Tensor, order: Tensor) -> Tensor:
-    """Return the upper triangular `R` for which `R @ R.T` is the damped Hessian, with its columns in `order`."""
+    """Return the upper triangular `R` for which `R @ R.T` is the Hessian, with its columns in `order`."""
     backwards = order.flip(0)
-    hessian = hessian[backwards[:, None], backwards]
-    diagonal = hessian.diagonal()
-    diagonal.add_(_DAMPING * diagonal.mean().clamp_min(1e-20))
-    lower, failed = torch.linalg.cholesky_ex(hessian)
+    lower, failed = torch.linalg.cholesky_ex(hessian[backwards].index_select(1, backwards))
     if failed:
         raise CompileError(_SINGULAR)
     factor: Tensor = lower.flip(0, 1)

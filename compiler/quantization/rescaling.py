@@ -3,18 +3,20 @@
 Equalization, AWQ and SmoothQuant differ only in how they choose them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from qcompile.compiler.ops.rows import Hadamard
 from qcompile.compiler.quantization.links import Link
 from qcompile.compiler.weights.rounding import rounding_error, row_chunks
 from qcompile.runtime.artifact.formats import WeightFormat
 
-ROWS = ":rows"
-COLUMNS = ":columns"
+_ROWS = ":rows"
+_COLUMNS = ":columns"
+_ROTATION = ":rotation"
 
 _AWQ_EXPONENTS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8)
 _AWQ_SAMPLE_ROWS = 256
@@ -26,40 +28,84 @@ _TINY = 1e-30
 
 @dataclass
 class Rescaling:
-    """The factors by which the rows and columns of tensors are multiplied before they are stored."""
+    """The factors by which the rows and columns of tensors are multiplied before they are stored, and any rotation."""
 
     factors: dict[str, Tensor] = field(default_factory=dict)
-    """The key is a tensor's name, followed by `ROWS` or `COLUMNS`."""
+    """The key is a tensor's name, followed by `_ROWS` or `_COLUMNS`, or by `_ROTATION` for the size of a block."""
+
+    @classmethod
+    def rotating(cls, blocks: Mapping[str, int]) -> "Rescaling":
+        """Return a rescaling that so far only rotates the named matrices, each in blocks of the given size."""
+        return cls({name + _ROTATION: torch.tensor([block]) for name, block in blocks.items()})
+
+    @staticmethod
+    def is_key(name: str) -> bool:
+        return name.endswith((_ROWS, _COLUMNS, _ROTATION))
 
     def add(self, link: Link, factors: Tensor) -> None:
         """Move a factor for each channel out of the link's sources and into its sinks."""
         for name in link.sources:
-            self.factors[name + ROWS] = 1 / factors
+            self.factors[name + _ROWS] = 1 / factors
         for name in link.sinks:
-            self.factors[name + COLUMNS] = factors[link.channels]
+            self.add_to_sink(link, name, factors)
 
-    def apply(self, name: str, rows: Tensor, first_row: int = 0, power: int = 1) -> Tensor:
-        """Rescale some rows of the tensor `name`, which start at `first_row`. A `power` of -1 undoes that."""
-        row_factors = self.factors.get(name + ROWS)
+    def add_to_sink(self, link: Link, name: str, factors: Tensor) -> None:
+        """Multiply the columns of one of the link's sinks by a factor for each channel."""
+        self.factors[name + _COLUMNS] = factors[link.channels]
+
+    def rotation(self, name: str) -> int:
+        """Return the size of the blocks in which a matrix's columns are rotated, or 0."""
+        return int(self.factors.get(name + _ROTATION, 0))
+
+    def apply(self, name: str, rows: Tensor, first_row: int = 0) -> Tensor:
+        """Rescale and then rotate some rows of the tensor `name`, which start at `first_row`."""
+        return rotated(self._scaled(name, rows, first_row, power=1), self.rotation(name))
+
+    def undo(self, name: str, rows: Tensor) -> Tensor:
+        """Undo `apply` for a whole tensor."""
+        return self._scaled(name, rotated(rows, self.rotation(name)), first_row=0, power=-1)
+
+    def _scaled(self, name: str, rows: Tensor, first_row: int, power: int) -> Tensor:
+        row_factors = self.factors.get(name + _ROWS)
         if row_factors is not None:
             row_factors = row_factors[first_row : first_row + len(rows)] ** power
             if rows.ndim == 2:
                 row_factors = row_factors[:, None]
             rows = rows * row_factors
-        column_factors = self.factors.get(name + COLUMNS)
+        column_factors = self.factors.get(name + _COLUMNS)
         if column_factors is not None:
             rows = rows * column_factors**power
         return rows
 
     def inputs_of(self, name: str, original: Tensor) -> Tensor:
-        """Return the activations that the rescaled matrix gets where the original one got `original`."""
-        column_factors = self.factors.get(name + COLUMNS)
+        """Return the activations, before any rotation, that the rescaled matrix gets in place of `original`."""
+        column_factors = self.factors.get(name + _COLUMNS)
         return original if column_factors is None else original / column_factors
 
 
-def equalizing_factors(link: Link, sinks: Iterable[Tensor]) -> Tensor:
-    """Choose factors from the weights alone, so that no column is left to stretch the ranges of all its groups."""
-    return _around_one(1 / _weight_magnitudes(link, sinks), _LARGEST_FACTOR_WITHOUT_TEXT)
+def rotated(rows: Tensor, block: int) -> Tensor:
+    """Apply `Hadamard` to each row, unless `block` is 0."""
+    return Hadamard(rows, block).compute() if block else rows
+
+
+def equalizing_factors(link: Link, sinks: Iterable[Tensor], input_magnitudes: Tensor | None = None) -> Tensor:
+    """Choose factors without text, so that no column is left to stretch the ranges of all its groups.
+
+    Given a guess at the size of each channel's activations, those with larger ones also get finer steps.
+    """
+    factors = 1 / _weight_magnitudes(link, sinks)
+    if input_magnitudes is not None:
+        factors *= input_magnitudes.clamp_min(_TINY).sqrt()
+    return _around_one(factors, _LARGEST_FACTOR_WITHOUT_TEXT)
+
+
+def balancing_factors(link: Link, sinks: Sequence[Tensor], inputs: Tensor) -> Tensor:
+    """Choose factors that give activations and weights equal energy in each channel.
+
+    They give the least error if the channels are then rotated, since that evens the error out among them.
+    """
+    input_magnitudes = link.per_channel(inputs.square().mean(0), "mean").clamp_min(_TINY).sqrt()
+    return _around_one((input_magnitudes / _weight_magnitudes(link, sinks)).sqrt(), _LARGEST_FACTOR)
 
 
 def smoothquant_factors(link: Link, sinks: Sequence[Tensor], inputs: Tensor) -> Tensor:

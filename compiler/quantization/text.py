@@ -1,16 +1,19 @@
 """The tokens to calibrate on: from the user's file, or written by the model itself."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from qcompile.compiler.quantization.kept import kept
 from qcompile.errors import InputError, located
 from qcompile.progress import progress_bar
 from qcompile.prompt_file import Entry
+from qcompile.runtime.artifact.manifest import Source
 from qcompile.runtime.instance import Instance
 from qcompile.runtime.text.prompts import PromptEncoder
 from qcompile.windows import cut_windows, joined_text
@@ -31,6 +34,14 @@ def windows_from(documents: Sequence[Entry], encoder: PromptEncoder, length: int
         message = "the calibration text gives only %d tokens. About %d give better results"
         logging.getLogger("qcompile").warning(message, windows.size, WINDOWS * length)
     return windows
+
+
+def cached_windows(
+    source: Source, adapter: str | None, length: int, write: Callable[[], NDArray[np.int64]]
+) -> NDArray[np.int64]:
+    """Return the text that this model has written for an earlier compile, or else `write` it and keep it."""
+    model = msgspec.structs.replace(source, requested_revision=None)
+    return kept("the model's own text", [model, adapter, WINDOWS, length], write)
 
 
 def written_windows(artifact: Path, length: int) -> NDArray[np.int64]:

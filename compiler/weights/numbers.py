@@ -69,6 +69,10 @@ class NumberCodec(ABC):
         rounded = np.where(self.to_numpy(nearest) < exact, above, nearest)
         return self.to_numpy(rounded).clip(min=np.float32(smallest))
 
+    def round_table_scales(self, exact: Floats) -> Floats:
+        """Round the scales of a table of values, whose steps at its ends are so wide that a little clipping is none."""
+        return self.round_scales(exact)
+
     def decode(self, stored: Value) -> Value:
         """Emit the conversion from `element` to f32, in `unit`s."""
         return stored.to(F32)
@@ -157,10 +161,16 @@ class E5M3Codec(NumberCodec):
         return super().to_numpy(half_bits)
 
     def round_scales(self, exact: Floats) -> Floats:
-        """Round scales to the nearest positive values of this type."""
+        return self._rounded(FLOAT16.round_scales(exact), offset=(1 << self.f16_shift) - 1)
+
+    def round_table_scales(self, exact: Floats) -> Floats:
+        return self._rounded(exact, offset=1 << (self.f16_shift - 1))
+
+    def _rounded(self, exact: Floats, offset: int) -> Floats:
+        """Add `offset` to the bits of each scale as an f16, and drop those that this type lacks."""
         step = 1 << self.f16_shift
         half_bits = super().from_numpy(exact).view(np.int16)
-        rounded = (half_bits + step // 2) & -step
+        rounded = (half_bits + offset) & -step
         return super().to_numpy(rounded.clip(min=step))
 
     def decode(self, stored: Value) -> Value:

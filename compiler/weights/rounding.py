@@ -20,8 +20,14 @@ from qcompile.compiler.weights.numbers import FLOAT_CODECS, SCALE_CODECS, Number
 from qcompile.runtime.artifact.formats import Precision, WeightFormat
 
 _WEIGHTS_PER_CHUNK = 2**19  # Small enough for the temporaries to stay in the CPU's cache.
-_RANGES = (0.97, 0.94, 0.91, 0.88, 0.84)
-"""The parts of a group's whole range that a search tries."""
+_RANGES = {
+    2: (0.88, 0.78, 0.68, 0.58),
+    3: (0.92, 0.85, 0.78, 0.7),
+    4: (0.97, 0.94, 0.91, 0.88, 0.84),
+    5: (0.95,),
+    6: (0.97,),
+}
+"""The parts of a group's whole range that a search tries, by the bits of a code."""
 
 _INTEGERS = IntQuant(narrow_range=False, signed=False, input_view_impl=nn.Identity())
 
@@ -148,8 +154,9 @@ def in_groups(rows: Tensor, format: WeightFormat) -> Tensor:
 
 
 def _stored_scale(exact: Tensor, format: WeightFormat) -> Tensor:
-    rounded = SCALE_CODECS[format.scale_type].round_scales(exact.detach().numpy())
-    return torch.from_numpy(rounded)
+    number = SCALE_CODECS[format.scale_type]
+    rounding = number.round_scales if format.is_integer else number.round_table_scales
+    return torch.from_numpy(rounding(exact.detach().numpy()))
 
 
 def _spanning_grid(ends: Tensor, format: WeightFormat) -> Grid:
@@ -170,18 +177,18 @@ def _spanning_grid(ends: Tensor, format: WeightFormat) -> Grid:
 def fit_grid(groups: Tensor, format: WeightFormat, importance: Tensor | None = None) -> Grid:
     """Choose each group's scale and zero point. Its range includes zero, so its zero point is within the codes'.
 
-    Given each input's importance, a 4-bit group takes the range with the least weighted error, which may clip.
+    Given each input's importance, a group of under 8 bits takes the range with the least weighted error. It may clip.
     """
     lowest = groups.amin(2, keepdim=True)
     # Brevitas extends a range down to zero but not up to it, which would clip an all-negative group.
     highest = groups.amax(2, keepdim=True).clamp_min(0)
     ends = torch.cat([lowest, highest], dim=2)
     best = _spanning_grid(ends, format)
-    if importance is None or format.bits > 4:
+    if importance is None or format.bits not in _RANGES:
         return best
     importance = in_groups(importance[None], format)
     least_error = best.squared_error(groups, importance)
-    for part in _RANGES:
+    for part in _RANGES[format.bits]:
         grid = _spanning_grid(ends * part, format)
         error = grid.squared_error(groups, importance)
         is_better = error < least_error

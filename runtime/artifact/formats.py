@@ -50,6 +50,10 @@ class PrecisionTraits:
     def takes_zero_point(self) -> bool:
         return self.kind == "integer" and self.takes_group_size
 
+    def fits_group(self, size: int) -> bool:
+        """Whether a group of so many codes fills whole words, in each plane of bits."""
+        return size % (8 if self.bits in (4, 8) else 32) == 0
+
 
 def _in_sub_blocks(kind: Literal["integer", "table"], bits: int, inputs: int, multiplier_bits: int) -> PrecisionTraits:
     return PrecisionTraits(
@@ -60,7 +64,7 @@ def _in_sub_blocks(kind: Literal["integer", "table"], bits: int, inputs: int, mu
 PRECISIONS: dict[Precision, PrecisionTraits] = {
     "int2": PrecisionTraits(kind="integer", bits=2, scale_type="e5m3", widens_to="int4"),
     "int3": PrecisionTraits(kind="integer", bits=3, scale_type="e5m3", widens_to="int5"),
-    "int4": PrecisionTraits(kind="integer", bits=4, widens_to="int8"),
+    "int4": PrecisionTraits(kind="integer", bits=4, widens_to="int6"),
     "int5": PrecisionTraits(kind="integer", bits=5, scale_type="e5m3", widens_to="int8"),
     "int6": PrecisionTraits(kind="integer", bits=6, scale_type="e5m3", widens_to="int8"),
     "int8": PrecisionTraits(kind="integer", bits=8),

@@ -7,14 +7,12 @@ import msgspec
 from qcompile.runtime.artifact.formats import PRECISIONS, Precision, WeightFormat, ZeroPoint, check_precision
 from qcompile.runtime.artifact.paging import CacheFormat, check_cache_format
 
-Method = Literal["rtn", "awq", "gptq"]
+Method = Literal["rtn", "awq", "gptq", "best"]
 DEFAULT_GROUP_SIZE = 64
 
 
-def default_head(precision: Precision, imported: str | None) -> Precision | None:
-    """Return the precision of the head and the embedding without `--lm-head`. None keeps a checkpoint's own."""
-    if imported:
-        return None
+def default_head(precision: Precision) -> Precision:
+    """Return the usual precision of the head and the embedding."""
     return "int8" if PRECISIONS[precision].is_quantized else precision
 
 
@@ -28,7 +26,7 @@ class Recipe(msgspec.Struct, frozen=True):
     group_size: int
     zero_point: ZeroPoint
     lm_head: Precision | None
-    """None keeps an imported checkpoint's own."""
+    """None keeps an imported checkpoint's own, or lets a recipe that `chooses_widths` choose."""
     kv_cache: CacheFormat
     method: Method = "rtn"
     calibration: str | None = None
@@ -43,6 +41,8 @@ class Recipe(msgspec.Struct, frozen=True):
     """The SHA-256 of a template that replaced the model's."""
     lora: str | None = None
     """The SHA-256 of the adapter that was merged."""
+    size: int | None = None
+    """The most bytes that the weights file may take."""
 
     def __post_init__(self) -> None:
         check_precision(self.precision)
@@ -75,8 +75,20 @@ class Recipe(msgspec.Struct, frozen=True):
         return PRECISIONS[self.precision].smoothquant and self.calibrates_blocks and self.method != "awq"
 
     @property
+    def chooses_widths(self) -> bool:
+        """Whether each matrix gets its width by its measured sensitivity."""
+        if self.size or self.bits_per_weight:
+            return True
+        return self.method == "best" and PRECISIONS[self.precision].widens_to is not None
+
+    @property
+    def unasked_head(self) -> Precision | None:
+        """What `lm_head` is without `--lm-head`."""
+        return None if self.imported or self.chooses_widths else default_head(self.precision)
+
+    @property
     def needs_text(self) -> bool:
-        return self.calibrates_blocks or self.bits_per_weight is not None
+        return self.calibrates_blocks or self.chooses_widths
 
     def unusual_options(self) -> list[tuple[str, str]]:
         """Return each option that is not the default and names no file, with its value, which is empty for a flag."""
@@ -89,12 +101,14 @@ class Recipe(msgspec.Struct, frozen=True):
             options.append(("symmetric", ""))
         elif self.zero_point == "float":
             options.append(("zero-point", "float"))
-        if self.lm_head and self.lm_head != default_head(self.precision, self.imported):
+        if self.lm_head and self.lm_head != self.unasked_head:
             options.append(("lm-head", self.lm_head))
         for pattern, precision in self.layers:
             options.append(("layer", f"{pattern}={precision}"))
         if self.bits_per_weight:
             options.append(("bits-per-weight", f"{self.bits_per_weight:g}"))
+        if self.size:
+            options.append(("size", f"{self.size / 1e6:.6f}".rstrip("0").rstrip(".") + "MB"))
         if self.activations:
             options.append(("activations", self.activations))
         if self.kv_cache != default_cache(self.precision):

@@ -90,6 +90,7 @@ def compile(
     calibration: str | os.PathLike[str] | None = None,
     layers: Mapping[str, str] | Sequence[str] = (),
     bits_per_weight: float | None = None,
+    size: int | str | None = None,
     activations: str | None = None,
     kv_cache: str | None = None,
     target_cpu: str = "host",
@@ -107,7 +108,7 @@ def compile(
 ) -> Path:
     """Compile a language model, unless that is already done, and return the artifact's folder.
 
-    `model` is a hub id, a local folder, an alias, or one of transformers' models in memory.
+    `model` is a hub id, a local folder, a GGUF file, an alias, or one of transformers' models in memory.
     The precision is int4 by default, or that of a checkpoint which is already quantized.
     """
     with compiler_needed():
@@ -134,6 +135,7 @@ def compile(
                 calibration=calibration_text,
                 layers=layers,
                 bits_per_weight=bits_per_weight,
+                size=size,
                 activations=activations,
                 kv_cache=kv_cache,
                 chat_template=template,

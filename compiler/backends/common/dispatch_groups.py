@@ -44,6 +44,8 @@ class Output:
     factor: float = 1.0
     group_size: int = 0
     """The group size in which a CPU quantizes the result for the next matmul, or 0. It must divide the width."""
+    rotation: int = 0
+    """The block size of a `Hadamard` that it applies first, or 0."""
 
     @property
     def width(self) -> int:

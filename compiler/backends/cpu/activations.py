@@ -12,7 +12,7 @@ from qcompile.compiler.backends.common.call_graph import Columns
 from qcompile.compiler.backends.cpu.isa import LONG_RUN, MIDDLE_CODE
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.tasks import TaskGrid
-from qcompile.compiler.backends.cpu.vector_math import exp, fold_to, largest_magnitude, sum_of_lanes
+from qcompile.compiler.backends.cpu.vector_math import exp, fold_to, hadamard, largest_magnitude, sum_of_lanes
 from qcompile.compiler.mlir.builder import I8, I16, I32, Index, Value, concatenate
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape
@@ -51,9 +51,13 @@ class Writer(Protocol):
 
 
 class RowWriter:
-    """Declares a kernel's result and writes it in chunks: quantized in groups of `group_size`, or as floats at 0."""
+    """Declares a kernel's result and writes it in chunks: quantized in groups of `group_size`, or as floats at 0.
 
-    def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
+    With a `rotation`, each group first goes through `Hadamard` in blocks of that size.
+    """
+
+    def __init__(self, kernel: CpuKernel, width: int, group_size: int, rotation: int = 0) -> None:
+        self._rotation = rotation
         self.group_size = group_size
         self.chunk = group_size or FLOAT_CHUNK
         self.needs_whole_chunks = group_size > 0
@@ -66,6 +70,8 @@ class RowWriter:
         if not self.group_size:
             self.buffer.store_chunk([row, column], values)
             return
+        if self._rotation:
+            values = hadamard(values, self._rotation)
         scale = largest_magnitude(values).max(1e-30) * (1 / _LARGEST_CODE)
         rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)  # The codes are now in the low bits.
         # The sums are taken in floats so that a NaN or an infinity reaches the matmul's result through them.
@@ -95,11 +101,11 @@ def each_row(kernel: CpuKernel) -> Iterator[Value]:
         yield row
 
 
-def quantize_kernel(name: str, leading: Shape, width: int, group_size: int) -> str:
+def quantize_kernel(name: str, leading: Shape, width: int, group_size: int, rotation: int = 0) -> str:
     """Return a kernel that takes `[rows, width]` floats, and gives the quantized rows."""
     kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
-    writer = RowWriter(kernel, width, group_size)
+    writer = RowWriter(kernel, width, group_size, rotation)
     with each_row(kernel) as row:
         copy_columns(source, writer, row, 0, width)
     return kernel.finish()

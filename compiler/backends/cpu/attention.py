@@ -60,7 +60,13 @@ class _Attend:
     _split: Value
 
     def __init__(
-        self, kernel: CpuKernel, isa: InstructionSet, heads: Heads, group_size: int, bias: TensorType | None
+        self,
+        kernel: CpuKernel,
+        isa: InstructionSet,
+        heads: Heads,
+        group_size: int,
+        bias: TensorType | None,
+        rotation: int,
     ) -> None:
         """Declare the operands, the result and the scratch memory."""
         self._kernel = kernel
@@ -73,7 +79,7 @@ class _Attend:
         self._cache = kernel.input(heads.cache)
         self._places = RowPlaces(kernel)
         self._bias = kernel.input(bias) if bias else None
-        self._partials = Partials(kernel, heads, group_size)
+        self._partials = Partials(kernel, heads, group_size, rotation)
         self._weights = kernel.scratch(self._tallest_tile, PAGE_SIZE)
         """The scores of each query of a tile in one page, which are then replaced by their weights."""
         self._decays = kernel.scratch(self._tallest_tile)
@@ -313,15 +319,21 @@ class _Attend:
 
 
 def attend_kernel(
-    name: str, isa: InstructionSet, leading: Shape, heads: Heads, group_size: int, bias: TensorType | None = None
+    name: str,
+    isa: InstructionSet,
+    leading: Shape,
+    heads: Heads,
+    group_size: int,
+    bias: TensorType | None = None,
+    rotation: int = 0,
 ) -> str:
     """Return a kernel that attends to the cache.
 
     Operands: the queries and the counts of finished splits, from a `CacheStore`; the cache; positions, sequences and
     the page table; and, given its type, a bias for the scores, `[sequences, rows of each, positions]`.
     Results: the counts and the partial results, both of no further use; attention's, `[rows, heads * size]`; and,
-    unless `group_size` is 0, the same rows quantized. A group must not span two key heads.
+    unless `group_size` is 0, the same rows quantized after any `rotation`. A group must not span two key heads.
     """
     kernel = CpuKernel(name, leading)
-    _Attend(kernel, isa, heads, group_size, bias).emit()
+    _Attend(kernel, isa, heads, group_size, bias, rotation).emit()
     return kernel.finish()

@@ -14,19 +14,20 @@ from qcompile.compiler.mlir.builder import Value
 
 @dataclass(frozen=True)
 class NextNorm:
-    """Says that a kernel's only output also goes through `NormStart`, with this group size."""
+    """Says that a kernel's only output also goes through `NormStart`, with this group size and rotation."""
 
     group_size: int
+    rotation: int = 0
 
     def writer(self, kernel: CpuKernel, width: int) -> Writer:
-        return _FloatsAndNormStart(kernel, width, self.group_size)
+        return _FloatsAndNormStart(kernel, width, self.group_size, self.rotation)
 
 
 class _FloatsAndNormStart(NormStart):
     """The `Writer` for `NextNorm`. Its last result is the rows as they are."""
 
-    def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
-        super().__init__(kernel, width, group_size)
+    def __init__(self, kernel: CpuKernel, width: int, group_size: int, rotation: int) -> None:
+        super().__init__(kernel, width, group_size, rotation)
         self._floats = RowWriter(kernel, width, group_size=0)
 
     def write(self, row: Value, column: Value, values: Value) -> None:
@@ -45,4 +46,4 @@ def declare_writers(kernel: CpuKernel, outputs: Sequence[Output], ending: Ending
     if isinstance(ending, NextNorm):
         (output,) = outputs
         return [ending.writer(kernel, output.width)]
-    return [RowWriter(kernel, output.width, output.group_size) for output in outputs]
+    return [RowWriter(kernel, output.width, output.group_size, output.rotation) for output in outputs]

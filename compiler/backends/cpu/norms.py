@@ -34,10 +34,10 @@ class NormStart:
 
     needs_whole_chunks = True
 
-    def __init__(self, kernel: CpuKernel, width: int, group_size: int) -> None:
+    def __init__(self, kernel: CpuKernel, width: int, group_size: int, rotation: int) -> None:
         self.chunk = group_size
         self._weight = kernel.input_vector(width)
-        self._weighted = RowWriter(kernel, width, group_size)
+        self._weighted = RowWriter(kernel, width, group_size, rotation)
         self._squares = kernel.output_rows(ceil_div(width, group_size))
 
     def write(self, row: Value, column: Value, values: Value) -> None:
@@ -60,11 +60,11 @@ class NormEnd:
         return _inverse_root_mean(reduce(Value.__add__, loaded), self._width, self._epsilon)
 
 
-def norm_start_kernel(name: str, leading: Shape, width: int, group_size: int) -> str:
+def norm_start_kernel(name: str, leading: Shape, width: int, group_size: int, rotation: int = 0) -> str:
     """Return a kernel that applies `NormStart` to its first operand, `[rows, width]`."""
     kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
-    writer = NormStart(kernel, width, group_size)
+    writer = NormStart(kernel, width, group_size, rotation)
     with each_row(kernel) as row:
         copy_columns(source, writer, row, 0, width)
     return kernel.finish()

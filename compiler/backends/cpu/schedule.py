@@ -8,6 +8,7 @@ For a Llama block that gives five dispatches, with each norm shared between two 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall, as_call, widest_rows
 from qcompile.compiler.backends.common.dispatch_groups import (
@@ -48,10 +49,25 @@ from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.ops.experts import ChooseExperts, ExpertShares, MixSlots, SortSlots
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.recurrent import CausalConvolution, Scan
-from qcompile.compiler.ops.rows import GatedActivation, LayerNorm, ResidualAdd, RmsNorm, Rotary, SelectRows
+from qcompile.compiler.ops.rows import GatedActivation, Hadamard, LayerNorm, ResidualAdd, RmsNorm, Rotary, SelectRows
 
 NormCall = OpCall[RmsNorm[IrValue]]
 _LABEL_ENDINGS: dict[type, str] = {CacheStore: "_cache_write", NextNorm: "_norm_start"}
+
+
+class _Form(NamedTuple):
+    """How rows are quantized for a matmul."""
+
+    group_size: int = 0
+    """0 if they stay floats."""
+    rotation: int = 0
+    """The block size of a `Hadamard` that is applied on the way, or 0."""
+
+    @classmethod
+    def taking_in(cls, rotation: OpCall[Hadamard[IrValue]], group_size: int) -> "_Form":
+        """Return the form that applies this rotation, or floats if its blocks do not lie within the groups."""
+        block = rotation.op.block
+        return cls(group_size, block) if group_size and group_size % block == 0 else cls()
 
 
 @dataclass(frozen=True)
@@ -95,12 +111,12 @@ class _CpuScheduler:
         self.isa = isa
         self.scheduled: set[AnyCall] = set()
         """The calls that have a launch already, which may be that of an earlier one."""
-        self.quantized: dict[tuple[IrValue, int], _Activations] = {}
-        """The quantized form of a call's result, by that result and the group size."""
+        self.quantized: dict[tuple[IrValue, _Form], _Activations] = {}
+        """The quantized form of a call's result, by that result and the form."""
         self.stored: dict[AttentionCall, list[IrValue]] = {}
         """The results of each attention's `CacheStore`, if a matmul has taken that in."""
-        self._attention_group_size = 0
-        """The group size in which the last attention was quantized."""
+        self._attention_form = _Form()
+        """The form in which the last attention was quantized."""
 
     def run(self) -> None:
         for call in self.graph.calls():
@@ -142,7 +158,7 @@ class _CpuScheduler:
         arguments = (rows.shape[:-1], rows.size(-1), sides, call.op.function, group_size)
         label = "gated_activation_quantize" if group_size else "gated_activation"
         (result,) = self.graph.launch(label, gated_activation_kernel, arguments, sources)
-        self._provide(call, result, group_size)
+        self._provide(call, result, _Form(group_size))
 
     def _route(self, call: OpCall[ChooseExperts[IrValue]]) -> None:
         """Launch a kernel that chooses the experts, weighs them and sorts the slots."""
@@ -172,13 +188,13 @@ class _CpuScheduler:
             factor = add.op.factor
             operands.append(add.op.residual)
         norm = self._fed_norm(last, call.types.rows.size(-1))
-        ending = norm and NextNorm(self._wanted_group_size(norm))
+        ending = norm and NextNorm(*self._wanted_form(norm))
         operands += [norm.op.weight] if norm else []
         results = self.graph.launch("mix_slots", mix_slots_kernel, (call.types, factor, ending), operands)
         if norm:
             self._provide_with_norm(last, norm, results)
         else:
-            self._provide(last, results[0], group_size=0)
+            self._provide(last, results[0], _Form())
 
     def _recurrent(self, call: AnyCall, generate: Callable[..., str], arguments: tuple[object, ...]) -> None:
         call.replace_with_stateful(self.graph.launch(call.op.name, generate, arguments, call.op.operands))
@@ -195,19 +211,26 @@ class _CpuScheduler:
             return 0
         return _input_group_size(matmuls)
 
-    def _provide(self, call: AnyCall, result: IrValue, group_size: int) -> None:
+    def _wanted_form(self, call: AnyCall) -> _Form:
+        """Return the form in which all users want this call's result, looking through a `Hadamard`."""
+        if rotation := self.graph.only_user(call.result, Hadamard):
+            return _Form.taking_in(rotation, self._wanted_group_size(rotation))
+        return _Form(self._wanted_group_size(call))
+
+    def _provide(self, call: AnyCall, result: IrValue, form: _Form) -> None:
         """Make a kernel's result stand for a call's. If it is quantized, the matmuls pick it up later."""
-        if group_size:
-            self.quantized[call.result, group_size] = _Activations([result])
+        if form.group_size:
+            self.quantized[call.result, form] = _Activations([result])
         else:
             call.result.replace_all_uses_with(result)
 
     def _rms_norm(self, call: NormCall) -> None:
         rows = call.types.rows
         sizes = (rows.shape[:-1], rows.size(-1))
-        if group_size := self._wanted_group_size(call):
-            started = self.graph.launch("norm_start", norm_start_kernel, (*sizes, group_size), call.op.operands)
-            self.quantized[call.result, group_size] = _Activations(started, call.op.epsilon)
+        form = self._wanted_form(call)
+        if form.group_size:
+            started = self.graph.launch("norm_start", norm_start_kernel, (*sizes, *form), call.op.operands)
+            self.quantized[call.result, form] = _Activations(started, call.op.epsilon)
         else:
             (result,) = self.graph.launch("rms_norm", rms_norm_kernel, (*sizes, call.op.epsilon), call.op.operands)
             call.result.replace_all_uses_with(result)
@@ -218,7 +241,7 @@ class _CpuScheduler:
         arguments = (rows.shape[:-1], rows.size(-1), call.op.epsilon, group_size)
         label = "layer_norm_quantize" if group_size else "layer_norm"
         (result,) = self.graph.launch(label, layer_norm_kernel, arguments, call.op.operands)
-        self._provide(call, result, group_size)
+        self._provide(call, result, _Form(group_size))
 
     def _row_kernel(self, call: AnyCall) -> None:
         """Launch an op's kernel from `ROW_KERNELS`."""
@@ -242,17 +265,19 @@ class _CpuScheduler:
         attention.replace_cache(cache)
 
         # The last layer's rows are picked before they are quantized. One kernel less to compile is worth the waste.
-        group_size = self._wanted_group_size(call) or self._attention_group_size
-        if group_size and heads.shared * heads.size % group_size:
-            group_size = 0
-        self._attention_group_size = group_size
-        arguments = (self.isa, attention.leading, heads, group_size, attention.bias_type)
+        form = self._wanted_form(call)
+        if not form.group_size:
+            form = self._attention_form
+        if form.group_size and heads.shared * heads.size % form.group_size:
+            form = _Form()
+        self._attention_form = form
+        arguments = (self.isa, attention.leading, heads, form.group_size, attention.bias_type, form.rotation)
         operands = [queries, finished_splits, cache, *attention.places, *attention.score_operands]
-        label = "attend_quantize" if group_size else "attend"
+        label = "attend_quantize" if form.group_size else "attend"
         _, _, floats, *quantized = self.graph.launch(label, attend_kernel, arguments, operands)
         call.result.replace_all_uses_with(floats)
         if quantized:
-            self.quantized[floats, group_size] = _Activations(quantized)
+            self.quantized[floats, form] = _Activations(quantized)
 
     def _matmuls(self, first: MatmulCall) -> None:
         """Launch one kernel for all the matmuls that read the same activations in the same form."""
@@ -265,16 +290,16 @@ class _CpuScheduler:
         chains = find_chains(self.graph, siblings)
         self.scheduled.update(chain.gate for chain in chains if chain.gate)
         for chain in chains:
-            wanted = self._wanted_group_size(chain.last)
-            if wanted and chain.output.width % wanted == 0:
-                chain.output = replace(chain.output, group_size=wanted)
+            wanted = self._wanted_form(chain.last)
+            if wanted.group_size and chain.output.width % wanted.group_size == 0:
+                chain.output = replace(chain.output, group_size=wanted.group_size, rotation=wanted.rotation)
 
         rows = self._activations(first, _input_group_size(siblings))
         for group in split_into_dispatches(chains):
             if attention := self._fed_attention(group):
                 self._launch_into_cache(rows, group, attention)
             elif len(group) == 1 and (norm := self._fed_norm(group[0].last, group[0].output.width)):
-                results = self._launch(rows, group, NextNorm(self._wanted_group_size(norm)), [norm.op.weight])
+                results = self._launch(rows, group, NextNorm(*self._wanted_form(norm)), [norm.op.weight])
                 self._provide_with_norm(group[0].last, norm, results)
             elif self._is_head(group):
                 append_text(self.graph.module, [LIMIT_FUNCTION])
@@ -282,7 +307,7 @@ class _CpuScheduler:
                 group[0].last.result.replace_all_uses_with(logits)
             else:
                 for chain, result in zip(group, self._launch(rows, group), strict=True):
-                    self._provide(chain.last, result, chain.output.group_size)
+                    self._provide(chain.last, result, _Form(chain.output.group_size, chain.output.rotation))
 
     def _launch(
         self, rows: _Activations, chains: list[Chain], ending: Ending = None, ending_operands: Sequence[IrValue] = ()
@@ -327,7 +352,7 @@ class _CpuScheduler:
     def _fed_norm(self, last: AnyCall, width: int) -> NormCall | None:
         """Return an RMS norm that a kernel can start, if its only result is that of `last`."""
         for norm in self.graph.users(last.result, RmsNorm):
-            group_size = self._wanted_group_size(norm)
+            group_size = self._wanted_form(norm).group_size
             has_whole_groups = group_size and width % group_size == 0
             if has_whole_groups and norm.op.rows == last.result and last.comes_after(norm.op.weight):
                 return norm
@@ -337,20 +362,26 @@ class _CpuScheduler:
         """Make the results of a kernel that ends in `NextNorm` stand for a call's, and for the norm's."""
         *started, floats = results
         last.result.replace_all_uses_with(floats)
-        self.quantized[norm.result, self._wanted_group_size(norm)] = _Activations(started, norm.op.epsilon)
+        self.quantized[norm.result, self._wanted_form(norm)] = _Activations(started, norm.op.epsilon)
         self.scheduled.add(norm)
 
     def _activations(self, matmul: MatmulCall, group_size: int) -> _Activations:
         """Return a matmul's rows, quantized in groups of that size unless it is 0."""
         selection = self.graph.producer(matmul.op.rows, SelectRows)
         if selection and matmul.op.matrix.experts:  # Each row goes to several experts, and is quantized once.
-            source = self._quantized(selection.op.rows, selection.types.rows, group_size)
+            source = self._quantized(selection.op.rows, selection.types.rows, _Form(group_size))
             return _Activations([source, selection.op.chosen], are_gathered=True)
-        known = self.quantized.get((matmul.op.rows, group_size))
-        return known or _Activations([self._quantized(matmul.op.rows, matmul.types.rows, group_size)])
+        rows = matmul.op.rows
+        form = _Form(group_size)
+        rotation = self.graph.producer(rows, Hadamard)
+        if rotation and (fused := _Form.taking_in(rotation, group_size)).group_size:
+            rows = rotation.op.rows
+            form = fused
+        known = self.quantized.get((rows, form))
+        return known or _Activations([self._quantized(rows, matmul.types.rows, form)])
 
-    def _quantized(self, rows: IrValue, type: TensorType, group_size: int) -> IrValue:
-        if not group_size:
+    def _quantized(self, rows: IrValue, type: TensorType, form: _Form) -> IrValue:
+        if not form.group_size:
             return rows
-        (result,) = self.graph.launch("quantize", quantize_kernel, (type.shape[:-1], type.size(-1), group_size), [rows])
+        (result,) = self.graph.launch("quantize", quantize_kernel, (type.shape[:-1], type.size(-1), *form), [rows])
         return result

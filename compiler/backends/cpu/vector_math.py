@@ -40,6 +40,16 @@ def largest_magnitude(vector: Value) -> Value:
     return fold(vector.apply("math.absf"), Value.max)
 
 
+def hadamard(vector: Value, block: int) -> Value:
+    """Apply `Hadamard` to each `block` neighbouring lanes."""
+    lanes = range(vector.type.lanes)
+    for bit in range(block.bit_length() - 1):
+        distance = 1 << bit
+        signs = vector.code.vector([-1 if lane & distance else 1 for lane in lanes]).to(F32)
+        vector = vector.fma(signs, vector.shuffle([lane ^ distance for lane in lanes]))
+    return vector * (1 / math.sqrt(block))
+
+
 def exp2(power: Value) -> Value:
     """Return `2 ** power`, within 3e-7 for powers up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
     power = (power < -127.0).select(power.like(-127.0), power)  # Unlike max(), this keeps a NaN.

@@ -41,7 +41,7 @@ from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.matmul import matmul_kernel, matvec_kernel, merging_matvec_kernel
 from qcompile.compiler.backends.gpu.portable.attention import attend_kernel, combine_kernel, fills_words, store_kernel
 from qcompile.compiler.backends.gpu.portable.recurrent import convolution_kernel, scan_kernel
-from qcompile.compiler.backends.gpu.portable.rows import embedding_kernel, rms_norm_kernel
+from qcompile.compiler.backends.gpu.portable.rows import embedding_kernel, hadamard_kernel, rms_norm_kernel
 from qcompile.compiler.backends.gpu.subgroups.attention import (
     attends_on_subgroups,
     store_and_attend_kernel,
@@ -60,7 +60,7 @@ from qcompile.compiler.ops.attention import PagedAttention
 from qcompile.compiler.ops.experts import SortSlots
 from qcompile.compiler.ops.matrices import PackedEmbedding, PackedMatmul
 from qcompile.compiler.ops.recurrent import RecurrentOp, Scan
-from qcompile.compiler.ops.rows import RmsNorm
+from qcompile.compiler.ops.rows import Hadamard, RmsNorm
 
 _ROWS_OF_AN_EXPERT = 4
 """The rows that an expert's matvec takes at a time where a dense layer has the tiled matmul.
@@ -123,6 +123,8 @@ class GpuScheduler:
             self._embedding(embedding)
         elif norm := as_call(call, RmsNorm):
             self._norm(norm)
+        elif rotation := as_call(call, Hadamard):
+            self._hadamard(rotation)
         elif matmul := as_call(call, PackedMatmul):
             self._matmuls(matmul)
         elif attention := as_call(call, PagedAttention):
@@ -158,9 +160,18 @@ class GpuScheduler:
         return self._tile_tables[row_experts, height]
 
     def _norm(self, call: OpCall[RmsNorm[IrValue]]) -> None:
-        """Launch a norm, unless only matmuls read it: `_matmuls` then fuses it or launches it."""
-        if not self.graph.has_only_users(call.result, PackedMatmul):
+        """Launch a norm, unless only matmuls or a rotation read it: those then fuse it or launch it."""
+        if not self.graph.has_only_users(call.result, PackedMatmul) and not self.graph.only_user(call.result, Hadamard):
             self._launch_norm(call)
+
+    def _hadamard(self, call: OpCall[Hadamard[IrValue]]) -> None:
+        """Launch a rotation, which takes in the norm before it."""
+        rows = call.types.rows
+        inputs, epsilon = self._rows_before_norm(call)
+        arguments = (self.platform, rows.shape[:-1], rows.size(-1), call.op.block, epsilon)
+        label = "hadamard" if epsilon is None else "norm_hadamard"
+        (result,) = self.graph.launch(label, hadamard_kernel, arguments, inputs)
+        call.result.replace_all_uses_with(result)
 
     def _launch_norm(self, call: OpCall[RmsNorm[IrValue]]) -> IrValue:
         rows = call.types.rows
@@ -185,11 +196,11 @@ class GpuScheduler:
             for chain, result in zip(chains, results, strict=True):
                 chain.last.result.replace_all_uses_with(result)
 
-    def _rows_before_norm(self, matmul: MatmulCall) -> tuple[list[IrValue], float | None]:
-        """Return the operands and the epsilon of a norm that is still to be done, or else the matmul's rows alone."""
-        norm = self.graph.producer(matmul.op.rows, RmsNorm)
+    def _rows_before_norm(self, call: MatmulCall | OpCall[Hadamard[IrValue]]) -> tuple[list[IrValue], float | None]:
+        """Return the operands and the epsilon of a norm that is still to be done, or else the call's rows alone."""
+        norm = self.graph.producer(call.op.rows, RmsNorm)
         if norm is None:
-            return [matmul.op.rows], None
+            return [call.op.rows], None
         return norm.op.operands, norm.op.epsilon
 
     def _launch_matvec(self, first: MatmulCall, outputs: Sequence[Output], operands: list[IrValue]) -> list[IrValue]:

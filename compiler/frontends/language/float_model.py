@@ -1,5 +1,6 @@
 """transformers' model in fp32, with each matrix read from the checkpoint only while it is used."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,11 @@ _TorchArgument: TypeAlias = Any
 _BlockResult = Tensor | tuple[Tensor, *tuple[object, ...]]
 """The hidden state, which some models' blocks return as the first item of a tuple."""
 
+Linear = Callable[..., Tensor]
+"""A function with the arguments of `linear`."""
+
+_VIEWS = re.compile(r"(\.transpose\(.*|\[.*)\Z")
+"""What `matrix_uses.py` adds to the name of a part of a stack."""
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _WEIGHTS_AT_ONCE = 2**26
 """How many weights of a matrix are converted to fp32 at a time."""
@@ -44,6 +50,14 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product + bias
 
 
+def quick_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `linear` to bf16's digits where the CPU has instructions for that, which more than doubles its speed."""
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        return linear(rows, weight, bias)
+    product = (rows.bfloat16() @ weight.bfloat16().T).float()
+    return product if bias is None else product + bias
+
+
 def _observe_nothing(name: str, operand: Tensor, result: Tensor) -> None:
     pass
 
@@ -57,13 +71,15 @@ class Unread(Tensor):
 
     parameter: Parameter
     observe: Observer
+    multiply: Linear
 
     @classmethod
-    def of(cls, parameter: Parameter, observe: Observer = _observe_nothing) -> "Unread":
+    def of(cls, parameter: Parameter, observe: Observer = _observe_nothing, multiply: Linear = linear) -> "Unread":
         """Make the stand-in. `observe` sees each use of it as a linear layer's or an embedding's matrix."""
         tensor: Unread = Tensor._make_wrapper_subclass(cls, parameter.shape, dtype=parameter.dtype)
         tensor.parameter = parameter
         tensor.observe = observe
+        tensor.multiply = multiply
         return tensor
 
     @classmethod
@@ -78,17 +94,17 @@ class Unread(Tensor):
         kwargs = kwargs or {}
         if func is nn.functional.linear and isinstance(args[1], Unread):
             operand, weight, *optional_bias = args
-            result = linear(operand, weight.parameter.read(), *optional_bias, **kwargs)
+            result = weight.multiply(operand, weight.parameter.read(), *optional_bias, **kwargs)
         elif func is torch.addmm and isinstance(args[2], Unread) and not kwargs:  # transformers' Conv1D.
             bias, operand, weight = args
-            result = linear(operand, weight.parameter.read().T, bias)
+            result = weight.multiply(operand, weight.parameter.read().T, bias)
         elif func in _MATMULS and isinstance(args[1], Unread) and args[1].ndim == 2 and not kwargs:
             operand, weight = args
-            result = linear(operand, weight.parameter.read().T)
+            result = weight.multiply(operand, weight.parameter.read().T)
         elif func in _MATMULS and isinstance(args[0], Unread) and args[0].ndim == 2 < args[1].ndim and not kwargs:
             weight = args[0]
             operand = args[1].mT
-            result = linear(operand, weight.parameter.read())
+            result = weight.multiply(operand, weight.parameter.read())
             weight.observe(weight.parameter.name, operand, result)
             return result.mT
         elif func is nn.functional.embedding and isinstance(args[1], Unread):
@@ -118,6 +134,16 @@ def expert_name(stack: str, expert: int) -> str:
     return f"{stack}#{expert}"
 
 
+def stack_of_expert(name: str) -> str:
+    """Undo `expert_name`. Any other name stays as it is."""
+    return name.partition("#")[0]
+
+
+def whole_stack(name: str) -> str:
+    """Return the name of the model's stack of experts, of which the stored one may be a slice."""
+    return _VIEWS.sub("", name)
+
+
 class _ExpertStack:
     """The experts' matrices or biases, read once, and in the checkpoint's type until one is taken."""
 
@@ -130,7 +156,7 @@ class _ExpertStack:
         if tensor.ndim != 2:
             return tensor
         name = expert_name(self._stack.parameter.name, int(expert))
-        return Unread.of(Parameter.of(name, tensor, is_constant=True), self._stack.observe)
+        return Unread.of(Parameter.of(name, tensor, is_constant=True), self._stack.observe, self._stack.multiply)
 
 
 def _forward_experts(module: HfModule, forward: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
@@ -162,13 +188,14 @@ class FloatModel:
         self._model = meta_model(config, attention)
         self._observe: Observer = _observe_nothing
         self._around: AroundBlock = _run_block
+        self._linear: Linear = linear
         self._has_run_a_block = False
         self._extra_results: tuple[object, ...] | None = None
         """What the last block that ran returned after its hidden state, or None if it returned no tuple."""
 
         for name, parameter in parameters.items():
             is_small = len(parameter.shape) < 2
-            tensor = parameter.values() if is_small else Unread.of(parameter, self._notify_observer)
+            tensor = parameter.values() if is_small else Unread.of(parameter, self._notify_observer, self.linear)
             set_tensor(self._model, name, tensor)
         for module in self._model.modules():
             if is_experts(module):
@@ -192,6 +219,19 @@ class FloatModel:
         finally:
             self._observe = previous_observe
             self._around = previous_around
+
+    @contextmanager
+    def in_quick_arithmetic(self) -> Iterator[None]:
+        """Multiply by `quick_linear` until the context ends, which is exact enough for statistics."""
+        self._linear = quick_linear
+        try:
+            yield
+        finally:
+            self._linear = linear
+
+    def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Compute `rows @ weight.T + bias` as the model's layers do."""
+        return self._linear(rows, weight, bias)
 
     def logits(self, windows: Tensor, last: int) -> Tensor:
         """Return the logits of each window's `last` positions, as `[windows, last, vocabulary]`."""

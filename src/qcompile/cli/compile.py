@@ -46,14 +46,13 @@ _build_options = option_group(
 @click.option("--symmetric", is_flag=True, help="Store no zero points.")
 @click.option("--zero-point", type=one_of("int", "float"), help="[default: int]")
 @click.option("--lm-head", type=PRECISION, help="Of the head and embedding.  [default: int8, or a float --precision]")
-@click.option("--method", type=one_of("rtn", "awq", "gptq"), help="awq and gptq calibrate.  [default: rtn]")
+@click.option("--method", type=one_of("rtn", "awq", "gptq", "best"), help="All but rtn calibrate.  [default: rtn]")
 @click.option("--calibration", type=PATH, metavar="FILE", help="Text or JSONL.  [default: text by the model itself]")
 @click.option(
     "--layer", "layers", metavar="PATTERN=PRECISION", multiple=True, help="Such as down_proj=int8. Repeatable."
 )
-@click.option(
-    "--bits-per-weight", type=float, metavar="X", help="Give int8 to the layers that need it, up to this size."
-)
+@click.option("--size", metavar="SIZE", help="Such as 900MB. Each layer gets from 2 to 8 bits, as it needs them.")
+@click.option("--bits-per-weight", type=float, metavar="X", help="The same, as bits for each parameter, from 2.5 up.")
 @click.option("--activations", type=one_of("fp8"), help="With fp8 weights, round their inputs to fp8 too.")
 @click.option("--kv-cache", type=one_of(*CACHE_FORMATS), help="[default: fp16; fp32 at that precision]")
 @click.option("--target", metavar="TARGET", help=f"{_TARGETS}  [default: llvm-cpu]")
@@ -70,7 +69,7 @@ _build_options = option_group(
 @click.option("-o", "--output", metavar="DIR", help="[default: artifacts/NAME-PRECISION-TARGET]")
 @click.option("--force", is_flag=True, help="Compile even if the artifact is up to date.")
 def compile_command(model: str, **given: Any) -> None:
-    """Compile MODEL: a hub id, a local folder, or an alias such as llama-7b."""
+    """Compile MODEL: a hub id, a local folder, a GGUF file, or an alias such as llama-7b."""
     keywords = {name: value for name, value in given.items() if value is not None}
     click.echo(qcompile.compile(model, **keywords))
 

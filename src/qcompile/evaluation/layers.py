@@ -56,7 +56,7 @@ class StoredMatrices:
         matrix = PackedMatrix(layer.format, outputs=layer.outputs, inputs=layer.inputs)
         matrices = [weight_codec(layer.format).to_numpy(part, matrix) for part in np.split(packed, layer.experts or 1)]
         values = np.stack(matrices) if layer.experts else matrices[0]
-        return self._rescaling.apply(name, torch.from_numpy(values), power=-1)
+        return self._rescaling.undo(name, torch.from_numpy(values))
 
 
 def rank_layers(folder: Path, manifest: Manifest, reference: Reference, windows: NDArray[np.int64]) -> list[LayerError]:
@@ -71,13 +71,13 @@ def rank_layers(folder: Path, manifest: Manifest, reference: Reference, windows:
         if name not in originals or originals[name].shape != shape:
             raise InputError(f"the reference model has no {name} of this shape. Drop --layers or --reference")
 
-    def error_of(name: str) -> torch.Tensor:
+    def error_of(name: str, operand: torch.Tensor) -> torch.Tensor:
         original = originals[name].values()
         if layers[name].is_transposed:
             original = original.T
         return stored[name] - original
 
-    errors = added_divergence(reference.model, torch.from_numpy(windows), layers, error_of)
+    errors = dict.fromkeys(layers, 0.0) | added_divergence(reference.model, torch.from_numpy(windows), layers, error_of)
     total = sum(errors.values()) or 1.0
     return [
         LayerError(

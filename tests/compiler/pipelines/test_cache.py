@@ -168,7 +168,7 @@ def test_the_manifest_records_source_recipe_and_builds(tiny_model, tiny_artifact
         "kv_cache": "fp16",
         "method": "rtn",
         "layers": [],
-        **dict.fromkeys(["calibration", "bits_per_weight", "activations", "imported", "chat_template", "lora"]),
+        **dict.fromkeys(["calibration", "bits_per_weight", "activations", "imported", "chat_template", "lora", "size"]),
     }
     assert [build["options"]["target"] for build in manifest["builds"]] == ["llvm-cpu"]
     assert manifest["versions"] == recipe_options.compiler_versions()

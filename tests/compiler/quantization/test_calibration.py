@@ -6,13 +6,15 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.linalg
 import torch
 import transformers
 
 import qcompile
 from families import random_model, tiny_config
+from qcompile.compiler.frontends.language.float_model import linear
 from qcompile.compiler.pipelines import language_model
-from qcompile.compiler.quantization import calibration, gptq
+from qcompile.compiler.quantization import gptq
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.weights.rounding import dequantize, fit_grid, in_groups
 from qcompile.runtime.artifact.formats import WeightFormat
@@ -22,11 +24,16 @@ from tiny import (
     PROSE,
     expected_logits,
     load_transformers,
+    logits_in_chunks,
     random_llama,
     save_sentencepiece,
     with_stored_weights,
     worst_error,
 )
+
+OTHER_BUILDS = [("llvm-cpu", "reference"), ("cuda", "tuned"), ("vulkan", "tuned")]
+
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture(scope="module")
@@ -65,16 +72,23 @@ def precisions(artifact):
     }
 
 
-def test_gptq_is_the_papers_recurrence():
+@pytest.mark.parametrize("block", [0, 4])
+def test_gptq_is_the_papers_recurrence(monkeypatch, block):
     """Frantar et al., 2023, equation 2, in NumPy and with the inverse kept whole."""
+    monkeypatch.setattr(gptq, "quick_linear", linear)
     random, format = np.random.default_rng(0), WeightFormat("int4", 64, "int")
     inputs = torch.tensor(random.normal(size=(600, 300)) @ random.normal(size=(300, 300)), dtype=torch.float32)
     weight = torch.tensor(random.normal(size=(24, 300)), dtype=torch.float32)
-    found = dequantize(gptq.gptq(weight.clone(), format, inputs), format, 300).numpy()
+    found = dequantize(gptq.Gptq(inputs, block).quantize(weight.clone(), format), format, 300).numpy()
 
     hessian = (inputs.T @ inputs / 600).double().numpy()
+    hessian += gptq._SHRINKAGE * np.diag(hessian.diagonal())
+    hessian += gptq._DAMPING * hessian.diagonal().mean() * np.eye(300)
+    if block:
+        rotation = np.kron(np.eye(300 // block), scipy.linalg.hadamard(block) / block**0.5)
+        hessian = rotation @ hessian @ rotation
     grid = fit_grid(in_groups(weight, format), format, torch.tensor(hessian.diagonal(), dtype=torch.float32))
-    inverse = np.linalg.inv(hessian + gptq._DAMPING * hessian.diagonal().mean() * np.eye(300))
+    inverse = np.linalg.inv(hessian)
     expected = weight.double().numpy()
     for column in np.argsort(-hessian.diagonal()):
         scale, point = (each[:, column // 64, 0].numpy() for each in (grid.scale, grid.zero_point))
@@ -84,12 +98,42 @@ def test_gptq_is_the_papers_recurrence():
     assert np.isclose(found, expected, atol=1e-4).mean() > 0.99
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", ["int4", exhaustive("nf4")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("precision", ["int4", "nf4", "int2", "int3", "int5"])
 def test_awq_and_gptq_beat_rounding(error_of, text_file, precision):
     rounding = error_of(precision=precision)
     assert error_of(precision=precision, method="awq", calibration=text_file) < 0.85 * rounding
     assert error_of(precision=precision, method="gptq", calibration=text_file) < 0.8 * rounding
+
+
+@pytest.mark.parametrize(
+    ("target", "kernels"),
+    [
+        pytest.param("llvm-cpu", "tuned", marks=pytest.mark.slow),
+        *(pytest.param(*each, marks=pytest.mark.exhaustive) for each in OTHER_BUILDS),
+    ],
+)
+def test_best_runs_the_weights_that_it_stores(model, tokens, text_file, tmp_path, gpu_of, target, kernels):
+    """transformers gets the weights rotated back, so it agrees only if the kernels rotate their inputs."""
+    artifact = qcompile.compile(
+        model, target=target, output=tmp_path / "out", method="best", calibration=text_file, kernels=kernels
+    )
+    loaded = qcompile.load(artifact, device="cpu" if target == "llvm-cpu" else gpu_of(target).name)
+    expected = expected_logits(with_stored_weights(model, artifact, limit=2.5), tokens)
+    for rows, length in ((256, 70), (1, 3)):
+        assert worst_error(logits_in_chunks(loaded, tokens[:length], rows), expected[:length]) < 0.03
+    assert len(set(precisions(artifact).values())) > 2
+    assert (artifact / "ir/torch.mlir").read_text().count(".hadamard") == 2 * 4
+    assert ("hadamard" in read_manifest(artifact).builds[0].generated_ops) == (kernels == "reference")
+
+
+@pytest.mark.exhaustive
+def test_best_beats_gptq_in_less_room(error_of, text_file, tmp_path):
+    weights = tmp_path / "out/weights.irpa"
+    gptq_error = error_of(method="gptq", calibration=text_file)
+    size = weights.stat().st_size
+    assert error_of(method="best", calibration=text_file, size=size) < 0.95 * gptq_error
+    assert weights.stat().st_size <= size
 
 
 @pytest.mark.exhaustive
@@ -107,11 +151,15 @@ def test_folded_scales_leave_the_model_the_same(model, tokens, text_file, tmp_pa
 
 
 @pytest.mark.exhaustive
-def test_without_a_file_the_model_writes_the_same_text_each_time(cli, model):
-    first, second = (cli(model, "--method", "gptq", "-o", name) for name in "ab")
-    assert "an int8 build of the model writes the text" in first.stderr and second.stdout == "b\n"
-    assert Path("a/weights.irpa").read_bytes() == Path("b/weights.irpa").read_bytes()
-    assert sorted(path.name for path in Path().iterdir() if path.is_dir()) == ["a", "b"]
+def test_without_a_file_the_model_writes_the_same_text_and_keeps_it(cli, model, own_cache):
+    writes = "an int8 build of the model writes the text"
+    assert writes in cli(model, "--method", "gptq", "-o", "a").stderr
+    assert writes not in cli(model, "--method", "gptq", "-o", "b").stderr
+    (kept,) = own_cache.glob("qcompile/calibration/*")
+    kept.write_bytes(kept.read_bytes()[:200])
+    assert writes in cli(model, "--method", "gptq", "-o", "c").stderr
+    assert len({Path(name, "weights.irpa").read_bytes() for name in "abc"}) == 1
+    assert sorted(path.name for path in Path().iterdir() if path.is_dir()) == ["a", "b", "c"]
 
 
 @pytest.mark.exhaustive
@@ -130,9 +178,10 @@ def test_an_interrupted_calibration_resumes_with_the_same_result(cli, model, tex
     assert not Path("resumed").exists()
     assert "resuming" not in cli(model, *flags, "-o", "changed", "--kv-cache", "int8", "--stop-after", "torch").stderr
 
-    monkeypatch.setattr(calibration, "gptq", lambda *given: calls.append(given) or gptq.gptq(*given))
+    quantize = gptq.Gptq.quantize
+    monkeypatch.setattr(gptq.Gptq, "quantize", lambda *given: calls.append(given) or quantize(*given))
     assert "resuming after 1 of 2 blocks" in cli(model, *flags, "-o", "resumed").stderr
-    assert sum(len(weight) for weight, _, _ in calls) == 128 + 2 * 64 + 128 + 2 * 192 + 128
+    assert sum(len(weight) for _, weight, _ in calls) == 128 + 2 * 64 + 128 + 2 * 192 + 128
     assert Path("resumed/weights.irpa").read_bytes() == Path("whole/weights.irpa").read_bytes()
 
 
@@ -179,10 +228,38 @@ def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
             tensor.data *= 0.05  # Only the first block's MLP is left to matter.
     llama.save_pretrained(tmp_path / "model")
     save_sentencepiece(tmp_path / "model")
-    artifact = qcompile.compile(tmp_path / "model", output=tmp_path / "out", bits_per_weight=6.9, calibration=text_file)
-    wide = {name for name, precision in precisions(artifact).items() if precision == "int8" and "proj" in name}
-    assert wide == {f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down")}
-    assert 6.6 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 6.9
+    artifact = qcompile.compile(tmp_path / "model", output=tmp_path / "out", bits_per_weight=5.5, calibration=text_file)
+    bits = {name: int(precision[-1]) for name, precision in precisions(artifact).items() if "proj" in name}
+    first_mlp = [bits.pop(f"model.layers.0.mlp.{name}_proj") for name in ("gate", "up", "down")]
+    assert min(first_mlp) > max(bits.values()) and min(bits.values()) < 4
+    assert 5.2 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 5.5
+
+
+@pytest.mark.exhaustive
+def test_another_size_reuses_the_sensitivity_and_keeps_what_options_set(cli, model, text_file):
+    flags = ["--calibration", text_file, "--lm-head", "int8", "--layer", "layers.0.*.q_proj=int4"]
+    assert "reusing" not in cli(model, *flags, "--size", "0.33 mb", "--stop-after", "torch").stderr
+    second = cli(model, *flags, "--size", "300KiB")
+    artifact = Path(second.stdout.strip())
+    assert "reusing the layers' sensitivity" in second.stderr and "0.3072MB" in artifact.name
+    assert 290_000 < (artifact / "weights.irpa").stat().st_size <= 307_200
+    found = precisions(artifact)
+    assert (found["lm_head"], found["model.layers.0.self_attn.q_proj"]) == ("int8", "int4")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen3_5_text", "gpt2"])
+def test_best_fits_other_families_into_a_size(tmp_path, text_file, tokens, caplog, family):
+    source = random_model(tiny_config(family))
+    source.save_pretrained(tmp_path / "model")
+    save_sentencepiece(tmp_path / "model")
+    options = {"method": "best", "bits_per_weight": 7.5, "calibration": text_file}
+    artifact = qcompile.compile(tmp_path / "model", output=tmp_path / "out", **options)
+    assert "keep their width" not in caplog.text
+    assert all(layer.format.bits > 4 for layer in read_manifest(artifact).model.layers if layer.experts)
+    expected = expected_logits(source, tokens[:64])
+    errors = np.linalg.norm(qcompile.load(artifact).logits(tokens[:64]) - expected, axis=1)
+    assert np.median(errors / np.linalg.norm(expected, axis=1)) < 0.1
 
 
 @pytest.mark.slow

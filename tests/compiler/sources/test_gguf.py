@@ -29,9 +29,7 @@ FILES = Path(__file__).parents[2] / "gguf_files"
 MODELS = sorted(path.stem for path in FILES.glob("*.gguf"))
 
 
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 def assert_gives_llama_cpps_results(model, name):

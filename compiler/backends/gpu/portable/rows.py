@@ -1,10 +1,10 @@
-"""Kernels that give each row a workgroup: the embedding and RMS norm."""
+"""Kernels that give each row a workgroup: the embedding, RMS norm and the Hadamard rotation."""
 
-from qcompile.compiler.backends.gpu.common.kernel import THREADS, GpuKernel, widest_item
+from qcompile.compiler.backends.gpu.common.kernel import THREADS, FlatArray, GpuKernel, widest_item
 from qcompile.compiler.backends.gpu.common.operands import QUAD, RUN, declare_weights
 from qcompile.compiler.backends.gpu.common.platforms import Platform
 from qcompile.compiler.backends.gpu.portable.matvec import Norm, dot
-from qcompile.compiler.mlir.builder import F32, I32, INDEX
+from qcompile.compiler.mlir.builder import F32, I32, INDEX, Value
 from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix
 
@@ -33,18 +33,10 @@ def embedding_kernel(name: str, platform: Platform, leading: Shape, matrix: Pack
     return kernel.finish(kernel.host_rows())
 
 
-def rms_norm_kernel(name: str, platform: Platform, leading: Shape, width: int, epsilon: float) -> str:
-    """Return a kernel for RMS norm.
-
-    Operands: `[rows, width]`, and the weight, `[width]`. Result: `[rows, width]`.
-    """
-    kernel = GpuKernel(name, platform, leading)
+def _norm_factor(kernel: GpuKernel, source: FlatArray, width: int, norm: Norm) -> Value:
+    """Emit the number by which an RMS norm multiplies this workgroup's row."""
     code = kernel.code
-    item = widest_item(width)
-    items_per_row = width // (item.lanes or 1)
-    source = kernel.input_rows(width, item=item)
-    norm = Norm(weight=kernel.input(TensorType((width,)), item), epsilon=epsilon)
-    result = kernel.output_rows(width, item=item)
+    items_per_row = width // (source.item.lanes or 1)
     squares_by_thread = kernel.shared(THREADS)
     row_start = kernel.workgroup(0) * items_per_row
 
@@ -58,7 +50,53 @@ def rms_norm_kernel(name: str, platform: Platform, leading: Shape, width: int, e
     squares = [code.constant(0.0, F32)]
     with code.loop(0, THREADS, carry=squares) as thread:
         squares[0] += squares_by_thread[thread]
-    factor = norm.factor(squares[0], width)
+    return norm.factor(squares[0], width)
+
+
+def rms_norm_kernel(name: str, platform: Platform, leading: Shape, width: int, epsilon: float) -> str:
+    """Return a kernel for RMS norm.
+
+    Operands: `[rows, width]`, and the weight, `[width]`. Result: `[rows, width]`.
+    """
+    kernel = GpuKernel(name, platform, leading)
+    item = widest_item(width)
+    items_per_row = width // (item.lanes or 1)
+    source = kernel.input_rows(width, item=item)
+    norm = Norm(weight=kernel.input(TensorType((width,)), item), epsilon=epsilon)
+    result = kernel.output_rows(width, item=item)
+    row_start = kernel.workgroup(0) * items_per_row
+    factor = _norm_factor(kernel, source, width, norm)
     with kernel.each(items_per_row) as index:
         result[row_start + index] = source[row_start + index] * factor * norm.weight[index]
+    return kernel.finish(kernel.host_rows())
+
+
+def hadamard_kernel(
+    name: str, platform: Platform, leading: Shape, width: int, block: int, epsilon: float | None
+) -> str:
+    """Return a kernel for `Hadamard`, in which a thread rotates a block in its registers.
+
+    Operands: `[rows, width]`; and with the `epsilon` of an RMS norm that comes first, its weight.
+    Result: `[rows, width]`.
+    """
+    kernel = GpuKernel(name, platform, leading)
+    item = F32 * QUAD
+    source = kernel.input_rows(width, item=item)
+    norm = None if epsilon is None else Norm(weight=kernel.input(TensorType((width,)), item), epsilon=epsilon)
+    result = kernel.output_rows(width, item=item)
+    row_start = kernel.workgroup(0) * (width // QUAD)
+    factor = _norm_factor(kernel, source, width, norm) if norm else kernel.code.constant(1.0, F32)
+    factor *= block**-0.5
+
+    with kernel.each(width // block) as number:
+        indices = [number * (block // QUAD) + quad for quad in range(block // QUAD)]
+        values: list[Value] = []
+        for index in indices:
+            loaded = source[row_start + index] * factor
+            values += (loaded * norm.weight[index] if norm else loaded).scalars()
+        for _ in range(block.bit_length() - 1):
+            pairs = list(zip(values[::2], values[1::2], strict=True))
+            values = [even + odd for even, odd in pairs] + [even - odd for even, odd in pairs]
+        for quad, index in enumerate(indices):
+            result[row_start + index] = values[quad * QUAD : (quad + 1) * QUAD]
     return kernel.finish(kernel.host_rows())
