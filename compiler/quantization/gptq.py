@@ -1,10 +1,13 @@
-"""GPTQ, by Brevitas: columns are rounded one by one, and those still to come make up for each one's error."""
+"""GPTQ: columns are rounded one by one, and those still to come make up for each one's error.
 
-from types import SimpleNamespace
+The recurrence is in its LDL form (Chee et al., 2023), which needs no inverse and only reads the errors so far.
+Brevitas' solver gives the same codes, but rewrites the later columns through an index each time, and is slower.
+"""
+
+from dataclasses import dataclass
 
 import torch
-from brevitas.graph.gptq import GPTQ
-from torch import Tensor, nn
+from torch import Tensor
 
 from qcompile.compiler.frontends.language.float_model import quick_linear
 from qcompile.compiler.quantization.rescaling import rotated
@@ -21,10 +24,22 @@ fits the rounding to the calibration text, and leaves more error on other text t
 """
 _DAMPING = 0.01
 """The fraction of its mean that is added to the Hessian's diagonal: GPTQ's `percdamp`."""
+_WIDEST_SPAN = 4096
+"""Errors are only passed on among so many neighbouring columns, which bounds a Hessian's memory and time."""
 _COVARIANCE_BLOCK = 1024
-_COLUMNS_PER_BAND = 128
-_BLOCKS_PER_BAND = 8
-_SINGULAR = "GPTQ cannot invert the covariance of a layer's inputs. Use other text, or --method awq"
+_COLUMNS_PER_BAND = 64
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Columns that make up for each other's errors."""
+
+    importance: Tensor
+    """The Hessian's diagonal."""
+    order: Tensor
+    """The columns' places in the matrix, most important first."""
+    feedback: Tensor
+    """In that order: how much of each earlier column's error a column takes on. It is lower triangular."""
 
 
 class Gptq:
@@ -36,21 +51,47 @@ class Gptq:
 
     def __init__(self, inputs: Tensor, rotation: int = 0) -> None:
         """Factor the Hessian of `inputs`, for matrices that get them rotated in blocks of `rotation` unless it is 0."""
-        hessian = _covariance(inputs).div_(len(inputs))
-        diagonal = hessian.diagonal()
-        diagonal.mul_(1 + _SHRINKAGE).add_(_DAMPING * diagonal.mean().clamp_min(1e-20))
-        if rotation:
-            hessian = rotated(rotated(hessian, rotation).T, rotation)
-        self._importance = hessian.diagonal().clone()
-        self._order = self._importance.argsort(descending=True, stable=True)
-        self._factor = _upper_factor(hessian, self._order)
+        starts = range(0, inputs.shape[1], _WIDEST_SPAN)
+        self._spans = [_span(inputs[:, start : start + _WIDEST_SPAN], start, rotation) for start in starts]
 
+    @torch.inference_mode()
     def quantize(self, weight: Tensor, format: WeightFormat) -> QuantizedWeight:
-        grid = _fit_in_chunks(weight, format, self._importance)
-        columns = weight.T.contiguous()[self._order]
-        column_codes = _round_in_bands(columns, _column_grids(grid, self._order), self._factor)
-        codes = column_codes[self._order.argsort()].T.contiguous()
-        return grid.weight(in_groups(codes, format))
+        grid = _fit_in_chunks(weight, format, torch.cat([span.importance for span in self._spans]))
+        columns = weight.T.contiguous()
+        codes = torch.empty(columns.shape, dtype=torch.uint8)
+        for span in self._spans:
+            codes[span.order] = _round_in_turn(columns[span.order], _column_grids(grid, span.order), span.feedback)
+        return grid.weight(in_groups(codes.T.contiguous(), format))
+
+
+def _span(inputs: Tensor, first_column: int, rotation: int) -> _Span:
+    hessian = _covariance(inputs).div_(len(inputs))
+    diagonal = hessian.diagonal()
+    diagonal.mul_(1 + _SHRINKAGE).add_(_DAMPING * diagonal.mean().clamp_min(1e-20))
+    if rotation:
+        hessian = rotated(rotated(hessian, rotation).T, rotation)
+    importance = hessian.diagonal().clone()
+    order = importance.argsort(descending=True, stable=True)
+
+    backwards = order.flip(0)
+    lower, failed = torch.linalg.cholesky_ex(hessian[backwards].index_select(1, backwards))
+    if failed:
+        raise CompileError("GPTQ cannot factor the covariance of a layer's inputs. Use other text, or --method awq")
+    feedback = (lower / lower.diagonal()).flip(0, 1).T.contiguous()
+    return _Span(importance, order + first_column, feedback)
+
+
+def _covariance(inputs: Tensor) -> Tensor:
+    """Return `inputs.T @ inputs`. Only one triangle of blocks is multiplied out, and then mirrored."""
+    columns = inputs.T.contiguous()
+    width = len(columns)
+    product = torch.empty(width, width)
+    for start in range(0, width, _COVARIANCE_BLOCK):
+        block = slice(start, start + _COVARIANCE_BLOCK)
+        strip = quick_linear(columns[start:], columns[block]).T
+        product[block, start:] = strip
+        product[start:, block] = strip.T
+    return product
 
 
 def _fit_in_chunks(weight: Tensor, format: WeightFormat, importance: Tensor) -> Grid:
@@ -69,79 +110,15 @@ def _column_grids(grid: Grid, order: Tensor) -> list[Grid]:
     return [Grid(grid.format, scales[group], zero_points[group]) for group in groups]
 
 
-def _covariance(inputs: Tensor) -> Tensor:
-    """Return `inputs.T @ inputs`. Only one triangle of blocks is multiplied out, and then mirrored."""
-    columns = inputs.T.contiguous()
-    width = len(columns)
-    product = torch.empty(width, width)
-    for start in range(0, width, _COVARIANCE_BLOCK):
-        block = slice(start, start + _COVARIANCE_BLOCK)
-        strip = quick_linear(columns[start:], columns[block]).T
-        product[block, start:] = strip
-        product[start:, block] = strip.T
-    return product
-
-
-def _upper_factor(hessian: Tensor, order: Tensor) -> Tensor:
-    """Return the upper triangular `R` for which `R @ R.T` is the Hessian, with its columns in `order`."""
-    backwards = order.flip(0)
-    lower, failed = torch.linalg.cholesky_ex(hessian[backwards].index_select(1, backwards))
-    if failed:
-        raise CompileError(_SINGULAR)
-    factor: Tensor = lower.flip(0, 1)
-    return factor
-
-
-def _round_in_bands(columns: Tensor, grids: list[Grid], factor: Tensor) -> Tensor:
-    """Return each column's codes. Brevitas rounds a band at a time, after the earlier bands' errors are carried in.
-
-    That gives the codes of one pass over the whole matrix, without inverting its whole Hessian. With `E` the errors
-    so far and `R` the `factor`, a band's weights move by `E @ R[:start, band] @ inverse(R[band, band])`.
-    """
+def _round_in_turn(columns: Tensor, grids: list[Grid], feedback: Tensor) -> Tensor:
+    """Return each column's codes. The errors of all earlier bands of columns reach a band in one matmul."""
     errors = torch.empty_like(columns)
-    codes: list[Tensor] = []
+    codes = []
     for start in range(0, len(columns), _COLUMNS_PER_BAND):
         band = slice(start, start + _COLUMNS_PER_BAND)
-        band_factor = factor[band, band]
-        carry = torch.linalg.solve_triangular(band_factor, factor[:start, band], upper=True, left=False)
-        compensated = columns[band].addmm(carry.T, errors[:start])
-        solver = _FixedGridGPTQ(compensated, grids[band], hessian=band_factor @ band_factor.T)
-        solver.single_layer_update(percdamp=0)
-        if not solver.codes:  # Brevitas only warns.
-            raise CompileError(_SINGULAR)
-        errors[band] = columns[band] - torch.stack(solver.values)
-        codes += solver.codes
+        carried = columns[band].addmm(feedback[band, :start], errors[:start])
+        for index, column in enumerate(carried, start):
+            column.addmv_(errors[start:index].T, feedback[index, start:index])
+            codes.append(grids[index].encode(column))
+            torch.sub(columns[index], grids[index].decode(codes[-1]), out=errors[index])
     return torch.stack(codes)
-
-
-class _FixedGridGPTQ(GPTQ):  # type: ignore[misc]
-    """Brevitas' solver, rounding each column on a grid that is given.
-
-    Left to itself, Brevitas would quantize a whole grouped matrix again for each column.
-    """
-
-    def __init__(self, columns: Tensor, grids: list[Grid], hessian: Tensor) -> None:
-        inputs, outputs = columns.shape
-        layer = nn.Linear(inputs, outputs, bias=False, device="meta")
-        layer.weight = nn.Parameter(columns.T, requires_grad=False)  # The solver updates `columns` through this.
-        layer.weight_quant = SimpleNamespace(requires_quant_input=False)  # type: ignore[assignment]
-        super().__init__(
-            layer, "", num_blocks=_BLOCKS_PER_BAND, act_order=False, len_parallel_layers=1, create_weight_orig=False
-        )
-        self.H = hessian[None]
-        self._columns = columns
-        self._grids = grids
-        self.codes: list[Tensor] = []
-        """The codes of each column that has been rounded."""
-        self.values: list[Tensor] = []
-        """The values that those codes stand for."""
-
-    def get_quant_weights(self, index_in_block: int, block_start: int, orders: list[Tensor]) -> Tensor:
-        """Round the column that the solver has reached, and return its values."""
-        column = block_start + index_in_block
-        grid = self._grids[column]
-        codes = grid.encode(self._columns[column])
-        values = grid.decode(codes)
-        self.codes.append(codes)
-        self.values.append(values)
-        return values[None]

@@ -12,6 +12,7 @@ from qcompile.compiler.frontends.language.float_model import FloatModel, whole_s
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.passes.assign_formats import some_of
 from qcompile.compiler.quantization import widths
+from qcompile.compiler.quantization.calibration import calibrate
 from qcompile.compiler.quantization.kept import kept
 from qcompile.compiler.quantization.links import Link, find_links
 from qcompile.compiler.quantization.rescaling import Rescaling, balancing_factors, equalizing_factors
@@ -65,7 +66,6 @@ def plan_with_text(
 
     if not recipe.calibrates_blocks:
         return QuantizationPlan(_equalized(skeleton, links))
-    from qcompile.compiler.quantization.calibration import calibrate  # Brevitas' GPTQ is slow to import.
 
     rotations = _rotations(skeleton, recipe)
     rotate_inputs(skeleton, rotations)

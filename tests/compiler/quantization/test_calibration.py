@@ -14,7 +14,8 @@ import qcompile
 from families import random_model, tiny_config
 from qcompile.compiler.frontends.language.float_model import linear
 from qcompile.compiler.pipelines import language_model
-from qcompile.compiler.quantization import gptq
+from qcompile.compiler.quantization import gptq, plan
+from qcompile.compiler.quantization.rescaling import equalizing_factors
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.weights.rounding import dequantize, fit_grid, in_groups
 from qcompile.runtime.artifact.formats import WeightFormat
@@ -40,9 +41,12 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "outliers"
     llama = random_llama(max_position_embeddings=128, attention_bias=True, mlp_bias=True)
+    outliers = torch.where(torch.arange(128) % 32 == 5, 4, 0.25)
+    llama.model.embed_tokens.weight.data *= outliers
     for block in llama.model.layers:
-        for norm in (block.input_layernorm, block.post_attention_layernorm):
-            norm.weight.data *= torch.where(torch.arange(128) % 32 == 5, 4, 0.25)
+        for projection in (block.self_attn.o_proj, block.mlp.down_proj):
+            projection.weight.data *= outliers[:, None]
+            projection.bias.data *= outliers
     llama.save_pretrained(folder)
     save_sentencepiece(folder)
     return folder
@@ -72,10 +76,11 @@ def precisions(artifact):
     }
 
 
-@pytest.mark.parametrize("block", [0, 4])
-def test_gptq_is_the_papers_recurrence(monkeypatch, block):
+@pytest.mark.parametrize(("block", "span"), [(0, 4096), (4, 4096), (4, 200)])
+def test_gptq_is_the_papers_recurrence(monkeypatch, block, span):
     """Frantar et al., 2023, equation 2, in NumPy and with the inverse kept whole."""
     monkeypatch.setattr(gptq, "quick_linear", linear)
+    monkeypatch.setattr(gptq, "_WIDEST_SPAN", span)
     random, format = np.random.default_rng(0), WeightFormat("int4", 64, "int")
     inputs = torch.tensor(random.normal(size=(600, 300)) @ random.normal(size=(300, 300)), dtype=torch.float32)
     weight = torch.tensor(random.normal(size=(24, 300)), dtype=torch.float32)
@@ -83,7 +88,10 @@ def test_gptq_is_the_papers_recurrence(monkeypatch, block):
 
     hessian = (inputs.T @ inputs / 600).double().numpy()
     hessian += gptq._SHRINKAGE * np.diag(hessian.diagonal())
-    hessian += gptq._DAMPING * hessian.diagonal().mean() * np.eye(300)
+    spans = [hessian[start : start + span, start : start + span] for start in range(0, 300, span)]
+    hessian = scipy.linalg.block_diag(
+        *(each + gptq._DAMPING * each.diagonal().mean() * np.eye(len(each)) for each in spans)
+    )
     if block:
         rotation = np.kron(np.eye(300 // block), scipy.linalg.hadamard(block) / block**0.5)
         hessian = rotation @ hessian @ rotation
@@ -134,6 +142,21 @@ def test_best_beats_gptq_in_less_room(error_of, text_file, tmp_path):
     size = weights.stat().st_size
     assert error_of(method="best", calibration=text_file, size=size) < 0.95 * gptq_error
     assert weights.stat().st_size <= size
+
+
+@pytest.mark.exhaustive
+def test_without_text_a_norms_weight_stands_for_the_size_of_its_channel(tmp_path, tokens, monkeypatch):
+    llama = random_llama(max_position_embeddings=128)
+    for block in llama.model.layers:
+        block.input_layernorm.weight.data *= torch.where(torch.arange(128) % 32 == 5, 4, 0.25)
+
+    def error(name):
+        artifact = qcompile.compile(llama, output=tmp_path / name, lm_head="fp16", layers=["mlp=fp16", "o_proj=fp16"])
+        return np.linalg.norm(qcompile.load(artifact).logits(tokens) - expected_logits(llama, tokens))
+
+    with_guess = error("with")
+    monkeypatch.setattr(plan, "equalizing_factors", lambda link, weights, _: equalizing_factors(link, weights))
+    assert with_guess < 0.8 * error("without")
 
 
 @pytest.mark.exhaustive
