@@ -1,6 +1,7 @@
 """The kernels that real models get: what their speed rests on, as far as PTX and ptxas can show it."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -22,14 +23,16 @@ from qcompile.runtime.artifact.paging import CacheShape
 from tiers import exhaustive
 
 TARGET = GpuTarget("cuda", "sm_80")
+INT6 = WeightFormat("int6", 64, "int", "e5m3")
 HEIGHTS = (8, 32, PREFILL_HEIGHT)
 
 
-def block_kernels(format, width, hidden, heads):
+def block_kernels(format, width, hidden, heads, value_format=None):
     square, up, down = (PackedMatrix(format, *shape) for shape in ((width, width), (hidden, width), (width, hidden)))
     keys = PackedMatrix(format, heads.kv * heads.size, width)
+    values = replace(keys, format=value_format or format)
     matmuls = {
-        "qkv": ([plain(square), plain(keys), plain(keys)], 1e-6),
+        "qkv": ([plain(square), plain(keys), plain(values)], 1e-6),
         "o": ([Output((Projection(square),), has_residual=True)], None),
         "gated": ([Output((Projection(up),) * 2, "silu")], 1e-6),
         "down": ([Output((Projection(down),), has_residual=True)], None),
@@ -71,9 +74,10 @@ def test_llama_7b(tmp_path):
     [
         exhaustive((INT4, 4096, 11008, Heads(32, CacheShape(32, 128, "fp16")))),
         exhaustive((INT8, 4096, 11008, Heads(32, CacheShape(8, 128, "fp16")))),
-        exhaustive((INT4, 2048, 8192, Heads(32, CacheShape(32, 64, "fp16")))),
+        exhaustive((INT4, 2048, 8192, Heads(32, CacheShape(32, 64, "fp16")), INT6)),
+        exhaustive((INT4, 4096, 11008, Heads(32, CacheShape(32, 128, "fp16")), INT6)),
     ],
-    ids=["7B", "int8 with shared keys", "1.7B"],
+    ids=["7B", "int8 with shared keys", "1.7B", "7B with the default's values"],
 )
 def test_no_card_spills(tmp_path, block):
     compiled_ptx(tmp_path, *block)
