@@ -8,11 +8,11 @@ from collections import defaultdict
 
 from torch.fx import Node
 
-from qcompile.compiler.backends.cpu.panels import activation_group_size
 from qcompile.compiler.graph.nodes import find_ops, insert_op, stored_name
 from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops.matrices import Embedding, Matmul
 from qcompile.compiler.ops.rows import Hadamard
+from qcompile.compiler.weights.activation_groups import activation_group_size
 
 _LARGEST_BLOCK = 64
 

@@ -17,13 +17,14 @@ from qcompile.compiler.backends.cpu.head import BLOCK_LIMIT, Head
 from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.norms import NormEnd
-from qcompile.compiler.backends.cpu.panels import activation_group_size, make_stage, takes_integers
+from qcompile.compiler.backends.cpu.panels import make_stage
 from qcompile.compiler.backends.cpu.tasks import Task, TaskGrid
 from qcompile.compiler.backends.cpu.tiles import SPARE_ROWS, PanelBlock
 from qcompile.compiler.backends.cpu.vector_math import exp
 from qcompile.compiler.mlir.builder import I32, Index, Value
 from qcompile.compiler.mlir.functions import activate, times
 from qcompile.compiler.mlir.tensors import Shape, TensorType
+from qcompile.compiler.weights.activation_groups import activation_group_size, takes_integers
 from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, ROW_PADDING, PackedMatrix, ceil_div
 from qcompile.runtime.artifact.formats import WeightFormat

@@ -3,14 +3,13 @@
 The weights come straight from the packed matrix, or from a *stage*: scratch memory that they were unpacked into.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.mlir.builder import F32, I32, Index, Type, Value
-from qcompile.compiler.weights.codecs import LOW_NIBBLES, IntegerCodec, TableCodec, quantized_codec, weight_codec
+from qcompile.compiler.weights.codecs import LOW_NIBBLES, TableCodec, quantized_codec, weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 from qcompile.compiler.weights.numbers import FLOAT16, SIGNS_OF_BYTES
 from qcompile.compiler.weights.planes import planes_of, quad_from
@@ -22,30 +21,11 @@ PREFETCH_WORDS = 640
 INPUTS_PER_STEP = 8
 """How many inputs `Panel.codes` gives at a time."""
 _INSTEAD_OF_ZERO = 2.0**-60
-_FEWEST_ACTIVATIONS_TO_A_SCALE = 32
-_MOST_ACTIVATIONS_TO_A_SCALE = 128
-
-
-def takes_integers(format: WeightFormat) -> bool:
-    """Whether the kernels multiply this format as integers, with activations quantized to match."""
-    return isinstance(weight_codec(format), IntegerCodec | TableCodec)
 
 
 def multiplied_bits(format: WeightFormat) -> int:
     """Return the width of the integers that `Panel.codes` gives. A table's entries are bytes."""
     return format.bits if format.is_integer else 8
-
-
-def activation_group_size(*formats: WeightFormat) -> int:
-    """Return how many activations share a scale for matrices that read the same ones, or 0 if they stay floats.
-
-    With 8-bit weights in groups, rounding the activations causes most of the error, so they get the smallest groups.
-    """
-    if not all(takes_integers(format) for format in formats):
-        return 0
-    if all(format.bits == 8 and format.traits.takes_group_size for format in formats):
-        return _FEWEST_ACTIVATIONS_TO_A_SCALE
-    return math.gcd(_MOST_ACTIVATIONS_TO_A_SCALE, *(format.inputs_per_scale for format in formats))
 
 
 def load_scales(matrix: PackedMatrix, weights: Buffer, panel: Value, group: Value) -> Value:

@@ -40,7 +40,6 @@ from qcompile.compiler.backends.cpu.isa import InstructionSet
 from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.backends.cpu.matmul import can_write_heads, is_tuned, matmul_kernel
 from qcompile.compiler.backends.cpu.norms import layer_norm_kernel, norm_start_kernel, rms_norm_kernel
-from qcompile.compiler.backends.cpu.panels import activation_group_size, takes_integers
 from qcompile.compiler.backends.cpu.recurrent import convolution_kernel, scan_kernel
 from qcompile.compiler.mlir.bindings import IrValue
 from qcompile.compiler.mlir.tensors import TensorType
@@ -50,6 +49,7 @@ from qcompile.compiler.ops.experts import ChooseExperts, ExpertShares, MixSlots,
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.recurrent import CausalConvolution, Scan
 from qcompile.compiler.ops.rows import GatedActivation, Hadamard, LayerNorm, ResidualAdd, RmsNorm, Rotary, SelectRows
+from qcompile.compiler.weights.activation_groups import activation_group_size, takes_integers
 
 NormCall = OpCall[RmsNorm[IrValue]]
 _LABEL_ENDINGS: dict[type, str] = {CacheStore: "_cache_write", NextNorm: "_norm_start"}

@@ -16,8 +16,8 @@ from qcompile.compiler.backends.cpu.activations import quantize_kernel
 from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.matmul import matmul_kernel
-from qcompile.compiler.backends.cpu.panels import activation_group_size
 from qcompile.compiler.backends.cpu.targets import cpu_level
+from qcompile.compiler.weights.activation_groups import activation_group_size
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.devices import amx, host

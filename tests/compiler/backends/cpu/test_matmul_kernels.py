@@ -16,7 +16,7 @@ from qcompile.compiler.backends.cpu.endings import NextNorm
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.matmul import matmul_kernel
 from qcompile.compiler.backends.cpu.norms import norm_start_kernel
-from qcompile.compiler.backends.cpu.panels import activation_group_size
+from qcompile.compiler.weights.activation_groups import activation_group_size
 from qcompile.compiler.weights.codecs import Nf4Codec
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat

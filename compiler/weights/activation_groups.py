@@ -1,0 +1,26 @@
+"""Which formats a CPU multiplies as integers, and the groups in which it quantizes their activations."""
+
+import math
+
+from qcompile.compiler.weights.codecs import IntegerCodec, TableCodec, weight_codec
+from qcompile.runtime.artifact.formats import WeightFormat
+
+_FEWEST_ACTIVATIONS_TO_A_SCALE = 32
+_MOST_ACTIVATIONS_TO_A_SCALE = 128
+
+
+def takes_integers(format: WeightFormat) -> bool:
+    """Whether the kernels multiply this format as integers, with activations quantized to match."""
+    return isinstance(weight_codec(format), IntegerCodec | TableCodec)
+
+
+def activation_group_size(*formats: WeightFormat) -> int:
+    """Return how many activations share a scale for matrices that read the same ones, or 0 if they stay floats.
+
+    With 8-bit weights in groups, rounding the activations causes most of the error, so they get the smallest groups.
+    """
+    if not all(takes_integers(format) for format in formats):
+        return 0
+    if all(format.bits == 8 and format.traits.takes_group_size for format in formats):
+        return _FEWEST_ACTIVATIONS_TO_A_SCALE
+    return math.gcd(_MOST_ACTIVATIONS_TO_A_SCALE, *(format.inputs_per_scale for format in formats))
