@@ -66,7 +66,7 @@ def test_the_main_job(cli):
     layers = json.loads(cli("inspect", artifact, "--json").stdout)["layers"]
     assert [layer["name"] for layer in layers if layer["precision"] != "int4"] == [
         "model.embed_tokens.weight",
-        *(f"model.layers.{block}.self_attn.v_proj.weight" for block in range(10)),
+        *(f"model.layers.{block}.self_attn.v_proj.weight" for block in range(30)),
         *(f"model.layers.29.mlp.{name}_proj.weight" for name in ("up", "down")),
     ]
 

@@ -18,7 +18,12 @@ from tiny import worst_error
 RELEASED = Path(__file__).parents[1] / "released"
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in RELEASED.glob("*.tar.xz"))
 DEVICES = ("cpu", "cuda", "vulkan")
-DEVICE_CASES = ("cpu", slow("cuda"), slow("vulkan"))
+# Other tests run today's format on GPUs.
+ON_EACH_DEVICE = [(release, "cpu") for release in RELEASES] + [
+    (exhaustive if release == f"format-{FORMAT_VERSION}" else slow)(release, device)
+    for release in RELEASES
+    for device in ("cuda", "vulkan")
+]
 SAME_SUMS = 0.005
 ACTIVATION_ROUNDING = 0.08
 
@@ -68,7 +73,7 @@ def load(release, request):
     return load_on
 
 
-@pytest.mark.parametrize("device", DEVICE_CASES)
+@pytest.mark.parametrize(("release", "device"), ON_EACH_DEVICE, indirect=["release"])
 def test_the_model_gives_its_logits_for_one_row_few_and_many(release, load, device):
     model = load("model", device)
     stored = np.load(release / "logits.npz")
@@ -77,7 +82,7 @@ def test_the_model_gives_its_logits_for_one_row_few_and_many(release, load, devi
         assert worst_error(model.logits(stored["tokens"][:rows].tolist()), expected[:rows]) < SAME_SUMS
 
 
-@pytest.mark.parametrize("device", DEVICE_CASES)
+@pytest.mark.parametrize(("release", "device"), ON_EACH_DEVICE, indirect=["release"])
 def test_the_model_gives_its_greedy_and_seeded_answers(release, load, device):
     stored = read_json(release / "answers.json")
     expected = stored["answers"][device]
@@ -90,7 +95,7 @@ def test_the_model_gives_its_greedy_and_seeded_answers(release, load, device):
     assert [result.tokens for result in together] == [answer["tokens"] for answer in expected.values()]
 
 
-@pytest.mark.parametrize("device", DEVICE_CASES)
+@pytest.mark.parametrize(("release", "device"), ON_EACH_DEVICE, indirect=["release"])
 def test_the_module_gives_its_outputs(release, load, device):
     module = load("module", device)
     stored = np.load(release / "module.npz")

@@ -128,8 +128,10 @@ def test_best_runs_the_weights_that_it_stores(model, tokens, text_file, tmp_path
     )
     loaded = qcompile.load(artifact, device="cpu" if target == "llvm-cpu" else gpu_of(target).name)
     expected = expected_logits(with_stored_weights(model, artifact, limit=2.5), tokens)
+    rounds_activations = (target, kernels) == ("llvm-cpu", "tuned")  # With these outliers, that costs up to 7%.
     for rows, length in ((256, 70), (1, 3)):
-        assert worst_error(logits_in_chunks(loaded, tokens[:length], rows), expected[:length]) < 0.03
+        error = worst_error(logits_in_chunks(loaded, tokens[:length], rows), expected[:length])
+        assert error < (0.1 if rounds_activations else 0.02)
     assert len(set(precisions(artifact).values())) > 2
     assert (artifact / "ir/torch.mlir").read_text().count(".hadamard") == 2 * 4
     assert ("hadamard" in read_manifest(artifact).builds[0].generated_ops) == (kernels == "reference")
