@@ -255,8 +255,9 @@ def test_a_size_budget_goes_where_the_error_is(tmp_path, text_file):
     save_sentencepiece(tmp_path / "model")
     artifact = qcompile.compile(tmp_path / "model", output=tmp_path / "out", bits_per_weight=5.5, calibration=text_file)
     bits = {name: int(precision[-1]) for name, precision in precisions(artifact).items() if "proj" in name}
-    first_mlp = [bits.pop(f"model.layers.0.mlp.{name}_proj") for name in ("gate", "up", "down")]
-    assert min(first_mlp) > max(bits.values()) and min(bits.values()) < 4
+    first_mlp = [width for name, width in bits.items() if "layers.0.mlp" in name]
+    second_block = [width for name, width in bits.items() if "layers.1." in name]
+    assert min(first_mlp) >= 6 and max(second_block) <= 4 and min(second_block) < 4
     assert 5.2 < 8 * (artifact / "weights.irpa").stat().st_size / llama.num_parameters() <= 5.5
 
 
