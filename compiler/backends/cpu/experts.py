@@ -23,7 +23,9 @@ _ROW_BITS = 24
 
 
 @contextmanager
-def expert_tasks(kernel: CpuKernel, experts: Buffer, blocks: int, most_rows: int) -> Iterator[tuple[Task, Value]]:
+def expert_tasks(
+    kernel: CpuKernel, experts: Buffer, blocks: int, most_rows: int, expert_bytes: int
+) -> Iterator[tuple[Task, Value]]:
     """Emit a loop over blocks of columns, each for a *run* of rows with one expert. Yield the task and the expert.
 
     `experts` has each row's expert, in ascending order. A run's blocks are dealt evenly to its rows, and the rows to
@@ -33,7 +35,8 @@ def expert_tasks(kernel: CpuKernel, experts: Buffer, blocks: int, most_rows: int
     parts = min(blocks, max(_LEAST_PARTS, blocks // _BLOCKS_PER_PART))
     run = kernel.scratch(2, element=I32)  # The bounds of the last row's run, which the next row usually shares.
     run.store([0], code.constant(0, I32 * 2))
-    with kernel.tasks(TaskGrid(parts=parts, most_rows=1)) as slot:
+    grid = TaskGrid(parts=parts, most_rows=1, streamed_bytes=expert_bytes, rows_share_weights=False)
+    with kernel.tasks(grid) as slot:
         row = slot.first
         with code.when(run.load([1]).to(INDEX) <= row):
             for side, bound in enumerate(_run_of(experts, row, kernel.rows, most_rows)):

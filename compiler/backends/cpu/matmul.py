@@ -192,11 +192,12 @@ class _Matmul:
     @contextmanager
     def _tasks(self, blocks: int, *, can_slice: bool) -> Iterator[tuple[Task, Index]]:
         """Emit the loop over the tasks, whose parts are blocks. Yield one, and the expert of all its rows."""
+        matrices = [projection.matrix for result in self._results for projection in result.output.projections]
         if self._experts:
-            with expert_tasks(self._kernel, self._experts, blocks, self._most_rows) as task_and_expert:
+            expert_bytes = matrices[0].bytes // matrices[0].experts
+            with expert_tasks(self._kernel, self._experts, blocks, self._most_rows, expert_bytes) as task_and_expert:
                 yield task_and_expert
             return
-        matrices = [projection.matrix for result in self._results for projection in result.output.projections]
         grid = TaskGrid(
             parts=blocks,
             most_rows=self._most_rows,

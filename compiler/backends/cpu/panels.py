@@ -165,7 +165,11 @@ class PackedPanel:
         distance = min(ceil_div(words, self.matrix.record_words), groups)
         ahead = self._weight_group() + distance
         skipped = (ahead < groups).select(ahead.like(0), (self.panels_side_by_side - 1) * groups)
-        self.weights.prefetch([self.panel, ahead + skipped, word], from_memory=True)
+        ahead += skipped
+        if self.matrix.experts:  # The next expert in memory is seldom the next to be read.
+            ends_expert = self.panel % self.matrix.panels + self.panels_side_by_side > self.matrix.panels - 1
+            ahead = ends_expert.select(ahead.min(groups - 1), ahead)
+        self.weights.prefetch([self.panel, ahead, word], from_memory=True)
 
     def _zero_point(self) -> Value:
         code = self.weights.code

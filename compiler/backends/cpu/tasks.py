@@ -51,6 +51,8 @@ class TaskGrid:
     """Whether tasks differ much in cost. Then the last rows and the first slices should be the costliest."""
     streamed_bytes: int = 0
     """How many bytes of weights one row's parts read together."""
+    rows_share_weights: bool = True
+    """Whether all rows read the same such bytes."""
 
     def count(self, rows: Value, workers: Value) -> Value:
         """Emit the number of tasks."""
@@ -60,7 +62,8 @@ class TaskGrid:
         """Emit the number of shares that the tasks are dealt into. A worker takes a share whenever it is free."""
         per_worker = workers.like(_SHARES_PER_WORKER_WITH_FEW_ROWS)
         if self.streamed_bytes:
-            worthwhile = workers.like(self.streamed_bytes // _LEAST_STREAMED_BYTES) // workers
+            streams = workers.like(1) if self.rows_share_weights else rows
+            worthwhile = streams * self.streamed_bytes // _LEAST_STREAMED_BYTES // workers
             per_worker = worthwhile.max(1).min(_MOST_SHARES_PER_WORKER)
         per_worker = (rows <= FEW_ROWS).select(per_worker, _MOST_SHARES_PER_WORKER)
         return self.count(rows, workers).min(per_worker * workers)

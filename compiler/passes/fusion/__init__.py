@@ -10,12 +10,12 @@ from qcompile.compiler.passes.fusion.attention import fuse_dense_attention
 from qcompile.compiler.passes.fusion.cleanup import (
     cancel_reshapes,
     drop_identities,
-    hoist_row_selection,
     share_prepared_inputs,
     sink_layouts,
 )
 from qcompile.compiler.passes.fusion.patterns import FIRST_PATTERNS, fuse_residual_add, fuse_rotary
 from qcompile.compiler.passes.fusion.routers import fuse_router
+from qcompile.compiler.passes.fusion.row_selection import hoist_row_selection
 from qcompile.compiler.workspace.stages import Stages
 
 _REWRITES = (

@@ -8,9 +8,7 @@ from qcompile.compiler.graph.nodes import (
     argument,
     as_op,
     aten,
-    find_ops,
     insert,
-    insert_op,
     is_op,
     is_pointwise,
     map_inputs,
@@ -23,7 +21,7 @@ from qcompile.compiler.graph.nodes import (
 from qcompile.compiler.graph.patterns import Name, match
 from qcompile.compiler.ops.in_torch import definition_of
 from qcompile.compiler.ops.matrices import Matmul
-from qcompile.compiler.ops.rows import PermuteColumns, RoundToFp8, SelectRows
+from qcompile.compiler.ops.rows import PermuteColumns, RoundToFp8
 
 _RESHAPES = (
     aten.reshape.default,
@@ -83,7 +81,7 @@ def _same_type(first: Node, second: object) -> bool:
     return one is not None and other is not None and one.dtype == other.dtype and sizes(first) == sizes(second)
 
 
-def _row_operands(node: Node) -> list[Node]:
+def row_operands(node: Node) -> list[Node]:
     """Return the operands that are rows, if each of the result's rows follows from theirs alone. Otherwise none."""
     if definition := definition_of(node.target):
         return [operand(node, name) for name in definition.row_operands]
@@ -94,7 +92,7 @@ def _row_operands(node: Node) -> list[Node]:
     return rows if all((shape(source) or ())[:-1] == leading for source in rows) else []
 
 
-def _on_other_rows(node: Node, before: Node, rows: dict[Node, Node]) -> Node:
+def on_other_rows(node: Node, before: Node, rows: dict[Node, Node]) -> Node:
     """Add a copy of `node` whose operands are replaced as `rows` says."""
     positional, keywords = map_inputs(node, lambda source: rows.get(source, source))
     copy = insert(before, node.target, *positional, **keywords)
@@ -109,7 +107,7 @@ def sink_layouts(graph: Graph) -> None:
     """
     for node in list(graph.nodes):
         _cancel(node)
-        layouts = _row_operands(node)
+        layouts = row_operands(node)
         if not layouts or not node.users or not all(map(_keeps_rows, layouts)):
             continue
         sources = {layout: operand(layout) for layout in layouts}
@@ -119,7 +117,7 @@ def sink_layouts(graph: Graph) -> None:
         layout = layouts[0]
         if is_op(node, Matmul) and len(_leading_sizes(sources[layout])) > 2:  # A matmul takes at most three axes.
             continue
-        moved = _on_other_rows(node, node, sources)
+        moved = on_other_rows(node, node, sources)
         if layout.target == aten.reshape.default:
             new_shape = [*argument(layout, "shape")[:-1], moved.meta["val"].shape[-1]]
             sunk = insert(node, aten.reshape.default, moved, new_shape)
@@ -182,29 +180,3 @@ def share_prepared_inputs(graph: Graph) -> None:
             continue
         if first is not node:
             node.replace_all_uses_with(first)
-
-
-def hoist_row_selection(graph: Graph) -> None:
-    """select_rows(head(mlp(x)))  ->  head(mlp(select_rows(x)))
-
-    After the last attention, only the rows that need logits are computed at all.
-    """
-    for selection, op in find_ops(graph, SelectRows).items():
-        if selection not in graph.output_node().all_input_nodes:
-            continue
-        narrowed = {selection}  # The nodes of which only the chosen rows are ever used.
-        for node in reversed(graph.nodes):
-            if _row_operands(node) and narrowed.issuperset(node.users):
-                narrowed.add(node)
-        selection.replace_all_uses_with(_narrow(op.rows, op.chosen, before=selection, narrowed=narrowed, done={}))
-
-
-def _narrow(node: Node, chosen: Node, before: Node, narrowed: set[Node], done: dict[Node, Node]) -> Node:
-    """Return a node that computes only the chosen rows of `node`. `done` has those that were made so far."""
-    if node not in done:
-        if node in narrowed:
-            rows = {source: _narrow(source, chosen, before, narrowed, done) for source in _row_operands(node)}
-            done[node] = _on_other_rows(node, before, rows)
-        else:
-            done[node] = insert_op(before, SelectRows(rows=node, chosen=chosen))
-    return done[node]
