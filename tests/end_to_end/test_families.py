@@ -26,7 +26,14 @@ def family_case(family):
     return slow(family) if family == "mixtral" else exhaustive(family)
 
 
+def assert_predicts(model, expected, length=40):
+    """Generate one token, for which the last block computes only the prompt's last row."""
+    (found,) = model.generate(TOKENS[:length], 1, temperature=0, logprobs=0).logprobs
+    assert found.logprob == pytest.approx(float(torch.tensor(expected[length - 1]).log_softmax(0).max()), abs=1e-3)
+
+
 def assert_matches(model, expected, tolerance=1e-4):
+    assert_predicts(model, expected)
     assert worst_error(model.logits(TOKENS), expected) < tolerance
     assert worst_error(logits_in_chunks(model, TOKENS, 1), expected) < tolerance
 
@@ -59,8 +66,17 @@ def test_on_gpus(tmp_path, gpu_of, family, target):
     artifact = qcompile.compile(folder, "fp32", target, tmp_path / "out")
     expected = expected_logits(source, TOKENS)
     model = qcompile.load(artifact, device=gpu_of(target).name)
+    assert_predicts(model, expected)
     for rows, length in ((256, 70), (1, 3)):
         assert worst_error(logits_in_chunks(model, TOKENS[:length], rows), expected[:length]) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["granitemoe", *map(exhaustive, ["mixtral", "qwen3_moe", "gpt_oss"])])
+def test_the_last_router_sees_only_the_rows_that_need_logits(tmp_path, family):
+    folder, _ = save_family(tmp_path, family)
+    torch_ir = qcompile.compile(folder, "fp32", output=tmp_path / "out", stop_after="torch").read_text()
+    after_attention = torch_ir.rpartition("paged_attention")[2]
+    assert after_attention.index("select_rows") < after_attention.index("sort_slots")
 
 
 @pytest.mark.slow
