@@ -50,7 +50,9 @@ def draw(results: Sequence[Measured], title: str, path: Path) -> None:
     """Save a chart of the error on the first text against size, with a line through each engine's best recipes."""
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
     axes = figure.subplots()
-    for engine, colour in (("llama.cpp", "#7d858e"), ("qcompile", "#1f6fb2")):
+    above = {"xytext": (5, 3)}
+    below = {"xytext": (-5, -3), "ha": "right", "va": "top"}
+    for engine, colour, side in (("llama.cpp", "#7d858e", above), ("qcompile", "#1f6fb2", below)):
         own = sorted((each for each in results if each.name.startswith(engine)), key=lambda each: each.megabytes)
         front: list[tuple[float, float]] = []
         for result in own:
@@ -60,7 +62,7 @@ def draw(results: Sequence[Measured], title: str, path: Path) -> None:
             axes.plot(*point, "o", color=colour)
             if "--size" not in result.name:
                 label = result.name.removeprefix(engine).replace("int4 --method", "").strip()
-                axes.annotate(label, point, xytext=(5, 3), textcoords="offset points", color=colour, size="small")
+                axes.annotate(label, point, textcoords="offset points", color=colour, size="small", **side)
         axes.plot(*zip(*front, strict=True), color=colour, label=engine)
     axes.set(title=title, xlabel="MB", ylabel="KL divergence from the float model", yscale="log", xmargin=0.08)
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
