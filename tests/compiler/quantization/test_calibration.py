@@ -53,19 +53,30 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tokens(model):
-    """Text that no calibration sees."""
-    return transformers.AutoTokenizer.from_pretrained(model)(Path(__file__).read_text()).input_ids[:128]
+def windows(model):
+    """Text that no calibration sees. The error of one window alone varies by a tenth."""
+    text = transformers.AutoTokenizer.from_pretrained(model)(Path(__file__).read_text()).input_ids
+    return np.reshape(text[: 32 * 128], (32, 128)).tolist()
+
+
+@pytest.fixture(scope="module")
+def tokens(windows):
+    return windows[0]
+
+
+@pytest.fixture(scope="module")
+def float_logits(model, windows):
+    return np.stack([expected_logits(model, window) for window in windows])
 
 
 @pytest.fixture
-def error_of(model, tokens, tmp_path):
+def error_of(model, windows, float_logits, tmp_path):
     """Compiles, and gives the logits' relative error."""
 
     def measure(**options):
-        artifact = qcompile.compile(model, output=tmp_path / "out", lm_head="fp16", **options)
-        found, expected = qcompile.load(artifact).logits(tokens), expected_logits(model, tokens)
-        return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        compiled = qcompile.load(qcompile.compile(model, output=tmp_path / "out", lm_head="fp16", **options))
+        found = np.stack([compiled.logits(window) for window in windows])
+        return np.linalg.norm(found - float_logits) / np.linalg.norm(float_logits)
 
     return measure
 
