@@ -66,7 +66,8 @@ def tokens(windows):
 
 @pytest.fixture(scope="module")
 def float_logits(model, windows):
-    return np.stack([expected_logits(model, window) for window in windows])
+    llama = load_transformers(model)
+    return np.stack([expected_logits(llama, window) for window in windows])
 
 
 @pytest.fixture
