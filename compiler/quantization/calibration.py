@@ -18,6 +18,7 @@ from qcompile.compiler.quantization.rescaling import (
     awq_factors,
     balancing_factors,
     equalizing_factors,
+    rotated,
     smoothquant_factors,
 )
 from qcompile.compiler.quantization.saved_work import SavedWork
@@ -32,6 +33,7 @@ from qcompile.runtime.artifact.recipe import Recipe
 _FEWEST_ROWS = 32
 """With fewer tokens than this, calibrating an expert would fit it to them and to nothing else."""
 _SAMPLED_EXPERTS = 8
+_HEAD_ROWS_AT_ONCE = 8192
 
 
 def calibrate(
@@ -43,7 +45,7 @@ def calibrate(
     rotations: Mapping[str, int],
     saved: SavedWork,
 ) -> None:
-    """Quantize the blocks in turn, and leave their results in `saved`. Blocks that are already there are skipped."""
+    """Quantize the blocks in turn and then the head, into `saved`. Blocks that are already there are skipped."""
     blocks_done = saved.blocks_done
     if blocks_done:
         logging.getLogger("qcompile").info("resuming after %d of %d blocks", blocks_done, len(model.blocks))
@@ -68,7 +70,20 @@ def calibrate(
 
     arithmetic = nullcontext() if recipe.activations else model.in_quick_arithmetic()  # fp8's scales are exact peaks.
     with bar, torch.no_grad(), arithmetic, model.watched(record_input, calibrate_block):
-        model.logits(windows, last=1)
+        head_inputs = model.head_inputs(windows)
+    narrow = {name for name, matrix in skeleton.matrices.items() if matrix.format.bits < 8}
+    heads = [name for name in inputs if name in skeleton.ends and name in narrow]
+    if recipe.uses_gptq and head_inputs is not None and len(heads) == 1:
+        saved.save_head({heads[0]: _quantize_head(skeleton, heads[0], head_inputs, rotations.get(heads[0], 0))})
+
+
+def _quantize_head(skeleton: Skeleton, name: str, inputs: Tensor, rotation: int) -> Tensor:
+    """Round the head by GPTQ and pack it. It can be larger than a block, so its rows go a part at a time."""
+    format = skeleton.matrices[name].format
+    solver = Gptq(inputs, rotation)
+    parts = torch.split(skeleton.stored[name].read(), _HEAD_ROWS_AT_ONCE)
+    rounded = (solver.quantize(rotated(rows.float().contiguous(), rotation), format) for rows in parts)
+    return torch.from_numpy(np.concatenate([packed_codes(name, codes, format) for codes in rounded]))
 
 
 def _quantize_block(
@@ -174,7 +189,7 @@ class _Quantizer:
 
     def _round(self, weights: dict[str, Tensor], inputs: Tensor | None) -> Iterator[tuple[str, list[QuantizedWeight]]]:
         """Yield each matrix's name, and its codes in one or more chunks of rows. Without `inputs`, the nearest."""
-        if self._recipe.method in ("gptq", "best") and inputs is not None:
+        if self._recipe.uses_gptq and inputs is not None:
             yield from self._round_with_feedback(weights, inputs)
             return
         importance = inputs.square().mean(0) if self._recipe.method == "awq" and inputs is not None else None

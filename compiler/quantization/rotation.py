@@ -20,14 +20,13 @@ _LARGEST_BLOCK = 64
 def rotation_blocks(skeleton: Skeleton) -> dict[str, int]:
     """Return the size of the blocks in which each matrix is to be rotated.
 
-    Experts are left out, and so are the head and the embedding, which may be one matrix.
+    Experts are left out, and so is an embedding that is not also the head.
     """
     matrices = skeleton.matrices
-    tables = skeleton.ends | {stored_name(lookup.rhs) for lookup in find_ops(skeleton.graph, Embedding).values()}
     readers: defaultdict[Node, list[str]] = defaultdict(list)
     for matmul in find_ops(skeleton.graph, Matmul).values():
         name = stored_name(matmul.rhs)
-        if matrices[name].format.traits.takes_group_size and name not in tables:
+        if matrices[name].format.traits.takes_group_size:
             readers[matmul.lhs].append(name)
 
     blocks: dict[str, int] = {}
@@ -40,10 +39,19 @@ def rotation_blocks(skeleton: Skeleton) -> dict[str, int]:
 
 
 def rotate_inputs(skeleton: Skeleton, blocks: dict[str, int]) -> None:
-    """q(x), k(x)  ->  y = hadamard(x); q(y), k(y), for the matrices in `blocks`"""
+    """q(x), k(x)  ->  y = hadamard(x); q(y), k(y), for the matrices in `blocks`
+
+    A row that is looked up in one of them is rotated back.
+    """
     rotated: dict[tuple[Node, int], Node] = {}
     for node, matmul in find_ops(skeleton.graph, Matmul).items():
         if block := blocks.get(stored_name(matmul.rhs)):
             if (matmul.lhs, block) not in rotated:
                 rotated[matmul.lhs, block] = insert_op(node, Hadamard(rows=matmul.lhs, block=block))
             node.replace_input_with(matmul.lhs, rotated[matmul.lhs, block])
+    for node, lookup in find_ops(skeleton.graph, Embedding).items():
+        if block := blocks.get(stored_name(lookup.rhs)):
+            users = list(node.users)
+            restored = insert_op(node.next, Hadamard(rows=node, block=block))
+            for user in users:
+                user.replace_input_with(node, restored)

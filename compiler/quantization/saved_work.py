@@ -46,9 +46,12 @@ class SavedWork:
         path = self._path(f"hidden-{self.blocks_done - 1}")
         return safetensors.torch.load_file(path)["hidden"]
 
+    def save_head(self, results: dict[str, Tensor]) -> None:
+        self._save("head", results)
+
     def results(self) -> Checkpoint:
-        """Return the results of all finished blocks."""
-        return Checkpoint(self._block_files())
+        """Return the results of all finished blocks, and of the head."""
+        return Checkpoint([*self._block_files(), *self.folder.glob("head.safetensors")])
 
     def _save(self, name: str, tensors: dict[str, Tensor]) -> None:
         # The folder is made with its first file, so that a refused recipe leaves nothing behind.

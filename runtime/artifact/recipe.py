@@ -75,6 +75,10 @@ class Recipe(msgspec.Struct, frozen=True):
         return PRECISIONS[self.precision].smoothquant and self.calibrates_blocks and self.method != "awq"
 
     @property
+    def uses_gptq(self) -> bool:
+        return self.method in ("gptq", "best")
+
+    @property
     def chooses_widths(self) -> bool:
         """Whether each matrix gets its width by its measured sensitivity."""
         if self.size or self.bits_per_weight:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -237,6 +237,19 @@ class FloatModel:
         """Return the logits of each window's `last` positions, as `[windows, last, vocabulary]`."""
         logits: Tensor = self._model(input_ids=windows, use_cache=False, logits_to_keep=last).logits
         return logits[:, -last:]
+
+    def head_inputs(self, windows: Tensor) -> Tensor | None:
+        """Return the rows that the head would get, or None if it is no module. Only one's logits are computed."""
+        given: list[Tensor] = []
+
+        def keep(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            given.append(arguments[0])
+            return arguments[0][:, -1:]
+
+        head = self._model.get_output_embeddings()
+        with head.register_forward_pre_hook(keep) if head else nullcontext():
+            self.logits(windows, last=windows.shape[1] if head else 1)
+        return given[0].flatten(0, -2) if len(given) == 1 else None
 
     def _notify_observer(self, name: str, operand: Tensor, result: Tensor) -> None:
         self._observe(name, operand, result)

@@ -20,7 +20,7 @@ from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.weights.rounding import dequantize, fit_grid, in_groups
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.artifact.manifest import read_manifest
-from tiers import exhaustive
+from tiers import exhaustive, slow
 from tiny import (
     PROSE,
     expected_logits,
@@ -146,8 +146,31 @@ def test_best_runs_the_weights_that_it_stores(model, tokens, text_file, tmp_path
         error = worst_error(logits_in_chunks(loaded, tokens[:length], rows), expected[:length])
         assert error < (0.1 if rounds_activations else 0.02)
     assert len(set(precisions(artifact).values())) > 2
-    assert (artifact / "ir/torch.mlir").read_text().count(".hadamard") == 2 * 4
+    assert (artifact / "ir/torch.mlir").read_text().count(".hadamard") == 2 * 4 + 1
     assert ("hadamard" in read_manifest(artifact).builds[0].generated_ops) == (kernels == "reference")
+
+
+@pytest.mark.slow
+def test_a_narrow_head_is_calibrated(model, text_file, windows, float_logits, tmp_path):
+    def error(**options):
+        artifact = qcompile.compile(model, "int8", output=tmp_path / "out", layers={"lm_head": "int3"}, **options)
+        compiled = qcompile.load(artifact)
+        return np.linalg.norm(np.stack([compiled.logits(window) for window in windows]) - float_logits)
+
+    assert error(method="best", calibration=text_file) < 0.7 * error()
+
+
+@pytest.mark.parametrize("target", [slow("llvm-cpu"), exhaustive("cuda"), exhaustive("vulkan")])
+def test_a_tied_head_is_rotated_back_for_the_embedding(tmp_path, text_file, tokens, gpu_of, target):
+    model = tmp_path / "model"
+    random_llama(max_position_embeddings=128, tie_word_embeddings=True).save_pretrained(model)
+    save_sentencepiece(model)
+    options = {"method": "best", "calibration": text_file, "lm_head": "int4"}
+    artifact = qcompile.compile(model, "int8", target, tmp_path / "out", **options)
+    loaded = qcompile.load(artifact, device="cpu" if target == "llvm-cpu" else gpu_of(target).name)
+    expected = expected_logits(with_stored_weights(model, artifact, limit=2.5), tokens[:20])
+    assert worst_error(loaded.logits(tokens[:20]), expected) < 0.05
+    assert (artifact / "ir/torch.mlir").read_text().count(".hadamard") == 2 * 4 + 2
 
 
 @pytest.mark.exhaustive
