@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Callable
@@ -23,13 +24,19 @@ class Served:
         self.process = subprocess.Popen(words, stderr=subprocess.PIPE, text=True)
         self.key = key
         self.notes = ""
-        """What the server has written to stderr: at start-up, and after exit all the rest."""
+        """What the server has written to stderr."""
         while not (line := self.process.stderr.readline()).startswith("serving on"):
             self.notes += line
             if not line:
                 raise RuntimeError(self.notes)
+        self._log_reader = threading.Thread(target=self._read_log)  # A full pipe would stop the server.
+        self._log_reader.start()
         self.url = line.split()[-1].removesuffix("/v1")
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=600)
+
+    def _read_log(self) -> None:
+        for line in self.process.stderr:
+            self.notes += line
 
     def __enter__(self) -> "Served":
         return self
@@ -37,9 +44,10 @@ class Served:
     def __exit__(self, *_: object) -> None:
         self.process.terminate()
         try:
-            self.notes += self.process.communicate(timeout=60)[1]
+            self.process.wait(60)
         finally:
             self.process.kill()
+            self._log_reader.join(10)
 
     def send(self, path: str, body: bytes, length: int | None = None) -> socket.socket:
         """Send a POST with this very body, without waiting for the answer. `length` overrides Content-Length."""

@@ -10,7 +10,7 @@ from qcompile.errors import ArtifactError, InputError
 from qcompile.runtime.artifact.conventions import RECORDS, RUNS_AND_CHOOSES
 from qcompile.runtime.artifact.integrity import load_one_version
 from qcompile.runtime.artifact.manifest import Manifest, read_language_model
-from qcompile.runtime.artifact.state_sizes import longest_window, state_sizes
+from qcompile.runtime.artifact.state_sizes import choose_context, longest_window, state_sizes
 from qcompile.runtime.artifact.step import WINDOW_PAGES, StateSizes
 from qcompile.runtime.devices.gpus import cause_of
 from qcompile.runtime.devices.host import choose_threads as choose_threads
@@ -26,19 +26,7 @@ from qcompile.runtime.runners.cpu import CpuStep
 from qcompile.runtime.runners.gpu import MOST_ROWS, GpuStep
 from qcompile.runtime.text.prompts import PromptEncoder
 
-DEFAULT_CONTEXT = 4096
-
 _log = logging.getLogger("qcompile")
-
-
-def choose_context(manifest: Manifest, context: int | None) -> int:
-    """Return the given context length, checked, or else the model's own up to `DEFAULT_CONTEXT`."""
-    if context is None:
-        context = min(manifest.model.context, DEFAULT_CONTEXT)
-    longest = manifest.model.longest_context
-    if not isinstance(context, int) or not 1 <= context <= longest:
-        raise InputError(f"context must be a whole number from 1 to {longest} (this model's longest), not {context!r}")
-    return context
 
 
 def shared_vocabulary(folder: Path, manifest: Manifest, draft: Path, draft_manifest: Manifest) -> int:

@@ -1,7 +1,8 @@
 """A loaded language model: what `qcompile.load` returns for the artifact of `qcompile.compile`."""
 
+import asyncio
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any, Literal, overload
 
@@ -11,6 +12,7 @@ from qcompile.errors import InputError, QcompileError, located
 from qcompile.runtime.engine.jobs import Generation, Result
 from qcompile.runtime.engine.loop import Engine
 from qcompile.runtime.instance import Instance
+from qcompile.runtime.pump import Pump
 from qcompile.runtime.sampling.sampler import Logits
 from qcompile.runtime.serving_loop import ServingLoop, prepare_for_many_clients
 from qcompile.runtime.text.answers import Piece
@@ -26,14 +28,34 @@ PROMPTS_IN_FLIGHT = 512
 
 
 class Stream(Iterator[str]):
-    """An iterator over pieces of text as they are made. After the last one, `result` holds the whole answer."""
+    """An iterator over pieces of text as they are made. After the last one, `result` holds the whole answer.
 
-    def __init__(self, engine: Engine, job: Generation) -> None:
+    With `async for`, the event loop stays free meanwhile.
+    """
+
+    def __init__(self, engine: Engine, job: Generation, find_pump: Callable[[], Pump]) -> None:
         self._job = job
+        self._find_pump = find_pump
         self._pieces = _pieces(engine, job)
 
     def __next__(self) -> str:
         return next(piece.text for piece in self._pieces if not piece.is_reasoning)
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        job = self._job
+        has_stepped = asyncio.Event()
+        finishing = asyncio.create_task(self._find_pump().finish(job, has_stepped.set))
+        finishing.add_done_callback(lambda _: has_stepped.set())
+        try:
+            while job.unread or not finishing.done():
+                if not job.unread:
+                    await has_stepped.wait()
+                    has_stepped.clear()
+                elif not (piece := job.unread.popleft()).is_reasoning:
+                    yield piece.text
+            await finishing
+        finally:
+            self.cancel()
 
     def with_reasoning(self) -> Iterator[tuple[str, bool]]:
         """Iterate over the reasoning as well as the text. Each piece comes with whether it is reasoning."""
@@ -90,6 +112,7 @@ class Model:
         self.device = instance.placement.device
         self.threads = instance.threads
         self.context = instance.jobs.context
+        self._pump: tuple[asyncio.AbstractEventLoop, Pump] | None = None
 
     # To a type checker a string is also a sequence of strings, so the order of these decides.
     # It cannot tell chat messages from a batch of dicts, so the result for a list of dicts is `Any`.
@@ -133,6 +156,15 @@ class Model:
                 raise outcome
         return outcomes if is_batch else outcomes[0]
 
+    async def generate_async(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: object) -> Result:
+        """Answer one prompt as `generate` does, and leave the event loop free. Cancelling this ends the answer."""
+        if _is_batch(prompt):
+            raise InputError("`generate_async` takes one prompt. Gather a call for each: they share the model's steps")
+        settings["max_new_tokens"] = max_new_tokens
+        job = await asyncio.to_thread(self._instance.jobs.generation, prompt, settings)
+        await self._find_pump().finish(job, job.unread.clear)
+        return job.result()
+
     def generate_iter(
         self, prompts: Iterable[Request], max_new_tokens: int | None = None, **settings: object
     ) -> Generator[Outcome]:
@@ -151,7 +183,7 @@ class Model:
         if _is_batch(prompt):
             raise InputError("a stream has one prompt. Open one for each, or give the list to `generate`")
         job = self._instance.jobs.generation(prompt, settings, {"max_new_tokens": max_new_tokens})
-        return Stream(self._instance.engine, job)
+        return Stream(self._instance.engine, job, self._find_pump)
 
     def tokenize(
         self,
@@ -177,6 +209,14 @@ class Model:
         """Tune the model for clients that arrive at any time, and return the loop that a server steps for them."""
         prepare_for_many_clients(self._instance)
         return ServingLoop(self._instance.engine, self._instance.jobs)
+
+    def _find_pump(self) -> Pump:
+        """Return the pump of the running event loop."""
+        loop = asyncio.get_running_loop()
+        current = self._pump
+        if current is None or current[0] is not loop:
+            current = self._pump = (loop, Pump(ServingLoop(self._instance.engine, self._instance.jobs)))
+        return current[1]
 
     def _job(self, request: Request, shared_settings: Mapping[str, object]) -> Generation:
         own_settings = dict(request) if isinstance(request, Mapping) else {"prompt": request}

@@ -6,9 +6,9 @@ import logging
 from typing import NamedTuple
 
 from qcompile.errors import GenerationError, InputError, first_line
+from qcompile.runtime.engine.base_job import Job
 from qcompile.runtime.engine.fairness import attention_span
 from qcompile.runtime.engine.job_maker import JobMaker
-from qcompile.runtime.engine.jobs import Generation
 from qcompile.runtime.engine.loop import Engine
 from qcompile.runtime.instance import Instance
 
@@ -31,7 +31,7 @@ class ServingLoop:
         self._engine = engine
         self.jobs = jobs
 
-    def add(self, job: Generation) -> None:
+    def add(self, job: Job) -> None:
         """Queue a job. Another thread may be in a step meanwhile."""
         self._engine.add(job)
 

@@ -56,6 +56,13 @@ def cached_vmfbs(shared_folder):
         yield
 
 
+@pytest.fixture(autouse=True)
+def model_store(tmp_path, monkeypatch):
+    """Where the test's commands keep what they compile, in place of the user's store."""
+    monkeypatch.setenv("QCOMPILE_MODELS", str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
 @pytest.fixture
 def own_cache(tmp_path_factory, monkeypatch):
     """An empty folder in place of the user's cache."""

@@ -11,7 +11,7 @@ import qcompile
 from on_card.workloads import REPEATS, MeasurementError, Workload
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.artifact.paging import PAGE_SIZE, pages_for
-from qcompile.runtime.instance import choose_context
+from qcompile.runtime.artifact.state_sizes import choose_context
 
 _LEAST_PROMPT_ROWS = 128
 """A step on any device has room for this many rows of prompts, beside the sequences that decode."""

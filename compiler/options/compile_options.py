@@ -20,6 +20,8 @@ class CompileOptions:
     build: BuildRequest = field(default_factory=BuildRequest)
     output: Path | None = None
     """The artifact's folder. By default its name tells the model and the options."""
+    store: Path | None = None
+    """The folder to put it in, unless `output` is given or ./artifacts has it already."""
     force: bool = False
     dump_passes: Path | None = None
 

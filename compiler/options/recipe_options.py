@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -20,16 +18,16 @@ from qcompile.errors import InputError, choice
 from qcompile.files import read_text
 from qcompile.runtime.artifact.formats import PRECISIONS, Precision, ZeroPoint
 from qcompile.runtime.artifact.paging import CACHE_FORMATS, CacheFormat
-from qcompile.runtime.artifact.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, default_cache
+from qcompile.runtime.artifact.recipe import DEFAULT_GROUP_SIZE, Method, Recipe, Task, default_cache
+from qcompile.sizes import parse_size
 from qcompile.version import __version__
 
 if TYPE_CHECKING:
     from qcompile.prompt_file import Entry
 
 _DEFAULT_PRECISION = "int4"
+_DEFAULT_ENCODER_PRECISION = "int8"
 _LARGEST_GROUP = 4096
-_SMALLEST_SIZE = 10**4
-_LARGEST_SIZE = 10**13
 
 
 def text_digest(text: str) -> str:
@@ -62,11 +60,19 @@ class RecipeOptions:
     kv_cache: str | None = None
     chat_template: str | None = None
     lora: Adapter | None = None
+    task: str | None = None
 
 
-def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
-    """Check the options, and fill in their defaults. `scheme` is that of a checkpoint that is already quantized."""
+def make_recipe(given: RecipeOptions, scheme: Scheme | None, own_task: Task = "generate") -> Recipe:
+    """Check the options, and fill in their defaults.
+
+    `scheme` is that of a checkpoint that is already quantized, and `own_task` what the model's files say it is for.
+    """
+    task: Task = choice("--task", given.task or own_task, get_args(Task))
     requested = _optional_precision("--precision", given.precision)
+    if task != "generate":
+        _check_encoder(given, scheme, task)
+        requested = requested or _DEFAULT_ENCODER_PRECISION
     if scheme:
         _check_import(given, requested, scheme)
     precision = scheme.precision if scheme else requested or _DEFAULT_PRECISION
@@ -92,11 +98,12 @@ def make_recipe(given: RecipeOptions, scheme: Scheme | None) -> Recipe:
         calibration=_calibration_digest(given.calibration),
         layers=layers,
         bits_per_weight=_bits_per_weight(given.bits_per_weight),
-        size=_size(given.size),
+        size=None if given.size is None else parse_size(given.size, "--size"),
         activations=choice("--activations", given.activations, ("fp8",)) if given.activations else None,
         imported=imported,
         chat_template=given.chat_template and text_digest(given.chat_template),
         lora=given.lora.digest if given.lora else None,
+        task=task,
     )
     _check_widths(recipe, chosen)
     _check_calibration(recipe)
@@ -131,6 +138,25 @@ def _check_import(given: RecipeOptions, precision: Precision | None, scheme: Sch
     for option, value in refused.items():
         if value:
             raise InputError(f"{option} does not apply: {reason}. Drop it, or use the original model")
+
+
+def _check_encoder(given: RecipeOptions, scheme: Scheme | None, task: Task) -> None:
+    """Refuse what only a model that generates text can have."""
+    if scheme:
+        raise InputError(f"a checkpoint that is already quantized cannot {task}. Use the original model")
+    refused = {
+        "--method": given.method,
+        "--calibration": given.calibration,
+        "--bits-per-weight": given.bits_per_weight,
+        "--size": given.size,
+        "--activations": given.activations,
+        "--kv-cache": given.kv_cache,
+        "--chat-template": given.chat_template,
+        "--lora": given.lora,
+    }
+    for option, value in refused.items():
+        if value:
+            raise InputError(f"{option} is for generating text, and this model's task is to {task}. Drop it")
 
 
 def _have_the_same_codes(first: Precision, second: Precision) -> bool:
@@ -206,24 +232,6 @@ def _bits_per_weight(bits: float | None) -> float | None:
     if not isinstance(bits, int | float) or not 2.5 <= bits <= 32:
         raise InputError(f"--bits-per-weight must be a number from 2.5 to 32, not {bits!r}")
     return float(bits)
-
-
-def _size(size: int | str | None) -> int | None:
-    """Return the bytes of a size such as 900MB or 1.5GiB."""
-    if size is None:
-        return None
-    from pydantic import ByteSize, TypeAdapter, ValidationError  # Slow to import, and most compiles never get here.
-
-    with suppress(ValidationError, OverflowError):
-        count = int(TypeAdapter(ByteSize).validate_python(size))
-        if _SMALLEST_SIZE <= count <= _LARGEST_SIZE and _is_plain_size(size):
-            return count
-    raise InputError(f"--size takes a size from 10kB to 10TB with its unit, such as 900MB or 1.5GiB, not {size!r}")
-
-
-def _is_plain_size(size: int | str) -> bool:
-    """Whether a size is only a number and a unit. pydantic would ignore the rest, and read "1GB 500MB" as 1GB."""
-    return re.fullmatch(r"\s*[\d.]+\s*[a-zA-Z]*\s*", str(size)) is not None
 
 
 def _check_widths(recipe: Recipe, chosen: Sequence[Precision | None]) -> None:

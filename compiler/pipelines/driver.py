@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +24,7 @@ from qcompile.compiler.sources.adapter import adapter_beside
 from qcompile.compiler.sources.model_source import ModelSource, locate
 from qcompile.compiler.sources.prequantized.config_files import read_settings
 from qcompile.compiler.sources.prequantized.schemes import read_scheme
+from qcompile.compiler.sources.sentence_models import own_task
 from qcompile.compiler.workspace import store
 from qcompile.compiler.workspace.stages import Stages, Stopped
 from qcompile.errors import ArtifactError, InputError
@@ -37,6 +39,7 @@ from qcompile.runtime.artifact.manifest import (
     is_artifact,
     read_manifest,
 )
+from qcompile.runtime.artifact.recipe import Task
 
 if TYPE_CHECKING:
     from qcompile.compiler.sources.in_memory import ObjectModel
@@ -101,9 +104,11 @@ def _request(
 ) -> CompileRequest:
     """Work out what the options come to for this model. Until it is fetched, it may have no `source_folder`."""
     scheme = None
+    task: Task = "generate"
     adapter = options.recipe.lora
     if source_folder:
         scheme = read_scheme(read_settings(source_folder))
+        task = own_task(source_folder)
         if not adapter and isinstance(source, ModelSource):
             adapter = adapter_beside(source, source_folder)
     return CompileRequest(
@@ -111,7 +116,7 @@ def _request(
         options=options,
         scheme=scheme,
         adapter=adapter,
-        recipe=make_recipe(replace(options.recipe, lora=adapter), scheme),
+        recipe=make_recipe(replace(options.recipe, lora=adapter), scheme, task),
         builds=builds,
         versions=compiler_versions(),
     )
@@ -119,7 +124,10 @@ def _request(
 
 def _output_folder(request: CompileRequest) -> Path:
     """Return the artifact's folder, after checking that what is there may be replaced."""
-    folder = request.options.output or default_folder(request)
+    options = request.options
+    folder = options.output or default_folder(request)
+    if options.store and not options.output and not is_artifact(folder):
+        folder = options.store / folder.name
     store.check_replaceable(folder)
     return folder
 
@@ -127,8 +135,29 @@ def _output_folder(request: CompileRequest) -> Path:
 def _compile(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     with _seldom_collecting_garbage():
         with stages("import"):
-            from qcompile.compiler.pipelines.language_model import run_pipeline
-        run_pipeline(request, source_folder, folder, work, stages)
+            from qcompile.compiler.pipelines import encoder, language_model
+        with _quiet_libraries():
+            if request.recipe.task == "generate":
+                language_model.run_pipeline(request, source_folder, folder, work, stages)
+            else:
+                encoder.run_pipeline(request, source_folder, folder, stages)
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Hide the libraries' warnings, unless `--verbose` is given: a user cannot act on a deprecation notice."""
+    import transformers
+
+    if _log.isEnabledFor(logging.DEBUG):
+        yield
+        return
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 @contextmanager

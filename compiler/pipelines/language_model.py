@@ -2,9 +2,6 @@
 
 import logging
 import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +9,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 
 from qcompile.compiler.frontends.language.check import check_graph
@@ -51,56 +47,55 @@ _log = logging.getLogger("qcompile")
 def run_pipeline(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     """Compile the model in `source_folder` into the empty `folder`. A calibration keeps its progress in `work`."""
     recipe = request.recipe
-    with _quiet_libraries():
-        with stages("read"):
-            config, model, parameters = _read_model(request, source_folder)
-            source = request.model.describe(source_folder)
-            text = save_text_assets(source_folder, config, request.chat_template, folder, request.adapter, source.model)
-            if media := other_media(config):
-                _log.warning("only the text model is compiled: the parts for %s are left out", media)
-            if request.scheme:
-                for note in request.scheme.notes:
-                    _log.warning("%s", note)
+    with stages("read"):
+        config, model, parameters = _read_model(request, source_folder)
+        source = request.model.describe(source_folder)
+        text = save_text_assets(source_folder, config, request.chat_template, folder, request.adapter, source.model)
+        if media := other_media(config):
+            _log.warning("only the text model is compiled: the parts for %s are left out", media)
+        if request.scheme:
+            for note in request.scheme.notes:
+                _log.warning("%s", note)
 
-        with stages("export"):
-            step = export_step(model, parameters, recipe.kv_cache)
-            skeleton = step.skeleton
-            stages.dump("export.txt", skeleton.text)
-            prepare_recurrent_ops(skeleton)
-            pack_weights(skeleton, recipe, {name: parameter.name for name, parameter in parameters.items()})
-            fuse(skeleton, stages)
+    with stages("export"):
+        step = export_step(model, parameters, recipe.kv_cache)
+        skeleton = step.skeleton
+        stages.dump("export.txt", skeleton.text)
+        prepare_recurrent_ops(skeleton)
+        pack_weights(skeleton, recipe, {name: parameter.name for name, parameter in parameters.items()})
+        fuse(skeleton, stages)
 
-        with stages("check"):
-            float_model = FloatModel(config, parameters)
-            check_graph(skeleton, float_model, _model_info(config, step).vocabulary)
+    with stages("check"):
+        float_model = FloatModel(config, parameters)
+        check_graph(skeleton, float_model, _model_info(config, step).vocabulary)
 
-        def manifest_with(builds: list[Build]) -> Manifest:
-            return Manifest(
-                format=FORMAT,
-                format_version=FORMAT_VERSION,
-                versions=request.versions,
-                source=source,
-                recipe=recipe,
-                calibration_file=str(request.calibration.path) if request.calibration else None,
-                adapter=request.adapter.name if request.adapter else None,
-                model=_model_info(config, step),
-                step=step.description,
-                text=text,
-                builds=builds,
-                files=file_sizes(folder),
-            )
+    def manifest_with(builds: list[Build]) -> Manifest:
+        return Manifest(
+            format=FORMAT,
+            format_version=FORMAT_VERSION,
+            versions=request.versions,
+            source=source,
+            recipe=recipe,
+            calibration_file=str(request.calibration.path) if request.calibration else None,
+            adapter=request.adapter.name if request.adapter else None,
+            model=_model_info(config, step),
+            step=step.description,
+            text=text,
+            builds=builds,
+            files=file_sizes(folder),
+        )
 
-        if recipe.needs_text:
-            with stages("calibrate"):
-                saved = SavedWork(work, msgspec.json.encode([source, recipe, request.versions]))
-                windows = partial(_calibration_text, request, source_folder, folder, manifest_with([]), work)
-                plan = plan_with_text(skeleton, float_model, recipe, windows, saved, [source, request.versions])
-        else:
-            with stages("plan"):
-                plan = plan_without_text(skeleton, recipe)
+    if recipe.needs_text:
+        with stages("calibrate"):
+            saved = SavedWork(work, msgspec.json.encode([source, recipe, request.versions]))
+            windows = partial(_calibration_text, request, source_folder, folder, manifest_with([]), work)
+            plan = plan_with_text(skeleton, float_model, recipe, windows, saved, [source, request.versions])
+    else:
+        with stages("plan"):
+            plan = plan_without_text(skeleton, recipe)
 
-        builds = emit(skeleton, plan, request.builds, folder, stages)
-        manifest_with(builds).write(folder)
+    builds = emit(skeleton, plan, request.builds, folder, stages)
+    manifest_with(builds).write(folder)
 
 
 def _read_model(request: CompileRequest, source_folder: Path) -> tuple[HfConfig, HfModel, dict[str, Parameter]]:
@@ -160,18 +155,3 @@ def _written_text(request: CompileRequest, source_folder: Path, length: int, wor
         return written_windows(int8_folder, length)
     finally:
         shutil.rmtree(int8_folder)
-
-
-@contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """Hide the libraries' warnings, unless `--verbose` is given: a user cannot act on a deprecation notice."""
-    if _log.isEnabledFor(logging.DEBUG):
-        yield
-        return
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

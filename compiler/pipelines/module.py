@@ -1,5 +1,6 @@
 """The stages of a module's compile. Its graph and weights decide whether the artifact is up to date."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -8,6 +9,7 @@ from torch import nn
 
 from qcompile.compiler.frontends.modules.check import check_module
 from qcompile.compiler.frontends.modules.export import export_module
+from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.options.compile_options import CompileOptions
 from qcompile.compiler.options.recipe_options import compiler_versions, make_recipe
 from qcompile.compiler.options.request import difference
@@ -24,12 +26,15 @@ from qcompile.runtime.artifact.manifest import (
     FORMAT,
     FORMAT_VERSION,
     IN_MEMORY,
+    BuildOptions,
     Manifest,
     ModelInfo,
     Source,
     TextInfo,
     file_sizes,
 )
+from qcompile.runtime.artifact.recipe import Recipe
+from qcompile.runtime.artifact.signature import Signature
 
 PRECISIONS = ("int4", "int8", "fp16", "bf16", "fp32")
 
@@ -65,30 +70,7 @@ def ensure_module(
 
     def build(folder: Path, _work: Path) -> None:
         fused = skeleton.copy()
-        built = emit(skeleton, QuantizationPlan(Rescaling()), builds, folder, stages)
-        model = ModelInfo(
-            architecture=name,
-            parameters=skeleton.parameter_count,
-            vocabulary=0,
-            context=0,
-            longest_context=0,
-            caches=[],
-            layers=layers_of(skeleton),
-        )
-        manifest = Manifest(
-            format=FORMAT,
-            format_version=FORMAT_VERSION,
-            versions=versions,
-            source=source,
-            recipe=recipe,
-            calibration_file=None,
-            model=model,
-            text=TextInfo(eos_ids=[], special_tokens={}, sampling={}),
-            builds=built,
-            files=file_sizes(folder),
-            signature=signature,
-        )
-        manifest.write(folder)
+        emit_module(skeleton, signature, source, recipe, builds, folder, stages).write(folder)
         if options.check:
             with stages("check"):
                 check_module(call, fused, folder)
@@ -105,3 +87,38 @@ def ensure_module(
     driver.put_in_place(folder, difference_from, options.ignores_cache, build)
     driver.report(folder, stages)
     return folder
+
+
+def emit_module(
+    skeleton: Skeleton,
+    signature: Signature,
+    source: Source,
+    recipe: Recipe,
+    builds: Sequence[BuildOptions],
+    folder: Path,
+    stages: Stages,
+) -> Manifest:
+    """Write a fused graph's weights, IR and vmfbs into `folder`, and return the manifest for them."""
+    built = emit(skeleton, QuantizationPlan(Rescaling()), builds, folder, stages)
+    model = ModelInfo(
+        architecture=source.model.removesuffix(IN_MEMORY),
+        parameters=skeleton.parameter_count,
+        vocabulary=0,
+        context=0,
+        longest_context=0,
+        caches=[],
+        layers=layers_of(skeleton),
+    )
+    return Manifest(
+        format=FORMAT,
+        format_version=FORMAT_VERSION,
+        versions=compiler_versions(),
+        source=source,
+        recipe=recipe,
+        calibration_file=None,
+        model=model,
+        text=TextInfo(eos_ids=[], special_tokens={}, sampling={}),
+        builds=built,
+        files=file_sizes(folder),
+        signature=signature,
+    )

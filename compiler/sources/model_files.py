@@ -35,6 +35,11 @@ SMALL_FILES = (
     "quant_config.json",
     "adapter_config.json",
     *TOKENIZER_FILES,
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "*_Dense/*",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
 )

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from qcompile.errors import ArtifactError, QcompileError
-from qcompile.runtime.artifact.manifest import RESCALING, Manifest, read_manifest
+from qcompile.runtime.artifact.manifest import MANIFEST, RESCALING, Manifest, read_manifest
 
 Loaded = TypeVar("Loaded")
 
@@ -66,21 +66,21 @@ def shared_files(manifest: Manifest) -> list[str]:
 def load_one_version(folder: Path, load: Callable[[], Loaded]) -> Loaded:
     """Call `load` again if a compile replaces the folder meanwhile, since it may then have read files of both."""
     for _ in range(_MOST_ATTEMPTS):
-        try:
-            held = os.open(folder, os.O_PATH)  # While it is open, no other folder gets its inode.
-        except OSError:
-            return load()  # That says what is wrong with the path.
+        version = _version_of(folder)
         try:
             loaded = load()
-            if not _is_replaced(folder, held):
+            if _version_of(folder) == version:
                 return loaded
         except (QcompileError, OSError):
-            if not _is_replaced(folder, held):
+            if _version_of(folder) == version:
                 raise
-        finally:
-            os.close(held)
     raise ArtifactError(f"{folder} was replaced each time that it was loaded. Wait for the compiles to end")
 
 
-def _is_replaced(folder: Path, held: int) -> bool:
-    return not folder.exists() or not os.path.samestat(folder.stat(), os.fstat(held))
+def _version_of(folder: Path) -> tuple[int, int] | None:
+    """Identify the artifact that is in `folder` now. A later manifest may reuse an inode, but has another time."""
+    try:
+        status = (folder / MANIFEST).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from qcompile.errors import ArtifactError, InputError
+from qcompile.runtime.artifact.encoding import EncoderInfo
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.artifact.migrations import migrate
 from qcompile.runtime.artifact.paging import CacheShape
@@ -192,6 +193,8 @@ class Manifest(msgspec.Struct, frozen=True):
     """A language model's inputs, outputs and state."""
     signature: Signature | None = None
     """The arguments and results of a module from `compile_module`. Its `model` has no vocabulary or context."""
+    encoder: EncoderInfo | None = None
+    """What an embedding model or a cross-encoder has besides its `signature`."""
     checksums: dict[str, str] = {}
     """The SHA-256 of each of the `files`. Format 1 has none."""
     weights_modified_ns: int = 0
@@ -243,7 +246,7 @@ class Manifest(msgspec.Struct, frozen=True):
     def compile_command(self, folder: Path) -> str:
         """Return the command that makes this artifact again from its source model."""
         if self.source.model.endswith(IN_MEMORY):
-            function = "compile_module" if self.signature else "compile"
+            function = "compile_module" if self.signature and not self.encoder else "compile"
             return f"qcompile.{function}(..., force=True)"
         words = ["qcompile", "compile", self.source.model, *self.recipe.flags()]
         if self.calibration_file:
@@ -308,6 +311,8 @@ def read_manifest(folder: Path) -> Manifest:
 def read_language_model(folder: Path) -> Manifest:
     """Read the manifest of a language model whose `step` this runtime can follow, and refuse any other."""
     manifest = read_manifest(folder)
+    if manifest.encoder:
+        raise InputError(f"{folder} generates no text: its task is to {manifest.recipe.task}. See docs/embeddings.md")
     if manifest.signature:
         raise InputError(
             f"{folder} is a compiled module, not a language model. Call it from Python, after qcompile.load"

@@ -8,6 +8,7 @@ from qcompile.runtime.artifact.formats import PRECISIONS, Precision, WeightForma
 from qcompile.runtime.artifact.paging import CacheFormat, check_cache_format
 
 Method = Literal["rtn", "awq", "gptq", "best"]
+Task = Literal["generate", "embed", "rerank"]
 DEFAULT_GROUP_SIZE = 64
 
 
@@ -43,6 +44,7 @@ class Recipe(msgspec.Struct, frozen=True):
     """The SHA-256 of the adapter that was merged."""
     size: int | None = None
     """The most bytes that the weights file may take."""
+    task: Task = "generate"
 
     def __post_init__(self) -> None:
         check_precision(self.precision)
@@ -122,6 +124,8 @@ class Recipe(msgspec.Struct, frozen=True):
     def flags(self) -> list[str]:
         """Return the command-line words that ask for this recipe, except those that name files."""
         words = ["--precision", self.precision]
+        if self.task != "generate":
+            words += ["--task", self.task]
         for name, value in self.unusual_options():
             words.append(f"--{name}")
             if value:

@@ -17,7 +17,6 @@ _LEAST_SPEED = 0.5
 """A core with less than this share of the fastest one's speed keeps the others waiting at each barrier."""
 _WORKER_NAME = "iree-worker"
 _MOST_START_SECONDS = 1.0
-_NO_PRIORITY = os.sched_param(0)
 
 
 def _attribute(cpu: int, name: str) -> str:
@@ -29,6 +28,8 @@ def _attribute(cpu: int, name: str) -> str:
 
 def fast_cores() -> list[Core]:
     """Return the physical cores that this process may use, but for the slow ones of a hybrid CPU."""
+    if not psutil.LINUX:  # Only their number is used there.
+        return [frozenset([core]) for core in range(psutil.cpu_count(logical=False) or 1)]
     cpus = sorted(os.sched_getaffinity(0))
     for name in _SPEED_FILES:
         speeds = {cpu: int(_attribute(cpu, name) or 0) for cpu in cpus}
@@ -57,6 +58,9 @@ def worker_cpus(workers: int) -> list[frozenset[int]]:
 @contextlib.contextmanager
 def placing_workers(count: int) -> Iterator[None]:
     """Put the workers that IREE starts in the block on their CPUs. Left alone, they would even ignore `taskset`."""
+    if not psutil.LINUX:
+        yield
+        return
     earlier = _thread_ids()
     yield
     deadline = time.monotonic() + _MOST_START_SECONDS
@@ -78,14 +82,14 @@ def giving_way_to_workers() -> Iterator[None]:
     is_changed = False
     try:
         with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            if psutil.LINUX and os.sched_getscheduler(0) == os.SCHED_OTHER:
                 is_changed = True
-                os.sched_setscheduler(0, os.SCHED_BATCH, _NO_PRIORITY)
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         yield
     finally:
         if is_changed:
             with contextlib.suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_OTHER, _NO_PRIORITY)
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _thread_ids() -> set[int]:

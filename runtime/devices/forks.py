@@ -34,4 +34,5 @@ def _keep_forever() -> None:
         rt._binding.disable_leak_checker()  # Or the bindings would list these objects at exit.
 
 
-os.register_at_fork(after_in_child=_keep_forever)
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_keep_forever)

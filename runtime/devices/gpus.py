@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -80,7 +81,7 @@ class Gpu:
 
 @cache
 def _libcuda() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so")
 
 
 @cache

@@ -13,8 +13,11 @@ MOST_THREADS = 256
 """IREE's limit for one queue."""
 
 AMX_FEATURES = ("amx-int8", "amx-tile")
+_AMX_FLAGS = ("amx_int8", "amx_tile")
+"""Kernels for AMX ask Linux for its registers, so no other system may run them."""
 
 _CPUINFO = Path("/proc/cpuinfo")
+_LINUX_NAMES = {"amd64": "x86_64", "arm64": "aarch64"}
 _LLVM_NAMES = {
     "abm": "lzcnt",
     "amx_int8": "amx-int8",
@@ -29,14 +32,20 @@ _LLVM_NAMES = {
 
 def architecture() -> str:
     """Return the CPU's architecture, such as x86_64 or aarch64."""
-    return platform.machine()
+    machine = platform.machine().lower()
+    return _LINUX_NAMES.get(machine, machine)
 
 
 @cache
 def cpuinfo() -> dict[str, str]:
-    """Return the fields of the first processor in /proc/cpuinfo."""
+    """Return the fields of the first processor in /proc/cpuinfo, or on another system its name and its flags."""
+    if not psutil.LINUX:
+        import archspec.cpu
+
+        family = archspec.cpu.host()
+        return {"model name": family.name, "flags": " ".join(family.features.difference(_AMX_FLAGS))}
     if not _CPUINFO.exists():
-        raise QcompileError(f"cannot read the CPU's features from {_CPUINFO}: qcompile needs Linux")
+        raise QcompileError(f"cannot read the CPU's features from {_CPUINFO}. Mount /proc")
     first_processor = _CPUINFO.read_text().split("\n\n")[0]
     fields = (line.partition(":") for line in first_processor.splitlines())
     return {name.strip(): value.strip() for name, _, value in fields}

@@ -1,6 +1,7 @@
 """Asks Vulkan itself for what IREE does not report: a device's limits, and the shapes of its cooperative matrices."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int32, c_uint8, c_uint32, c_void_p
@@ -19,6 +20,7 @@ _FLOAT32 = 1
 _SUBGROUP_SCOPE = 3
 
 _HEADER = ("type", c_int32), ("next", c_void_p)
+_LOADERS = {"darwin": "libvulkan.1.dylib", "win32": "vulkan-1.dll"}
 
 
 class _ApplicationInfo(ctypes.Structure):
@@ -89,7 +91,7 @@ class Limits:
 def device_limits(uuid: str, has_matrices: bool) -> Limits:
     """Return the limits of the device whose UUID is `uuid` in hexadecimal, or the defaults if it is not found."""
     try:
-        vulkan = ctypes.CDLL("libvulkan.so.1")
+        vulkan = ctypes.CDLL(_LOADERS.get(sys.platform, "libvulkan.so.1"))
     except OSError:  # IREE has found the loader under another name.
         return Limits()
     with _instance(vulkan) as instance:

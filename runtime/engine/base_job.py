@@ -49,7 +49,7 @@ class Job:
         self.max_cached = max_cached
         """The most tokens that it will ever have in the KV cache."""
         self.shareable = shareable
-        """How many of its first tokens may come from the prefix cache, and go into it."""
+        """How many of its first tokens may go into the prefix cache."""
         self.reused = 0
         """How many tokens the prefix cache had when the job first started."""
         self.horizon = sys.maxsize
@@ -75,6 +75,11 @@ class Job:
     def unfed(self) -> int:
         """The number of tokens that are ready to be fed to the model."""
         return max(0, min(len(self.tokens), self.horizon) - self.cached)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its first tokens it may take from the prefix cache now. The last one must give logits."""
+        return min(self.shareable, len(self.tokens) - 1)
 
     def receive(self, logits: Logits) -> None:
         """Take the last token's logits once all tokens are cached, or each chunk's if the job wants every row.

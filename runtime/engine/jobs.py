@@ -116,6 +116,8 @@ class Generation(Job):
             preceding = () if prompt.is_chat else prompt.tokens
             self._detokenizer = Detokenizer(tokenizer, preceding, self.reader.marks.of_token)
         self._pieces: list[Piece] = []
+        self.reasoning_tokens = 0
+        """How many tokens it had made when its reasoning last grew."""
         self.unread: deque[Piece] = deque()
         """The pieces of text that a stream has not taken yet."""
 
@@ -128,8 +130,7 @@ class Generation(Job):
         logprobs = None if self._top_logprobs is None else log_probabilities(row)
         token = self._sampler.pick(row, self._forbidden(len(row)))
         if logprobs is not None:
-            top = _likeliest(logprobs, self._top_logprobs or 0)
-            self.logprobs.append(Logprob(token=token, logprob=logprobs.item(token), top=top))
+            self.logprobs.append(_logprob_of(token, logprobs, self._top_logprobs or 0))
         self.receive_token(token)
 
     def _forbidden(self, vocabulary: int) -> NDArray[np.bool_] | None:
@@ -164,6 +165,8 @@ class Generation(Job):
             pieces = self.reader.add(text, is_last=is_last)
             self._pieces += pieces
             self.unread += pieces
+            if pieces and pieces[0].is_reasoning:
+                self.reasoning_tokens = len(self.tokens) - self._prompt_length
             is_last = is_last or self.reader.has_stopped
 
         self.last_token_at = time.perf_counter()
@@ -203,6 +206,10 @@ class Generation(Job):
         )
 
 
+def _logprob_of(token: int, logprobs: Logits, top: int) -> Logprob:
+    return Logprob(token=token, logprob=logprobs.item(token), top=_likeliest(logprobs, top))
+
+
 def _likeliest(logprobs: Logits, count: int) -> list[tuple[int, float]]:
     """Return the `count` likeliest tokens with their log-probabilities, best first. Ties go by token id."""
     if not count:
@@ -224,5 +231,30 @@ class Scoring(Job):
     def receive(self, logits: Logits) -> None:
         check_finite(logits)
         self.logits[self.cached - len(logits) : self.cached] = logits
+        if self.cached == len(self.tokens):
+            self.done = True
+
+
+class PromptScoring(Job):
+    """A job that finds the `Logprob` of each token of a prompt but the first. It leaves them in the prefix cache."""
+
+    wants_every_row = True
+
+    def __init__(self, prompt: list[int], top: int, cache_salt: str) -> None:
+        super().__init__(prompt[:-1], max_cached=len(prompt) - 1, shareable=len(prompt) - 1)
+        self._next_tokens = prompt[1:]
+        self._top = top
+        self.cache_salt = cache_salt
+        self.logprobs: list[Logprob] = []
+        self.done = not self.tokens
+
+    @property
+    def reusable(self) -> int:
+        return len(self.logprobs)
+
+    def receive(self, logits: Logits) -> None:
+        for position, row in enumerate(logits, self.cached - len(logits)):
+            if position == len(self.logprobs):  # After a preemption, some rows come again.
+                self.logprobs.append(_logprob_of(self._next_tokens[position], log_probabilities(row), self._top))
         if self.cached == len(self.tokens):
             self.done = True

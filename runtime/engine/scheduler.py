@@ -197,7 +197,7 @@ class Scheduler:
         for other in self.running:
             if other.request != job.request and other.cache_salt == job.cache_salt and other.unfed > 1:
                 page_end = (other.cached // PAGE_SIZE + 1) * PAGE_SIZE
-                is_shareable = page_end <= min(job.shareable, other.shareable, len(job.tokens) - 1, other.horizon)
+                is_shareable = page_end <= min(job.reusable, other.shareable, other.horizon)
                 if is_shareable and job.tokens[:page_end] == other.tokens[:page_end]:
                     return True
         return False
@@ -219,7 +219,7 @@ class Scheduler:
         growing = Counter(other.request for other in self.running if pages_for(other.max_cached) > len(other.pages))
         growing_siblings = growing.pop(job.request, 0)
         spare = growing_siblings + len(growing)
-        prefix = job.tokens[: min(job.shareable, len(job.tokens) - 1)]  # The last token must give logits.
+        prefix = job.tokens[: job.reusable]
         snapshot = None
         known_length = 0
         if self._rolling.is_used:

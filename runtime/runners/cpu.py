@@ -68,8 +68,8 @@ def _mapped(view: BufferView, dtype: DTypeLike) -> np.ndarray:
 
 def _untouched_memory(size: int) -> mmap.mmap:
     """Map `size` bytes of zeros, which take up no memory until they are written."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # A hint, which a kernel without huge pages rejects.
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(OSError, AttributeError):  # A hint, which only Linux with huge pages takes.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
 
@@ -174,7 +174,7 @@ class CpuStep:
 def _aligned_integers(shape: tuple[int, ...]) -> NDArray[np.int32]:
     """Allocate an array at the start of a page: IREE borrows only aligned memory."""
     size = math.prod(shape) * np.dtype(np.int32).itemsize
-    return np.ndarray(shape, np.int32, mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    return np.ndarray(shape, np.int32, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 def _release(timeline: Timeline, recordings: _Recordings, process: int) -> None:

@@ -41,6 +41,23 @@ def _is_message(message: object) -> bool:
     return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the prompt is not valid UTF-8 (character {error.start}). Convert it") from error
+
+
+def check_text(text: object) -> str:
+    """Return `text` if it is a string that a tokenizer can take."""
+    if not isinstance(text, str):
+        raise InputError(f"it must be text, not {type(text).__name__}")
+    if len(text) > LONGEST_PROMPT:
+        raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
+    _check_unicode(text)
+    return text
+
+
 class PromptEncoder:
     """An artifact's tokenizer and chat template. It may lack either, and then takes fewer kinds of prompt."""
 
@@ -138,19 +155,14 @@ class PromptEncoder:
 
     def _encoding(self, text: str, add_special_tokens: bool) -> Encoding:
         tokenizer = self.require_tokenizer()
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid UTF-8 (character {error.start}). Convert it") from error
+        _check_unicode(text)
         if len(text) > _LONG_TEXT:  # Unlike `encode`, this lets other threads run meanwhile.
             return tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def _tokenize(self, text: str, is_chat: bool) -> list[int]:
         """Encode a rendered chat as it is, or plain text with what the tokenizer adds, but never a second BOS."""
-        if len(text) > LONGEST_PROMPT:
-            raise InputError(f"the prompt has {len(text)} characters, and the limit is {LONGEST_PROMPT}. Shorten it")
-        encoding = self._encoding(text, add_special_tokens=not is_chat)
+        encoding = self._encoding(check_text(text), add_special_tokens=not is_chat)
         tokens = encoding.ids
         starts_with_twins = len(tokens) > 1 and tokens[0] == tokens[1]
         if not is_chat and starts_with_twins and encoding.special_tokens_mask[0]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import torch
 
     from qcompile.compiler.sources.transformers_types import HfTokenizer
+    from qcompile.runtime.encoder import Encoder
     from qcompile.runtime.engine.jobs import Logprob, Result, Timings
     from qcompile.runtime.model import Model, Stream
     from qcompile.runtime.module import Module
@@ -35,6 +36,7 @@ __all__ = [
     "ArtifactError",
     "CompileError",
     "DeviceError",
+    "Encoder",
     "GenerationError",
     "InputError",
     "Logprob",
@@ -55,6 +57,7 @@ _LAZY = {
     "Model": "model",
     "Stream": "model",
     "Module": "module",
+    "Encoder": "encoder",
     "Result": "engine.jobs",
     "Timings": "engine.jobs",
     "Logprob": "engine.jobs",
@@ -82,6 +85,7 @@ def compile(
     target: str = "llvm-cpu",
     output: str | os.PathLike[str] | None = None,
     *,
+    task: str | None = None,
     group_size: int | None = None,
     symmetric: bool = False,
     zero_point: str | None = None,
@@ -110,6 +114,7 @@ def compile(
 
     `model` is a hub id, a local folder, a GGUF file, an alias, or one of transformers' models in memory.
     The precision is int4 by default, or that of a checkpoint which is already quantized.
+    The `task` is generate, embed or rerank, by default as the model's files say. The last two are int8 by default.
     """
     with compiler_needed():
         from qcompile.compiler.options.build_options import BuildRequest
@@ -140,6 +145,7 @@ def compile(
                 kv_cache=kv_cache,
                 chat_template=template,
                 lora=adapter,
+                task=task,
             ),
             build=BuildRequest(
                 target=target,
@@ -224,15 +230,9 @@ def load(
 ) -> Module: ...
 @overload
 def load(
-    path: str | os.PathLike[str],
-    threads: int | None = None,
-    context: int | None = None,
-    cache_tokens: int | None = None,
-    device: str | None = None,
-    draft: str | os.PathLike[str] | None = None,
-    *,
-    kind: None = None,
-) -> Model | Module: ...
+    path: str | os.PathLike[str], threads: int | None = None, *, device: str | None = None, kind: type[Encoder]
+) -> Encoder: ...
+@overload
 def load(
     path: str | os.PathLike[str],
     threads: int | None = None,
@@ -241,33 +241,47 @@ def load(
     device: str | None = None,
     draft: str | os.PathLike[str] | None = None,
     *,
-    kind: type[Model] | type[Module] | None = None,
-) -> Model | Module:
-    """Load an artifact: a `Model`, or a `Module` if `compile_module` made it.
+    kind: None = None,
+) -> Model | Module | Encoder: ...
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    context: int | None = None,
+    cache_tokens: int | None = None,
+    device: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    *,
+    kind: type[Model] | type[Module] | type[Encoder] | None = None,
+) -> Model | Module | Encoder:
+    """Load an artifact: a `Model`, an `Encoder` if it embeds or reranks, or a `Module` if `compile_module` made it.
 
     By default it uses every physical core, and the model's context up to 4,096 tokens.
 
     `cache_tokens` sizes the KV cache that all sequences share. By default it holds one context.
     `device` is a name from `qcompile devices`. By default it is the best one that the artifact has a build for.
     `draft` is the artifact of a smaller model with the same tokenizer. Its draft tokens speed decoding up.
-    `kind` is `Model` or `Module`. The other kind is then refused, and a type checker knows which one it gets.
+    `kind` is one of those three classes. Any other is then refused, and a type checker knows which one it gets.
     """
     from qcompile.runtime.artifact.manifest import read_manifest
+    from qcompile.runtime.encoder import Encoder
     from qcompile.runtime.instance import Instance
     from qcompile.runtime.model import Model
     from qcompile.runtime.module import Module
 
-    if kind not in (None, Model, Module):
-        raise InputError(f"kind cannot be {kind!r}. Give qcompile.Model or qcompile.Module")
+    descriptions = {Model: "a language model", Module: "a compiled module", Encoder: "an encoder"}
+    if kind not in (None, *descriptions):
+        raise InputError(f"kind cannot be {kind!r}. Give qcompile.Model, qcompile.Encoder or qcompile.Module")
     folder = Path(path).expanduser()
-    is_module = read_manifest(folder).signature is not None
-    if is_module and kind is not Model:
+    manifest = read_manifest(folder)
+    found = Encoder if manifest.encoder else Module if manifest.signature else Model
+    if kind not in (None, Model, found):
+        cause = f"{folder} is {descriptions[found]}, not {descriptions[kind or found]}"
+        raise InputError(f"{cause}. Load it with kind=qcompile.{found.__name__}")
+    if found is not Model and kind is not Model:
         if (context, cache_tokens, draft) != (None, None, None):
-            raise InputError(f"{folder} is a compiled module, which has no context, cache or draft. Drop them")
-        return Module(folder, threads=threads, device=device)
-    if kind is Module:
-        raise InputError(f"{folder} is a language model, not a compiled module. Load it with kind=qcompile.Model")
-    instance = Instance(  # It refuses a module.
+            raise InputError(f"{folder} is {descriptions[found]}, which has no context, cache or draft. Drop them")
+        return (Encoder if manifest.encoder else Module)(folder, threads=threads, device=device)
+    instance = Instance(  # It refuses the other kinds.
         folder,
         threads=threads,
         context=context,

@@ -59,11 +59,12 @@ def choice(option: str, value: object, choices: Collection[str]) -> Any:
     return name
 
 
-def require(packages: Sequence[str], purpose: str) -> None:
+def require(packages: Sequence[str], purpose: str, extra: str | None = None) -> None:
     """Raise an error that says what to install, unless these optional packages are all there."""
     missing = [name for name in packages if not importlib.util.find_spec(name)]
     if missing:
-        raise InputError(f"{purpose} needs {' and '.join(missing)}. Run `pip install {' '.join(missing)}`")
+        remedy = f"Install qcompile with its extra [{extra}]" if extra else f"Run `pip install {' '.join(missing)}`"
+        raise InputError(f"{purpose} needs {' and '.join(missing)}. {remedy}")
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TextIO, TypeAlias
 
 from qcompile.errors import InputError
 
@@ -14,20 +16,34 @@ JsonValue: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, JsonValue]
 
 
-def read_text(path: Path) -> str:
-    """Read a UTF-8 file, with or without a byte-order mark, and with any line ending."""
+@contextmanager
+def opened_text(path: Path) -> Iterator[TextIO]:
+    """Open a UTF-8 file, with or without a byte-order mark, and with any line ending. Only read it in the block."""
     try:
-        if path.stat().st_size > LARGEST_TEXT_FILE:
-            raise InputError(f"{path} is larger than the limit of {LARGEST_TEXT_FILE >> 20} MiB. Split it")
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8") from error
+        shown = error.object[max(0, error.start - 20) : error.end]
+        raise InputError(f"{path} is not UTF-8 text (at {shown!r}). Save it as UTF-8") from error
+
+
+def read_text(path: Path) -> str:
+    """Read the whole of a file that `opened_text` can open."""
+    with opened_text(path) as file:
+        if path.stat().st_size > LARGEST_TEXT_FILE:
+            raise InputError(f"{path} is larger than the limit of {LARGEST_TEXT_FILE >> 20} MiB. Split it")
+        return file.read()
 
 
 def read_json_object(path: Path) -> JsonObject:
     return parse_json_object(read_text(path), str(path))
+
+
+def read_optional_json(path: Path) -> JsonObject:
+    """Read a JSON object, which is empty if there is no such file."""
+    return read_json_object(path) if path.is_file() else {}
 
 
 def parse_json_object(text: str, origin: str) -> JsonObject:

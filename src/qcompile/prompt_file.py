@@ -1,19 +1,21 @@
-"""Reads a file of prompts: JSONL or a JSON array with `text` or `messages`, CSV, or one prompt a line."""
+"""Reads a file of prompts: JSONL or a JSON array with `text` or `messages`, CSV, Parquet, or one prompt a line."""
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from qcompile.errors import InputError, located
 from qcompile.files import JsonObject, read_text
-from qcompile.records import PROMPT_KEYS, Record, find_records, numbered_lines
+from qcompile.records import PROMPT_KEYS, Record, find_records, stream_records
 from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import Prompt
 
 MOST_PROMPTS = 1_000_000
+"""The most that are read into memory together."""
+_LINES_READ_AHEAD = 10_000
 _TEXT_SETTINGS = {"system", "regex", "cache_salt", "reasoning_effort"}
 
 
@@ -38,6 +40,9 @@ class BadLine:
     """The record as it was written."""
     error: str
     """A message that gives its place, and why it has no answer."""
+
+
+Line = Entry | BadLine
 
 
 def make_entry(place: str, record: object) -> Entry:
@@ -67,50 +72,52 @@ def _prompt_of(fields: JsonObject) -> Prompt:
 
 def read_prompts(path: Path) -> list[Entry]:
     """Read a file's prompts, and refuse it if any is bad."""
-    return _all_good(read_prompt_lines(path))
+    entries = list(all_good(islice(PromptLines(path), MOST_PROMPTS + 1)))
+    if len(entries) > MOST_PROMPTS:
+        raise InputError(f"{path} has too many prompts. Give from 1 to {MOST_PROMPTS:,}")
+    return entries
 
 
-def read_prompt_lines(path: Path) -> list[Entry | BadLine]:
-    """Read a file's prompts, good and bad. It is refused only if none is good."""
-    text = read_text(path)
-    records = find_records(path, text, search_all_lines=True)
-    if records is None:
-        records = (Record(f"{path}, line {number}", line) for number, line in numbered_lines(text).items())
-    lines = [_read_record(record) for record in islice(records, MOST_PROMPTS + 1)]
-    if not 1 <= len(lines) <= MOST_PROMPTS:
-        count = "too many" if lines else "0"
-        raise InputError(f"{path} has {count} prompts. Give from 1 to {MOST_PROMPTS:,}")
-    entries = [line for line in lines if isinstance(line, Entry)]
-    if not entries:
-        _all_good(lines)  # Raises the first line's error.
-    warn_of_other_keys(entries)
-    return lines
+class PromptLines:
+    """A file's prompts, good and bad, to be iterated over once. The first ones are read now, to refuse a bad file."""
+
+    def __init__(self, path: Path) -> None:
+        lines = map(_read_record, stream_records(path))
+        first_lines = list(islice(lines, _LINES_READ_AHEAD))
+        self.count = len(first_lines) if len(first_lines) < _LINES_READ_AHEAD else None
+        """How many there are, if that is known."""
+        if not first_lines:
+            raise InputError(f"{path} has 0 prompts. Give at least one")
+        entries = [line for line in first_lines if isinstance(line, Entry)]
+        if self.count and not entries:
+            next(all_good(first_lines))  # Raises the first line's error.
+        warn_of_other_keys(entries)
+        self._lines = chain(first_lines, lines)
+
+    def __iter__(self) -> Iterator[Line]:
+        return self._lines
 
 
 def read_documents(path: Path) -> list[Entry]:
     """Read text for calibration or evaluation: each record of a file that has records, or the whole of any other."""
     text = read_text(path)
     records = find_records(path, text, search_all_lines=False)
-    if records is None:
-        documents = [make_entry(str(path), text)]
-    else:
-        documents = _all_good(_read_record(record) for record in records)
+    lines = [make_entry(str(path), text)] if records is None else map(_read_record, records)
+    documents = list(all_good(lines))
     if not text.strip() or not documents:
         raise InputError(f"{path} is empty. Give some text")
     return documents
 
 
-def _all_good(lines: Iterable[Entry | BadLine]) -> list[Entry]:
-    """Return the entries, or raise the first bad line's error."""
-    entries = []
+def all_good(lines: Iterable[Line]) -> Iterator[Entry]:
+    """Yield the entries, until a bad line raises its error."""
     for line in lines:
         if isinstance(line, BadLine):
             raise InputError(line.error)
-        entries.append(line)
-    return entries
+        yield line
 
 
-def _read_record(record: Record) -> Entry | BadLine:
+def _read_record(record: Record) -> Line:
     if record.problem:
         return BadLine(record.content, f"{record.place}: {record.problem}")
     content = record.content

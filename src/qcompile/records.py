@@ -1,19 +1,24 @@
-"""Splits a file's text into records: the lines of JSONL, the items of a JSON array, or the rows of CSV."""
+"""Splits a file's text into records: the lines of JSONL, the items of a JSON array, or the rows of CSV or Parquet."""
 
 import csv
 import io
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
-from qcompile.errors import InputError
-from qcompile.files import LARGEST_TEXT_FILE
+from qcompile.errors import InputError, first_line, require
+from qcompile.files import LARGEST_TEXT_FILE, opened_text
 
 PROMPT_KEYS = {"text", "messages"}
 _RECORD_KEYS = {*PROMPT_KEYS, "prompt"}
 """A line with one of these is meant as a record or a header, even if it turns out to be a bad one."""
 _DELIMITERS = ",;\t|"
+_HEAD = 2**24
+"""How many characters of a file tell its format."""
+_PARQUET_ROWS_AT_ONCE = 1024
 
 
 class Record(NamedTuple):
@@ -28,23 +33,61 @@ class Record(NamedTuple):
     """Whether it is a row of CSV, so that all its values are strings."""
 
 
-def numbered_lines(text: str) -> dict[int, str]:
-    """Return the lines that are not blank, by their line number from 1."""
+def _numbered_lines(text: str, rest: Iterable[str] = ()) -> Iterator[tuple[int, str]]:
+    """Yield the lines of `text` and then of the `rest` that are not blank, each after its number from 1."""
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    return {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    numbered = enumerate(chain(io.StringIO(text), rest), 1)
+    return ((number, line.removesuffix("\n")) for number, line in numbered if line.strip())
 
 
-def find_records(path: Path, text: str, search_all_lines: bool) -> Iterator[Record] | None:
+def stream_records(path: Path) -> Iterator[Record]:
+    """Yield a file's records, or the lines of plain text. Only a JSON array is read whole."""
+    if path.suffix.lower() == ".parquet":
+        yield from _parquet_rows(path)
+        return
+    with opened_text(path) as file:
+        text = file.read(_HEAD) + _next_line(path, file)
+        if re.match(r'\s*(\[\s*["{]|\{\s*\n)', text):
+            text += file.read(LARGEST_TEXT_FILE)
+            if len(text) > LARGEST_TEXT_FILE:
+                raise InputError(f"{path} is JSON of over {LARGEST_TEXT_FILE >> 20} MiB. Write it as JSONL")
+        rest = iter(lambda: _next_line(path, file), "")
+        records = find_records(path, text, search_all_lines=True, rest=rest)
+        yield from records or (Record(f"{path}, line {number}", line) for number, line in _numbered_lines(text, rest))
+
+
+def _next_line(path: Path, file: TextIO) -> str:
+    line = file.readline(LARGEST_TEXT_FILE)
+    if len(line) == LARGEST_TEXT_FILE:
+        raise InputError(f"{path} has a line of over {LARGEST_TEXT_FILE >> 20} MiB. Give one prompt a line")
+    return line
+
+
+def _parquet_rows(path: Path) -> Iterator[Record]:
+    """Yield each row without its empty cells. What JSON lacks, such as a date, becomes text."""
+    require(["pyarrow"], "a Parquet file")
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(_PARQUET_ROWS_AT_ONCE)
+        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            cells = {name: cell for name, cell in row.items() if cell is not None}
+            yield Record(f"{path}, row {number}", json.loads(json.dumps(cells, default=str)))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"cannot read {path} as Parquet ({first_line(error)}). Write or copy it again") from error
+
+
+def find_records(path: Path, text: str, search_all_lines: bool, rest: Iterable[str] = ()) -> Iterator[Record] | None:
     """Return a file's records, or None if it is plain text.
 
     The format is told by the file's name, or else by its content. One line with a prompt's key makes it JSONL:
-    any line if `search_all_lines`, or else only the first.
+    any line if `search_all_lines`, or else only the first. The `rest` has the lines after `text`, and is not searched.
     """
     suffix = path.suffix.lower()
-    lines = numbered_lines(text)
-    first_line = next(iter(lines.values()), "")
-    if suffix in (".csv", ".tsv") or _is_header(first_line):
-        return _csv_rows(path, text, first_line)
+    lines = [line for _, line in _numbered_lines(text)]
+    top_line = lines[0] if lines else ""
+    if suffix in (".csv", ".tsv") or _is_header(top_line):
+        return _csv_rows(path, chain(io.StringIO(text), rest), top_line)
 
     has_json_suffix = suffix in (".json", ".jsonl", ".ndjson")
     document = _parsed(text)
@@ -52,18 +95,14 @@ def find_records(path: Path, text: str, search_all_lines: bool) -> Iterator[Reco
         return (Record(f"{path}, item {number}", item) for number, item in enumerate(document, 1))
     if isinstance(document, dict) and len(lines) > 1 and (has_json_suffix or _has_prompt_key(document)):
         return iter([Record(str(path), document)])
-    if first_line.strip() in ("[", "{") and has_json_suffix:
+    if top_line.strip() in ("[", "{") and has_json_suffix:
         # The JSON spans lines and is broken, so none of it can be trusted.
         return iter([_json_record(str(path), text)])
 
-    searched_lines = lines.values() if search_all_lines else [first_line]
-    is_jsonl = (
-        has_json_suffix
-        or any(_has_prompt_key(_parsed(line)) for line in searched_lines)
-        or _are_objects(lines.values())
-    )
+    searched_lines = lines if search_all_lines else [top_line]
+    is_jsonl = has_json_suffix or any(_has_prompt_key(_parsed(line)) for line in searched_lines) or _are_objects(lines)
     if is_jsonl:
-        return (_json_record(f"{path}, line {number}", line) for number, line in lines.items())
+        return (_json_record(f"{path}, line {number}", line) for number, line in _numbered_lines(text, rest))
     return None
 
 
@@ -127,10 +166,10 @@ def _find_delimiter(path: Path, header: str) -> str:
     )
 
 
-def _csv_rows(path: Path, text: str, header: str) -> Iterator[Record]:
+def _csv_rows(path: Path, lines: Iterable[str], header: str) -> Iterator[Record]:
     delimiter = _find_delimiter(path, header)
     csv.field_size_limit(LARGEST_TEXT_FILE)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         names = [name.strip() for name in next(rows)]

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ from unittest import mock
 import jsonschema
 import openai
 import pytest
+import scipy.special
+import transformers
 
 import server_load
 from qcompile.serve.listener import StalledClients
@@ -96,6 +99,102 @@ def test_completions(server, tiny):
     (scored,) = create(model="any", prompt="The", logprobs=2, extra_body={"regex": "[a-z ]{12}"}).choices
     assert "".join(scored.logprobs.tokens) == scored.text and len(scored.logprobs.top_logprobs[0]) == 2
     assert scored.logprobs.text_offset[-1] == 12 - len(scored.logprobs.tokens[-1])
+
+
+def test_an_echoed_prompt_has_its_logprobs(server, tiny):
+    tokens = random_tokens(300, 31)
+    scores = scipy.special.log_softmax(tiny.logits(tokens), axis=1)
+    for new_tokens in (0, 2):  # The second finds the prompt in the prefix cache, and must not take it from there.
+        answer = server.client.completions.create(
+            model="any", prompt=[tokens, [5]], echo=True, logprobs=1, max_tokens=new_tokens
+        )
+        found, of_one_token = (choice.logprobs for choice in answer.choices)
+        assert found.token_logprobs[0] is found.top_logprobs[0] is None
+        assert len(found.tokens) == len(found.text_offset) == 300 + new_tokens == len(of_one_token.tokens) + 299
+        assert found.token_logprobs[1:300] == pytest.approx(scores[range(299), tokens[1:]], abs=1e-4)
+        assert [max(top.values()) for top in found.top_logprobs[1:300]] == pytest.approx(scores[:-1].max(1), abs=1e-4)
+    assert answer.usage.prompt_tokens_details.cached_tokens == 299
+
+
+def test_tokenize_and_detokenize(server, tiny_model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
+
+    def post(path, **body):
+        return server.client.post(f"{server.url}{path}", body=body, cast_to=object)
+
+    text = "Why 为什么?"
+    plain = tokenizer(text, add_special_tokens=False).input_ids
+    assert post("/tokenize", prompt=text)["tokens"] == tokenizer(text).input_ids
+    assert post("/tokenize", content=text) == {"tokens": plain, "count": len(plain), "max_model_len": 2048}
+    expected = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
+    assert post("/tokenize", messages=QUESTION)["tokens"] == expected
+    assert post("/detokenize", tokens=plain) == {"prompt": text, "content": text}
+    for path, body, cause in [("/tokenize", {}, "give one of"), ("/detokenize", {"tokens": [512]}, "vocabulary")]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            post(path, **body)
+
+
+def test_each_request_gets_a_line_of_log(server):
+    usage = chat(server, [{"role": "user", "content": "A secret."}], max_tokens=3).usage
+    assert status_and_error(server.send("/a%0Ab", b""))[0] == 404
+    server.wait_until(lambda _: "POST /a%0Ab 404" in server.notes)
+    facts = f"model=tiny prompt_tokens={usage.prompt_tokens} new_tokens=3"
+    assert re.search(rf"^\S+ 127.0.0.1 POST {CHAT} 200 [\d.]+s {facts}$", server.notes, re.MULTILINE)
+    assert "secret" not in server.notes
+
+
+def test_a_response_is_the_chats_answer(server):
+    options = {"model": "any", "instructions": "Be brief.", "input": QUESTION[0]["content"], "max_output_tokens": 9}
+    expected = chat(server, [{"role": "system", "content": "Be brief."}, *QUESTION], max_tokens=9)
+    whole = server.client.responses.create(**options)
+    type(whole).model_validate(whole.to_dict())
+    assert whole.output_text == expected.choices[0].message.content
+    assert (whole.status, whole.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert (whole.usage.input_tokens, whole.usage.output_tokens) == (expected.usage.prompt_tokens, 9)
+
+    events = list(server.client.responses.create(stream=True, **options))
+    for event in events:
+        type(event).model_validate(event.to_dict())
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == whole.output_text
+    assert (events[0].type, events[-1].response.output_text) == ("response.created", whole.output_text)
+
+    format = {"type": "json_schema", "name": "forecast", "schema": SCHEMA}
+    with server.client.responses.stream(model="any", input=QUESTION, text={"format": format}) as stream:
+        jsonschema.validate(json.loads(stream.get_final_response().output_text), SCHEMA)
+
+
+def test_a_responses_calls_go_back_in(server):
+    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    named = {"type": "function", "name": "weather"}
+    with server.client.responses.stream(model="any", input=QUESTION, tools=tools, tool_choice=named) as stream:
+        (call,) = stream.get_final_response().output
+    jsonschema.validate(json.loads(call.arguments), SCHEMA)
+    items = [*QUESTION, call.to_dict(), {"type": "function_call_output", "call_id": call.call_id, "output": "Rain."}]
+    answer = server.client.responses.create(model="any", input=items, tools=tools, max_output_tokens=8)
+
+    function = {"name": "weather", "arguments": call.arguments}
+    asked = {"role": "assistant", "tool_calls": [{"id": call.call_id, "type": "function", "function": function}]}
+    messages = [*QUESTION, asked, {"role": "tool", "tool_call_id": call.call_id, "content": "Rain."}]
+    expected = chat(server, messages, tools=TOOLS, max_tokens=8)
+    assert answer.usage.input_tokens == expected.usage.prompt_tokens
+    assert answer.output_text == expected.choices[0].message.content
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"previous_response_id": "resp_1"}, "stores nothing"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        ({"input": []}, "input"),
+        ({"messages": QUESTION}, "'messages' is not supported"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_a_response_cannot_have(server, change, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        server.client.responses.create(model="any", input="Why?", extra_body=change)
 
 
 def test_response_formats(server):

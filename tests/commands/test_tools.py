@@ -199,9 +199,25 @@ def test_the_settings_reach_the_template(server_of):
 def test_the_python_api_keeps_reasoning_out_of_the_text(server_of):
     server = server_of("qwen3")
     server.scripts += ["<think>\nHm.\n</think>\n\nYes."] * 2
-    streams = [Stream(server.engine, server.jobs.generation("Rain?", {"speculate": False})) for _ in range(2)]
+    streams = [Stream(server.engine, server.jobs.generation("Rain?", {"speculate": False}), None) for _ in range(2)]
     assert "".join(streams[0]) == streams[0].result.text == "Yes." and streams[0].result.reasoning_content == "Hm."
     assert "".join(text for text, is_reasoning in streams[1].with_reasoning() if is_reasoning) == "Hm."
+
+
+def test_a_responses_reasoning_is_an_item_that_goes_back_in(server_of):
+    write(server := server_of("qwen3"), "", THOUGHT, CALLS[:1])
+    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    with server.client.responses.stream(model="any", input="Rain?", tools=tools) as stream:
+        response = stream.get_final_response()
+    reasoning, call = response.output
+    assert (reasoning.content[0].text, call.type) == (THOUGHT, "function_call")
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
+
+    server.scripts[:] = ["Yes."]
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Wet."}
+    items = [{"role": "user", "content": "Rain?"}, reasoning.to_dict(), call.to_dict(), result]
+    assert server.client.responses.create(model="any", input=items, tools=tools).output_text == "Yes."
+    assert THOUGHT in server.prompts[-1] and "Wet." in server.prompts[-1]
 
 
 @pytest.mark.parametrize(("name", "model_type"), [("qwen3", "qwen3"), ("qwen3.5", "qwen3_5"), ("gemma4", "gemma4")])
@@ -254,7 +270,7 @@ def test_a_template_named_tool_use_is_taken_even_if_it_writes_no_calls(artifact_
     tool = {"type": "function", "function": {"name": "time"}}
     body = json.dumps({"messages": [{"role": "user", "content": "Late?"}], "tools": [tool]})
     planner = Planner(JobMaker(artifact_copy, manifest, 2048), {})
-    (choice,) = planner.chat(protocol.parse(body.encode(), protocol.ChatRequest))
+    (choice,) = planner.chat(protocol.parse(json.loads(body), protocol.ChatRequest))
     assert choice.calling.conversation == "Use time: Late?"
 
 

@@ -9,7 +9,8 @@ import msgspec
 import qcompile
 from qcompile.cli import main
 from qcompile.runtime.sampling.settings import Settings
-from qcompile.serve.app import make_app
+from qcompile.serve.app import ServerOptions, make_app
+from qcompile.serve.models import Offer
 from qcompile.serve.protocol import ChatRequest, CompletionRequest
 
 
@@ -114,7 +115,7 @@ def _flag(option):
 
 
 def _server(model):
-    app = make_app(model, "model", {}, None, 1)
+    app = make_app([Offer(name="model", load=lambda: model, context=model.context)], ServerOptions(max_queue=1))
     paths = app.openapi()["paths"]
     lists = {"routes": [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]}
     for route, request in (("/v1/chat/completions", ChatRequest), ("/v1/completions", CompletionRequest)):

@@ -13,7 +13,8 @@ from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.loop import Engine
 from qcompile.runtime.serving_loop import ServingLoop
-from qcompile.serve.app import make_app
+from qcompile.serve.app import ServerOptions, make_app
+from qcompile.serve.models import Offer
 
 CONTEXT = 4096
 TURN = "<|start|>assistant"
@@ -135,7 +136,8 @@ class ScriptedServer:
         self.engine = Engine(self, pages=CONTEXT // 64)
         self.engine.rows_per_step = CONTEXT
         model = SimpleNamespace(serving_loop=lambda: ServingLoop(self.engine, self.jobs), context=CONTEXT)
-        self.http = TestClient(make_app(model, "scripted", {"speculate": False}, None, 8))
+        offer = Offer(name="scripted", load=lambda: model, context=CONTEXT)
+        self.http = TestClient(make_app([offer], ServerOptions(max_queue=8, defaults={"speculate": False})))
         self.client = openai.OpenAI(base_url="http://testserver/v1", api_key="none", http_client=self.http)
 
     @classmethod

@@ -17,7 +17,7 @@ def generate(model_id: str) -> None:
 
 def load_either_kind(artifact: Path) -> None:
     assert_type(qcompile.load(artifact, threads=1, kind=qcompile.Module), qcompile.Module)
-    loaded = assert_type(qcompile.load(artifact), qcompile.Model | qcompile.Module)
+    loaded = assert_type(qcompile.load(artifact), qcompile.Model | qcompile.Module | qcompile.Encoder)
     if isinstance(loaded, qcompile.Model):
         assert_type(loaded.generate([1, 2]).text, str)
 

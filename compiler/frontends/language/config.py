@@ -27,8 +27,8 @@ _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "Masked
 _STATEFUL_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 
 
-def load_config(folder: Path) -> HfConfig:
-    """Read the config.json in `folder`, and raise a `ModelError` if it shows that the model is not supported."""
+def read_config(folder: Path) -> HfConfig:
+    """Read the config.json in `folder`, and raise a `ModelError` unless it is of one of transformers' own models."""
     settings = read_json_object(folder / "config.json")
     settings.pop("quantization_config", None)  # `sources/prequantized/schemes.py` reads it.
     model_type = settings.get("model_type")
@@ -38,15 +38,22 @@ def load_config(folder: Path) -> HfConfig:
         raise unsupported(f"transformers {transformers.__version__} has no model type {model_type!r}")
     try:
         config_class = transformers.CONFIG_MAPPING[model_type]
-        config = config_class.from_dict(transformers.PreTrainedConfig._decode_special_floats(settings))
+        return config_class.from_dict(transformers.PreTrainedConfig._decode_special_floats(settings))
     except Exception as error:  # transformers' validators raise errors of several kinds.
         cause = " ".join(str(error).split())
         raise ModelError(f"transformers rejects {folder / 'config.json'} ({cause}). Correct it") from error
-    config = getattr(config, "thinker_config", config)  # Qwen's Omni models have other parts that only speak.
+
+
+def load_config(folder: Path) -> HfConfig:
+    """Read the config.json in `folder`, and raise a `ModelError` unless the model can be compiled to generate text."""
+    whole = read_config(folder)
+    model_type = whole.model_type
+    config: HfConfig = getattr(whole, "thinker_config", whole)  # Qwen's Omni models have other parts that only speak.
     if purpose := _other_purpose(config):
         raise ModelError(
-            f"this model is no text generator: it {purpose} ({model_type}). Use qcompile.compile_module or "
-            'torch.compile(backend="qcompile") on it or its parts, from Python: see docs/modules.md'
+            f"this model is no text generator: it {purpose} ({model_type}). For embeddings, add --task embed. "
+            'Or use qcompile.compile_module or torch.compile(backend="qcompile") on it or its parts, from Python: '
+            "see docs/modules.md"
         )
     text_config = config.get_text_config(decoder=True)
     text_class, *_ = model_classes(text_config) or model_classes(config)

@@ -13,7 +13,7 @@ from qcompile.compiler.sources.model_files import VOCABULARY_FILES, copy_tokeniz
 from qcompile.compiler.sources.templates import by_name, parse_templates
 from qcompile.compiler.sources.transformers_types import HfConfig, HfTokenizer
 from qcompile.errors import ModelError, first_line
-from qcompile.files import JsonObject, JsonValue, read_json_object, read_text
+from qcompile.files import JsonObject, JsonValue, read_json_object, read_optional_json, read_text
 from qcompile.runtime.artifact.manifest import CHAT_TEMPLATE, TOKENIZER, TextInfo
 from qcompile.runtime.text.chat_template import TOOL_TEMPLATE
 
@@ -37,13 +37,13 @@ def save_text_assets(
     generation = _generation_settings(source)
     eos_ids = _as_list(generation.get("eos_token_id")) or _eos_ids_of(config)
     if adapter:
-        adapter_generation = _optional_json(adapter.folder / "generation_config.json")
+        adapter_generation = read_optional_json(adapter.folder / "generation_config.json")
         eos_ids += _as_list(adapter_generation.get("eos_token_id"))
 
     special_tokens = {}
-    tokenizer = _find_tokenizer(folders, config, model_name or str(source))
+    tokenizer = find_tokenizer(folders, config, model_name or str(source))
     if tokenizer:
-        _save_tokenizer(tokenizer, folder)
+        save_tokenizer(tokenizer, folder)
         eos_ids += _as_list(tokenizer.eos_token_id)  # A fine-tune often changes only this one.
         special_tokens = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
         _warn_of_limits(tokenizer, config)
@@ -59,10 +59,6 @@ def save_text_assets(
         stop_strings=[text for text in _as_list(generation.get("stop_strings")) if text],
         response_template=getattr(tokenizer, "response_template", None),
     )
-
-
-def _optional_json(path: Path) -> JsonObject:
-    return read_json_object(path) if path.is_file() else {}
 
 
 def _as_list(value: JsonValue) -> list[JsonValue]:
@@ -85,7 +81,7 @@ def _eos_ids_of(config: HfConfig) -> list[int]:
     return _as_list(getattr(config, "eos_token_id", None)) or _as_list(getattr(text_config, "eos_token_id", None))
 
 
-def _find_tokenizer(folders: list[Path], config: HfConfig, model_name: str) -> HfTokenizer | None:
+def find_tokenizer(folders: list[Path], config: HfConfig, model_name: str) -> HfTokenizer | None:
     """Load the tokenizer of the first folder that has a vocabulary, with the settings of any folder before it."""
     config = copy.copy(config)
     config._name_or_path = model_name  # transformers knows some hub models whose files name the wrong class.
@@ -106,7 +102,7 @@ def _load_tokenizer(folder: Path, config: HfConfig, origin: Path) -> HfTokenizer
     try:
         if (folder / "tokenizer.model").is_file() and not (folder / "tokenizer.json").is_file():
             sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))  # transformers accepts half of one.
-        if _optional_json(folder / "tokenizer_config.json").get("from_gguf"):
+        if read_optional_json(folder / "tokenizer_config.json").get("from_gguf"):
             return transformers.TokenizersBackend.from_pretrained(folder)  # The model's own class may split otherwise.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=False, mistral_format=False
@@ -121,7 +117,8 @@ def _load_tokenizer(folder: Path, config: HfConfig, origin: Path) -> HfTokenizer
         ) from error
 
 
-def _save_tokenizer(tokenizer: HfTokenizer, folder: Path) -> None:
+def save_tokenizer(tokenizer: HfTokenizer, folder: Path) -> None:
+    """Write the tokenizer as the runtime reads it, without truncation or padding."""
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
@@ -151,7 +148,7 @@ def _find_templates(folders: list[Path]) -> dict[str, str]:
         if templates:
             return templates
         for name in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
-            templates = by_name(_optional_json(folder / name).get("chat_template"))
+            templates = by_name(read_optional_json(folder / name).get("chat_template"))
             if templates:
                 return templates
     return {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -44,8 +44,19 @@ class Example:
         return Example(self.module, _as_tensors(self.args), _as_tensors(self.kwargs))
 
 
-def export_module(module: nn.Module, example: PyTree, dynamic_shapes: PyTree) -> tuple[Skeleton, Signature, Example]:
-    """Trace `module` on the inputs in `example`. `dynamic_shapes` is that of `torch.export.export`."""
+class ExportedModule(NamedTuple):
+    """A module as a graph, with a call that shows what the graph must give."""
+
+    skeleton: Skeleton
+    signature: Signature
+    example: Example
+
+
+def export_module(module: nn.Module, example: PyTree, dynamic_shapes: PyTree, prefix: str = "") -> ExportedModule:
+    """Trace `module` on the inputs in `example`. `dynamic_shapes` is that of `torch.export.export`.
+
+    The names of its weights are stored without the `prefix`.
+    """
     if not isinstance(module, nn.Module):
         raise InputError(f"the module must be a torch.nn.Module, not {type(module).__name__}")
     if any(tensor.device.type != "cpu" for tensor in chain(module.parameters(), module.buffers())):
@@ -64,19 +75,20 @@ def export_module(module: nn.Module, example: PyTree, dynamic_shapes: PyTree) ->
     except Exception as error:  # The module's code, and torch's tracing of it, raise errors of all kinds.
         raise CompileError(_failure_message(module, error)) from error
 
-    parameters = _parameters(module_copy, brevitas_codes)
-    skeleton = Skeleton.of(program, parameters.get)
+    parameters = _parameters(module_copy, brevitas_codes, prefix)
+    skeleton = Skeleton.of(program, parameters.get, prefix)
     signature = describe(skeleton, program, positional_names)
-    return skeleton, signature, call
+    return ExportedModule(skeleton, signature, call)
 
 
-def _parameters(module: nn.Module, brevitas_codes: Mapping[str, BrevitasCodes]) -> dict[str, Parameter]:
+def _parameters(module: nn.Module, brevitas_codes: Mapping[str, BrevitasCodes], prefix: str) -> dict[str, Parameter]:
     """Return the module's weights by name. A tied weight is stored under the first of its names."""
     stored_names: dict[int, str] = {}
     parameters = {}
-    for name, weight in module.named_parameters(remove_duplicate=False):
+    for path, weight in module.named_parameters(remove_duplicate=False):
+        name = path.removeprefix(prefix)
         stored_name = stored_names.setdefault(id(weight), name)
-        parameters[name] = replace(Parameter.of(stored_name, weight), imported=brevitas_codes.get(name))
+        parameters[name] = replace(Parameter.of(stored_name, weight), imported=brevitas_codes.get(path))
     return parameters
 
 

@@ -81,6 +81,9 @@ def peak_ram() -> int:
 
     `getrusage` would also count the parent that started this process.
     """
+    if not psutil.LINUX:  # macOS keeps no peak.
+        memory = psutil.Process().memory_info()
+        return int(getattr(memory, "peak_wset", memory.rss))
     status = Path("/proc/self/status").read_text()
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", status)
     return int(kibibytes) * 1024

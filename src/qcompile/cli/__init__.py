@@ -12,10 +12,12 @@ from qcompile.cli.bench import bench_command, profile_command
 from qcompile.cli.chat import chat_command
 from qcompile.cli.compile import compile_command, rebuild_command
 from qcompile.cli.devices import devices_command
+from qcompile.cli.embed import embed_command, rerank_command
 from qcompile.cli.evaluate import eval_command
 from qcompile.cli.inspect import inspect_command
 from qcompile.cli.run import run_command
 from qcompile.cli.serve import serve_command
+from qcompile.cli.store import list_command, remove_command
 from qcompile.errors import QcompileError
 from qcompile.version import __version__
 
@@ -77,6 +79,10 @@ class _Commands(click.Group):
         run_command,
         chat_command,
         serve_command,
+        embed_command,
+        rerank_command,
+        list_command,
+        remove_command,
         inspect_command,
         rebuild_command,
         devices_command,

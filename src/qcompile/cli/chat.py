@@ -8,6 +8,7 @@ import logging
 import select
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -85,9 +86,18 @@ def _typed_or_pasted() -> str:
     lines = [input("> ")]
     if lines[0].strip().lower() in _COMMANDS:
         return lines[0]
-    while select.select([sys.stdin], [], [], _PASTE_GAP_S)[0]:
+    while _is_being_pasted():
         lines.append(input())
     return "\n".join(lines).strip("\n")
+
+
+def _is_being_pasted() -> bool:
+    if sys.platform == "win32":  # Its `select` takes only sockets.
+        import msvcrt
+
+        time.sleep(_PASTE_GAP_S)
+        return msvcrt.kbhit()
+    return bool(select.select([sys.stdin], [], [], _PASTE_GAP_S)[0])
 
 
 def _answer(conversation: Conversation, question: str) -> Result:

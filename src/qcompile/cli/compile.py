@@ -42,6 +42,7 @@ _build_options = option_group(
 @click.command("compile")
 @click.argument("model")
 @click.option("--precision", type=PRECISION, help="Of the linear layers.  [default: int4, or the checkpoint's]")
+@click.option("--task", type=one_of("generate", "embed", "rerank"), help="[default: as the model's files say]")
 @click.option("--group-size", type=int, help="Weights that share a scale.  [default: 64]")
 @click.option("--symmetric", is_flag=True, help="Store no zero points.")
 @click.option("--zero-point", type=one_of("int", "float"), help="[default: int]")

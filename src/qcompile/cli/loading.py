@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import click
 
 import qcompile
 from qcompile.cli.parameters import PRECISION, option_group
-from qcompile.errors import InputError
+from qcompile.errors import InputError, compiler_needed, require
 from qcompile.files import parse_json_object
 
 GenerationSettings = dict[str, Any]
@@ -44,6 +45,12 @@ sampling_options = option_group(
     click.option("--stop", metavar="TEXT", multiple=True, help="End before this text. Repeatable."),
     *thinking_options,
 )
+cluster_options = option_group(
+    click.option("--ray", "cluster", metavar="ADDRESS", help="Run on this Ray cluster. local starts one here."),
+    click.option(
+        "--replicas", type=click.IntRange(1), metavar="N", help="Copies of the model there.  [default: one per node]"
+    ),
+)
 loading_options = option_group(
     click.argument("artifact_or_model"),
     click.option("--draft", metavar="ARTIFACT", help="A smaller model with the same tokenizer, for draft tokens."),
@@ -68,11 +75,24 @@ class ModelLoader:
     threads: int | None
     device: str | None
 
+    def compiled(self) -> ModelLoader:
+        """Compile the model and any draft model unless they are artifacts, and return a loader of their folders."""
+        draft = str(find_artifact(self.draft, None, self.device).absolute()) if self.draft else None
+        artifact = find_artifact(self.artifact_or_model, self.precision, self.device)
+        return replace(self, artifact_or_model=str(artifact.absolute()), precision=None, draft=draft)
+
     def load(self) -> qcompile.Model:
         """Load the model and any draft model, and first compile those that are not artifacts."""
-        draft = _artifact(self.draft, None, self.device) if self.draft else None
+        draft = find_artifact(self.draft, None, self.device) if self.draft else None
+        return self._load(find_artifact(self.artifact_or_model, self.precision, self.device), draft)
+
+    def load_compiled(self) -> qcompile.Model:
+        """Load what `compiled` has found, on this machine or another."""
+        return self._load(Path(self.artifact_or_model), self.draft)
+
+    def _load(self, artifact: Path, draft: Path | str | None) -> qcompile.Model:
         return qcompile.load(
-            _artifact(self.artifact_or_model, self.precision, self.device),
+            artifact,
             threads=self.threads,
             context=self.context,
             cache_tokens=self.cache_tokens,
@@ -80,6 +100,13 @@ class ModelLoader:
             draft=draft,
             kind=qcompile.Model,
         )
+
+
+def check_cluster_options(cluster: str | None, replicas: int | None) -> None:
+    if replicas and not cluster:
+        raise click.UsageError("--replicas is for a Ray cluster. Add --ray ADDRESS, or drop it")
+    if cluster:
+        require(["ray"], "--ray", extra="ray")
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[ModelLoader, GenerationSettings]:
@@ -96,17 +123,44 @@ def split_options(options: Mapping[str, Any]) -> tuple[ModelLoader, GenerationSe
     return loader, settings
 
 
-def _artifact(name: str, precision: str | None, device: str | None) -> Path:
-    """Return the artifact that `name` is, or else compile the model that it is."""
-    from qcompile.runtime.artifact.manifest import CPU_TARGET, MANIFEST
-    from qcompile.runtime.devices.placement import parse_device
+def named_artifact(name: str) -> Path | None:
+    """Return the artifact that `name` is the folder of, or the name of in the store. None means that it is a model."""
+    from qcompile import model_store
+    from qcompile.runtime.artifact.manifest import MANIFEST
 
     path = Path(name).expanduser()
+    if (path / "config.json").exists():
+        return None
     # A path under artifacts/ that does not exist is a mistyped artifact, although it looks like a hub id.
-    is_artifact = (path / MANIFEST).exists() or any(path.glob("*.vmfb")) or path.parts[:1] == ("artifacts",)
-    if not is_artifact or (path / "config.json").exists():
-        target = CPU_TARGET if device is None else parse_device(device)[0]
-        return qcompile.compile(name, precision, target)
-    if precision:
-        raise InputError(f"{name} is already compiled, so --precision does not apply. Drop it, or give the model")
-    return path
+    if (path / MANIFEST).exists() or any(path.glob("*.vmfb")) or path.parts[:1] == ("artifacts",):
+        return path
+    stored = [] if path.exists() else model_store.named(name)
+    if len(stored) > 1:
+        raise InputError(f"several artifacts are named {name}. Choose from {', '.join(each.name for each in stored)}")
+    return stored[0].folder if stored else None
+
+
+def find_artifact(name: str, precision: str | None, device: str | None) -> Path:
+    """Return the artifact that `name` is, or else that of the model that it is, which is compiled if need be."""
+    from qcompile import model_store
+    from qcompile.runtime.artifact.manifest import CPU_TARGET
+    from qcompile.runtime.devices.placement import parse_device
+
+    if artifact := named_artifact(name):
+        if precision:
+            raise InputError(f"{name} is already compiled, so --precision does not apply. Drop it, or give the model")
+        return artifact
+    target = CPU_TARGET if device is None else parse_device(device)[0]
+    if not importlib.util.find_spec("torch"):  # Without the compiler, whatever the store has must do.
+        for stored in model_store.made_from(name):
+            if stored.manifest and precision in (None, stored.manifest.recipe.precision):
+                return stored.folder
+    with compiler_needed():
+        from qcompile.compiler.options.build_options import BuildRequest
+        from qcompile.compiler.options.compile_options import CompileOptions
+        from qcompile.compiler.options.recipe_options import RecipeOptions
+        from qcompile.compiler.pipelines.driver import ensure_artifact
+
+        store = model_store.folder_for(name)
+        options = CompileOptions(recipe=RecipeOptions(precision), build=BuildRequest(target=target), store=store)
+        return ensure_artifact(name, options)

@@ -8,50 +8,75 @@ import io
 import itertools
 import json
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from qcompile.cli.loading import GenerationSettings, loading_options, sampling_options, split_options
+from qcompile.cli.loading import (
+    GenerationSettings,
+    ModelLoader,
+    check_cluster_options,
+    cluster_options,
+    loading_options,
+    sampling_options,
+    split_options,
+)
 from qcompile.cli.parameters import PATH
-from qcompile.errors import InputError, QcompileError
+from qcompile.errors import InputError
 from qcompile.files import JsonObject, parse_json_object, read_json_object
 
 if TYPE_CHECKING:
-    from qcompile import Model, Result, Stream
-    from qcompile.prompt_file import BadLine, Entry
+    from qcompile import Result, Stream
+    from qcompile.batch.job import Answerer
 
 
 @click.command("run")
 @click.option("-p", "--prompt", metavar="TEXT", help="[default: standard input]")
-@click.option("--prompts", type=PATH, metavar="FILE", help="JSONL, JSON or CSV with `text`, or one prompt a line.")
+@click.option("--prompts", type=PATH, metavar="FILE", help="JSONL, JSON, CSV or Parquet with `text`, or one a line.")
+@click.option("-o", "--output", type=PATH, metavar="FILE", help="For their answers.  [default: standard output]")
+@click.option("--resume", is_flag=True, help="Keep the answers that this file has, and go on after them.")
 @click.option("-n", "--max-new-tokens", type=int, help="[default: 256]")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
 @sampling_options
 @click.option("--json-schema", metavar="FILE", help="Answer in JSON of this schema: a file, or the JSON itself.")
 @click.option("--regex", metavar="PATTERN", help="Answer with text that matches this.")
 @loading_options
+@cluster_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end, instead of streaming.")
 def run_command(
-    prompt: str | None, prompts: Path | None, json_schema: str | None, as_json: bool, **options: object
+    prompt: str | None,
+    prompts: Path | None,
+    output: Path | None,
+    resume: bool,
+    json_schema: str | None,
+    cluster: str | None,
+    replicas: int | None,
+    as_json: bool,
+    **options: object,
 ) -> None:
     """Generate text from an artifact. Given a model, compile it first."""
-    from qcompile.prompt_file import read_prompt_lines
-
     options["json_schema"] = None if json_schema is None else _schema(json_schema)
     loader, settings = split_options(options)
     if prompts and prompt is not None:
         raise click.UsageError("give either -p or --prompts")
+    if (output or cluster) and not prompts:
+        raise click.UsageError("-o and --ray are for a file of prompts. Add --prompts FILE")
+    if resume and not output:
+        raise click.UsageError("--resume goes on with a file of answers. Name it with -o")
+    check_cluster_options(cluster, replicas)
     if prompts:
-        lines = read_prompt_lines(prompts)
-        _answer_all(loader.load(), lines, settings)
+        from qcompile.batch.job import run_batch
+        from qcompile.prompt_file import PromptLines
+
+        with contextlib.ExitStack() as cleanup:
+            start = partial(_answerer, loader, settings, cluster, replicas, cleanup)
+            run_batch(PromptLines(prompts), start, output, resume)
     else:
-        prompt = _standard_input() if prompt is None else prompt
-        stream = loader.load().stream(prompt, **settings)
-        _answer(stream, as_json)
+        if prompt is None:
+            prompt = standard_input("no prompt. Give one with -p TEXT, or on standard input")
+        _answer(loader.load().stream(prompt, **settings), as_json)
 
 
 def _schema(json_or_file: str) -> JsonObject:
@@ -98,50 +123,34 @@ def summary(result: Result) -> str:
     )
 
 
-def _answer_all(model: Model, lines: Sequence[Entry | BadLine], settings: GenerationSettings) -> None:
-    """Print a line of JSON for each line of a prompt file, in order."""
-    from tqdm import tqdm
+def _answerer(
+    loader: ModelLoader,
+    settings: GenerationSettings,
+    cluster: str | None,
+    replicas: int | None,
+    cleanup: contextlib.ExitStack,
+) -> Answerer:
+    """Load the model here or on the cluster, and return the function that answers a prompt file with it."""
+    if not cluster:
+        from qcompile.batch.answers import answer_lines
 
-    from qcompile.prompt_file import Entry
+        return partial(answer_lines, loader.load(), settings=settings)
+    from qcompile.cluster.batch import answer_on_cluster
+    from qcompile.cluster.connection import connected, plan_replicas
 
-    requests = ({"prompt": line.prompt, **line.settings} for line in lines if isinstance(line, Entry))
-    outcomes = model.generate_iter(requests, **settings)
-    start = time.perf_counter()
-    tokens = 0
-    errors = []
-    answers = tqdm(_answers(lines, outcomes), total=len(lines), unit=" prompts", mininterval=1)
-    for answer, line in zip(answers, lines, strict=True):
-        if isinstance(answer, str):
-            errors.append(answer)
-            fields = {"error": answer}
-        else:
-            tokens += len(answer.tokens)
-            fields = dataclasses.asdict(answer)
-        with tqdm.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext():
-            click.echo(json.dumps({"input": line.record} | fields))
-    seconds = time.perf_counter() - start
-    click.echo(f"{tokens} new tokens at {tokens / seconds:.1f} tokens/s", err=True)
-    if errors:
-        raise InputError(f"{len(errors)} of {len(lines)} prompts got no answer. The first is {errors[0]}")
+    loader = loader.compiled()
+    cleanup.enter_context(connected(cluster))
+    planned = plan_replicas([Path(loader.artifact_or_model)], replicas, loader.threads, loader.device)
+    load = dataclasses.replace(loader, threads=planned.threads).load_compiled
+    return partial(answer_on_cluster, load, settings, planned)
 
 
-def _answers(lines: Sequence[Entry | BadLine], outcomes: Iterator[Result | QcompileError]) -> Iterator[Result | str]:
-    """Yield each line's result, or the message of its error. Only the good lines have `outcomes`."""
-    from qcompile.prompt_file import BadLine
-
-    for line in lines:
-        if isinstance(line, BadLine):
-            yield line.error
-            continue
-        outcome = next(outcomes)
-        yield f"{line.place}: {outcome}" if isinstance(outcome, QcompileError) else outcome
-
-
-def _standard_input() -> str:
+def standard_input(if_terminal: str) -> str:
+    """Read the text that is piped in, or else fail with that message."""
     from qcompile.runtime.text.prompts import LONGEST_PROMPT
 
     if sys.stdin.isatty():
-        raise click.UsageError("no prompt. Give one with -p TEXT, or on standard input")
+        raise click.UsageError(if_terminal)
     try:
         text = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig").read(LONGEST_PROMPT + 2)
     except UnicodeDecodeError as error:

@@ -1,12 +1,29 @@
 """`qcompile serve`."""
 
+from __future__ import annotations
+
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from qcompile.cli.loading import loading_options, split_options, thinking_options
+import qcompile
+from qcompile.cli.loading import (
+    ModelLoader,
+    check_cluster_options,
+    cluster_options,
+    loading_options,
+    split_options,
+    thinking_options,
+)
 from qcompile.cli.parameters import option_group
+from qcompile.sizes import parse_size
+
+if TYPE_CHECKING:
+    from qcompile.serve.models import Offer
 
 
 def _checked_origins(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> list[str]:
@@ -38,20 +55,86 @@ def _checked_origins(_context: click.Context, _option: click.Parameter, given: t
     metavar="ORIGIN",
     help="Let web pages from there call the server (CORS). Repeat it for more, or give * for all.",
 )
+@click.option(
+    "--memory",
+    metavar="SIZE",
+    callback=lambda _context, _option, size: parse_size(size, "--memory") if size else None,
+    help="For several models: the most that those loaded may take.  [default: 80% of the machine's]",
+)
+@click.option("--log-requests/--no-log-requests", default=True, help="A line on standard error for each request.")
 @option_group(*thinking_options)
 @loading_options
+@click.argument("more_models", nargs=-1)
+@cluster_options
 def serve_command(
-    host: str, port: int, api_key: str | None, max_queue: int, origins: list[str], **options: object
+    host: str,
+    port: int,
+    api_key: str | None,
+    max_queue: int,
+    origins: list[str],
+    memory: int | None,
+    log_requests: bool,
+    more_models: tuple[str, ...],
+    cluster: str | None,
+    replicas: int | None,
+    **options: object,
 ) -> None:
-    """Serve a model with OpenAI's API. Given one that is not compiled, compile it first."""
-    from qcompile.serve.app import make_app
+    """Serve one or more models with OpenAI's API, each as NAME=MODEL if you like. Those not compiled are, first."""
+    from qcompile.serve.app import ServerOptions, make_app
     from qcompile.serve.listener import bind, serve
 
     if api_key is not None and not api_key.strip():
         raise click.UsageError("--api-key is empty. Give a key, or drop the option")
     loader, settings = split_options(options)
+    if more_models and loader.draft:
+        raise click.UsageError("--draft goes with one model. Drop it, or the other models")
+    check_cluster_options(cluster, replicas)
+    server = ServerOptions(
+        max_queue=max_queue,
+        defaults=settings,
+        api_key=api_key,
+        origins=origins,
+        memory=memory,
+        logs_requests=log_requests,
+    )
     with bind(host, port) as listener:
-        path = Path(loader.artifact_or_model)
-        name = path.resolve().name if path.exists() else loader.artifact_or_model
-        app = make_app(loader.load(), name, defaults=settings, api_key=api_key, max_queue=max_queue, origins=origins)
-        serve(app, listener, has_key=bool(api_key))
+        loaders = [_named_and_compiled(loader, model) for model in (loader.artifact_or_model, *more_models)]
+        if not cluster:
+            serve(make_app([_offer(*each) for each in loaders], server), listener, has_key=bool(api_key))
+            return
+        host, port, *_ = listener.getsockname()
+
+    from qcompile.cluster.connection import connected, plan_replicas
+    from qcompile.cluster.service import serve_on_cluster
+
+    with connected(cluster):
+        artifacts = [Path(each.artifact_or_model) for _, each in loaders]
+        planned = plan_replicas(artifacts, replicas, loader.threads, loader.device)
+        offers = [_offer(name, replace(each, threads=planned.threads)) for name, each in loaders]
+        serve_on_cluster(offers, server, planned, host, port)
+
+
+def _named_and_compiled(loader: ModelLoader, given: str) -> tuple[str, ModelLoader]:
+    """Return the name by which clients ask for a model, and the loader of its artifact."""
+    name, equals, model = given.partition("=")
+    if Path(given).exists():
+        name, model = Path(given).resolve().name, given
+    elif not (name and equals):
+        name = model = given
+    return name, replace(loader, artifact_or_model=model).compiled()
+
+
+def _offer(name: str, loader: ModelLoader) -> Offer:
+    """Describe a model without loading it. The options for a context and a cache do not apply to an encoder."""
+    from qcompile.runtime.artifact.manifest import read_language_model, read_manifest
+    from qcompile.runtime.artifact.state_sizes import choose_context, memory_needed
+    from qcompile.serve.models import Offer
+
+    folder = Path(loader.artifact_or_model)
+    manifest = read_manifest(folder)
+    memory = memory_needed(manifest, loader.context, loader.cache_tokens)
+    if manifest.encoder:
+        load = partial(qcompile.load, folder, loader.threads, device=loader.device, kind=qcompile.Encoder)
+        return Offer(name=name, load=load, context=manifest.model.context, task=manifest.recipe.task, memory=memory)
+    context = choose_context(read_language_model(folder), loader.context)
+    return Offer(name=name, load=loader.load_compiled, context=context, memory=memory)

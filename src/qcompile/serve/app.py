@@ -1,192 +1,76 @@
 """The routes, and the limits that a request must pass."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_args
 
-import msgspec
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from qcompile.errors import InputError, QcompileError
+from qcompile.errors import QcompileError
 from qcompile.files import JsonObject
-from qcompile.runtime.model import Model
-from qcompile.runtime.serving_loop import ServingLoop
-from qcompile.serve import protocol
-from qcompile.serve.choices import AnswerChoice
-from qcompile.serve.exchange import Exchange
+from qcompile.runtime.artifact.recipe import Task
+from qcompile.runtime.devices import host
+from qcompile.runtime.encoder import Encoder
+from qcompile.serve.access_log import AccessLog
+from qcompile.serve.generation import GenerationService
 from qcompile.serve.metrics import Metrics
-from qcompile.serve.planner import Planner
-from qcompile.serve.protocol import AnyRequest, ChatRequest, CompletionRequest, RequestError
-from qcompile.serve.pump import Pump
-from qcompile.serve.replies import ChatReply, CompletionReply, Reply, failure, usage
+from qcompile.serve.models import Models, Offer
+from qcompile.serve.service import Service
+from qcompile.serve.vectors import EncoderService
+from qcompile.serve.wire import Call, RequestError, failure, json_response, read_call
 
 LEAST_BODY_LIMIT = 2**20
 BODY_BYTES_PER_TOKEN = 32
-BODY_SECONDS = 60
+LARGE_BODY_LIMIT = 2**25
+"""For a model that takes many texts at once."""
+_SHARE_OF_MEMORY = 0.8
 _CLIENT_LEFT = 499
-_SMALL_BODY = 2**15
-_FEW_CHOICES = 8
-
-AnyReply = Reply[Any]
-"""A reply of either route. What it keeps of logprobs is its own affair."""
 
 
-def _json(content: JsonObject, status: int = 200) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+class _Route(NamedTuple):
+    tasks: tuple[Task, ...]
+    """Those of the models that have it."""
+    answer: Callable[[Any, Call], Awaitable[Response]]
+    """A method of such a model's service."""
 
 
-def _event(content: JsonObject) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+_POST_ROUTES = {
+    "/v1/chat/completions": _Route(("generate",), GenerationService.chat),
+    "/v1/completions": _Route(("generate",), GenerationService.completions),
+    "/v1/responses": _Route(("generate",), GenerationService.responses),
+    "/v1/embeddings": _Route(("embed",), EncoderService.embeddings),
+    "/v1/rerank": _Route(("rerank",), EncoderService.rerank),
+    "/tokenize": _Route(get_args(Task), Service.tokenize),
+    "/detokenize": _Route(get_args(Task), Service.detokenize),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """What holds for all of a server's models."""
+
+    max_queue: int
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    """The settings for requests that leave them out."""
+    api_key: str | None = None
+    origins: Sequence[str] = ()
+    """Web pages from there may call the server."""
+    memory: int | None = None
+    """The most bytes that the loaded models may take together. By default several get most of the machine's."""
+    logs_requests: bool = True
 
 
 async def _refusal(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = RequestError(f"{error.detail}. POST to /v1/chat/completions or /v1/completions", error.status_code)
+        error = RequestError(f"{error.detail}. POST to {', '.join(_POST_ROUTES)}", error.status_code)
     status, content = failure(error)
-    return _json(content, status)
-
-
-class _Service:
-    """Answers the two routes that generate."""
-
-    def __init__(self, loop: ServingLoop, name: str, defaults: Mapping[str, object], max_queue: int) -> None:
-        self._maker = loop.jobs
-        self._name = name
-        self._max_queue = max_queue
-        self._pump = Pump(loop)
-        self._planner = Planner(loop.jobs, defaults)
-        self._large_planning = ThreadPoolExecutor(1)
-        """Tokenizing and compiling a grammar take time and memory: not in the event loop, and one at a time."""
-        self._small_planning = ThreadPoolExecutor(2)
-        """Small requests do not wait behind large ones."""
-        self._body_limit = max(LEAST_BODY_LIMIT, BODY_BYTES_PER_TOKEN * loop.jobs.context)
-        self._queued = 0
-        """The answers that are being planned, waiting or running."""
-        self._exchanges: set[asyncio.Task[None]] = set()
-        self.metrics = Metrics(loop)
-
-    async def chat(self, client: Request) -> Response:
-        return await self._respond(client, ChatRequest, self._planner.chat, ChatReply)
-
-    async def completions(self, client: Request) -> Response:
-        return await self._respond(client, CompletionRequest, self._planner.completions, CompletionReply)
-
-    async def _respond(
-        self,
-        client: Request,
-        request_type: type[AnyRequest],
-        plan: Callable[[AnyRequest], list[AnswerChoice]],
-        reply_type: type[AnyReply],
-    ) -> Response:
-        """Answer or refuse a request, and count its status."""
-        try:
-            body = await self._body(client)
-            request = protocol.parse(body, request_type)
-            is_small = len(body) <= _SMALL_BODY and request.choices <= _FEW_CHOICES
-            planning = self._small_planning if is_small else self._large_planning
-            response = await self._answer(client, request, plan, reply_type, planning)
-        except QcompileError as error:
-            response = await _refusal(client, error)
-        except ClientDisconnect:
-            response = Response(status_code=_CLIENT_LEFT)
-        self.metrics.requests.labels(response.status_code).inc()
-        return response
-
-    async def _body(self, client: Request) -> bytes:
-        """Read a request's body, within the limits of size and time."""
-        body = bytearray()
-        too_large = f"the body is over the limit of {self._body_limit} bytes. Shorten it"
-        if int(client.headers.get("content-length", 0)) > self._body_limit:
-            raise RequestError(too_large, 413)
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for part in client.stream():
-                    body += part
-                    if len(body) > self._body_limit:
-                        raise RequestError(too_large, 413)
-        except TimeoutError as error:
-            raise RequestError(f"the body did not arrive within {BODY_SECONDS} s. Send it again", 408) from error
-        return bytes(body)
-
-    async def _answer(
-        self,
-        client: Request,
-        request: AnyRequest,
-        plan: Callable[[AnyRequest], list[AnswerChoice]],
-        reply_type: type[AnyReply],
-        planning: ThreadPoolExecutor,
-    ) -> Response:
-        def prepare() -> tuple[list[AnswerChoice], AnyReply]:
-            table = None if request.settings["logprobs"] is None else self._maker.token_table
-            return plan(request), reply_type(self._name, table)
-
-        self._enter(request.choices)
-        try:
-            choices, reply = await asyncio.get_running_loop().run_in_executor(planning, prepare)
-        except BaseException:
-            self._queued -= request.choices
-            raise
-        exchange = Exchange(client, self._pump, choices, lambda: self._leave(choices))
-        self._exchanges.add(exchange.task)  # The event loop holds tasks only weakly.
-        exchange.task.add_done_callback(self._exchanges.remove)
-        if request.stream:
-            events = _events(exchange, reply, request, choices)
-            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        async for index, piece in exchange.pieces():
-            reply.keep(index, piece)
-        parts = reply.whole(usage(choices, request.n))
-        if len(choices) > 1 and request.settings["logprobs"] is not None:  # It may be hundreds of megabytes.
-            return StreamingResponse(_in_turns(parts), media_type="application/json")
-        return Response(b"".join(parts), media_type="application/json")
-
-    def _enter(self, count: int) -> None:
-        """Take places in the queue for `count` answers, or refuse them."""
-        if count > self._max_queue:
-            raise RequestError(f"it asks for {count} answers, and the limit is {self._max_queue}. Split it", param="n")
-        if self._queued + count > self._max_queue:
-            message = f"{self._queued} answers are queued, and the limit is {self._max_queue}. Try again later"
-            raise RequestError(message, 429, "rate_limit_exceeded")
-        self._queued += count
-
-    def _leave(self, choices: Sequence[AnswerChoice]) -> None:
-        """Give back the places of a request that has ended, and count its answers."""
-        self._queued -= len(choices)
-        for choice in choices:
-            for result in choice.results:
-                self.metrics.record(result)
-
-
-async def _in_turns(parts: Iterable[bytes]) -> AsyncIterator[bytes]:
-    """Yield the parts, and let the event loop serve others after each."""
-    for part in parts:
-        yield part
-        await asyncio.sleep(0)
-
-
-async def _events(
-    exchange: Exchange, reply: AnyReply, request: protocol.Request, choices: Sequence[AnswerChoice]
-) -> AsyncIterator[bytes]:
-    """Yield a stream's server-sent events."""
-    try:
-        async for index, piece in exchange.pieces():
-            yield _event(reply.chunk(index, piece))
-        if request.stream_options.include_usage:
-            yield _event(reply.last_chunk(usage(choices, request.n)))
-    except QcompileError as error:
-        _, content = failure(error)
-        yield _event(content)
-    except ClientDisconnect:
-        return
-    yield b"data: [DONE]\n\n"
+    return json_response(content, status)
 
 
 def _has_key(client: Request, api_key: str) -> bool:
@@ -195,66 +79,101 @@ def _has_key(client: Request, api_key: str) -> bool:
     return scheme.lower() == b"bearer" and secrets.compare_digest(key.strip(), api_key.encode())
 
 
-def make_app(
-    model: Model,
-    name: str,
-    defaults: Mapping[str, object],
-    api_key: str | None,
-    max_queue: int,
-    origins: Sequence[str] = (),
-) -> FastAPI:
-    """Build the routes that serve `model` as `name`, with `defaults` for the settings that a request leaves out.
+def body_limit(offer: Offer) -> int:
+    """Return the most bytes of a request to this model."""
+    least = LEAST_BODY_LIMIT if offer.task == "generate" else LARGE_BODY_LIMIT
+    return max(least, BODY_BYTES_PER_TOKEN * offer.context)
 
-    Web pages from the `origins` may call them.
-    """
-    loop = model.serving_loop()
-    if loop.jobs.encoder.tokenizer is None:
-        raise InputError(f"{name} has no tokenizer, so it cannot answer in text. Add one, and compile again")
-    service = _Service(loop, name, defaults, max_queue)
-    card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "qcompile",
-        "max_model_len": model.context,
-    }
 
-    async def authorize(client: Request) -> None:
-        if api_key and not _has_key(client, api_key):
+class _Server:
+    """Hands each request to the model that it names."""
+
+    def __init__(self, offers: Sequence[Offer], options: ServerOptions) -> None:
+        self._options = options
+        self._metrics = Metrics()
+        default_budget = _SHARE_OF_MEMORY * host.memory_bytes() if len(offers) > 1 else offers[0].memory
+        self._models = Models(offers, self._start, options.memory or default_budget, options.max_queue)
+        self._body_limit = max(map(body_limit, offers))
+        self._started = int(time.time())
+
+    def _start(self, offer: Offer) -> Service:
+        loaded = offer.load()
+        if isinstance(loaded, Encoder):
+            return EncoderService(loaded, offer.name, self._options.max_queue, self._metrics)
+        return GenerationService(loaded, offer.name, self._options.max_queue, self._metrics, self._options.defaults)
+
+    async def authorize(self, client: Request) -> None:
+        if self._options.api_key and not _has_key(client, self._options.api_key):
             raise RequestError("the API key is wrong. Send `Authorization: Bearer KEY`", 401, "invalid_api_key")
 
-    async def models() -> Response:
-        return _json({"object": "list", "data": [card]})
+    async def post(self, client: Request) -> Response:
+        """Answer or refuse a request, and count its status."""
+        try:
+            response = await self._answer(client, _POST_ROUTES[client.scope["route"].path])
+        except QcompileError as error:
+            response = await _refusal(client, error)
+        except ClientDisconnect:
+            response = Response(status_code=_CLIENT_LEFT)
+        self._metrics.requests.labels(response.status_code).inc()
+        return response
 
-    async def one_model(wanted: str) -> Response:
-        if wanted != name:
-            raise RequestError(f"this server has only the model {name}", 404, "model_not_found")
-        return _json(card)
+    async def _answer(self, client: Request, route: _Route) -> Response:
+        call = await read_call(client, self._body_limit)
+        offer = self._models.choose(call.fields.get("model"), route.tasks)
+        call.log(model=offer.name)
+        if offer.task not in route.tasks:
+            own_routes = [path for path, each in _POST_ROUTES.items() if offer.task in each.tasks]
+            raise RequestError(f"{offer.name} cannot {route.tasks[0]}. POST to {', '.join(own_routes)}", 404)
+        async with self._models.using(offer) as service:
+            return await route.answer(service, call)
 
-    async def metrics() -> Response:
-        report = prometheus_client.generate_latest(service.metrics.registry)
+    def _card(self, offer: Offer) -> JsonObject:
+        return {
+            "id": offer.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "qcompile",
+            "max_model_len": offer.context,
+            "task": offer.task,
+            "loaded": self._models.is_loaded(offer.name),
+        }
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": list(map(self._card, self._models.offers.values()))})
+
+    async def one_model(self, wanted: str) -> Response:
+        return json_response(self._card(self._models.named(wanted)))
+
+    async def metrics(self) -> Response:
+        report = prometheus_client.generate_latest(self._metrics.registry)
         return Response(report, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def health() -> Response:
-        return _json({"status": "ok"})
+    async def health(self) -> Response:
+        return json_response({"status": "ok"})
 
-    guarded = APIRouter(dependencies=[Depends(authorize)])
-    guarded.post("/v1/chat/completions")(service.chat)
-    guarded.post("/v1/completions")(service.completions)
-    guarded.get("/v1/models")(models)
-    guarded.get("/v1/models/{wanted:path}")(one_model)
-    guarded.get("/metrics")(metrics)
+
+def make_app(offers: Sequence[Offer], options: ServerOptions) -> FastAPI:
+    """Build the routes that serve these models."""
+    server = _Server(offers, options)
+    guarded = APIRouter(dependencies=[Depends(server.authorize)])
+    for path in _POST_ROUTES:
+        guarded.post(path)(server.post)
+    guarded.get("/v1/models")(server.models)
+    guarded.get("/v1/models/{wanted:path}")(server.one_model)
+    guarded.get("/metrics")(server.metrics)
     app = FastAPI(
         openapi_url=None, exception_handlers=dict.fromkeys((QcompileError, HTTPException, Exception), _refusal)
     )
     app.include_router(guarded)
-    app.get("/health")(health)
-    if origins:
+    app.get("/health")(server.health)
+    if options.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=options.origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
+    if options.logs_requests:
+        app.add_middleware(AccessLog)
     return app

@@ -8,9 +8,9 @@ import msgspec
 
 from qcompile.files import JsonObject
 from qcompile.runtime.engine.job_maker import JobMaker, PromptLengthError
-from qcompile.runtime.engine.jobs import Generation, Logprob, Result
+from qcompile.runtime.engine.jobs import Generation, Logprob, PromptScoring, Result
+from qcompile.runtime.pump import Pump
 from qcompile.runtime.sampling.settings import Settings
-from qcompile.serve.pump import Pump
 from qcompile.serve.tools.formats import CallFormat
 from qcompile.serve.tools.parameters import Parameters
 from qcompile.serve.tools.reading import read_calls
@@ -28,6 +28,8 @@ class Piece:
     logprobs: list[Logprob] = field(default_factory=list)
     calls: list[JsonObject] = field(default_factory=list)
     finish_reason: str | None = None
+    first_token: int | None = None
+    """That of an echoed prompt, whose other tokens have the `logprobs`."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class AnswerChoice:
     job: Generation
     settings: Settings
     echo: str = ""
+    scoring: PromptScoring | None = None
+    """The job that finds the logprobs of the echoed prompt."""
     calling: ToolCalling | None = None
     results: list[Result] = field(default_factory=list)
     """The result of each job that has ended."""
@@ -79,7 +83,11 @@ class AnswerChoice:
     async def run(self, pump: Pump, emit: Callable[[Piece], None]) -> None:
         """Run its jobs, and `emit` each piece. The last one has the finish reason."""
         calling = self.calling
-        if self.echo:
+        if self.scoring:
+            self.scoring.request = self.job.request
+            await pump.finish(self.scoring, lambda: None)
+            emit(Piece(self.echo, logprobs=self.scoring.logprobs, first_token=self.job.tokens[0]))
+        elif self.echo:
             emit(Piece(self.echo))
         if calling and calling.is_first:
             reason = await self._write_calls(pump, emit, calling, self.job)

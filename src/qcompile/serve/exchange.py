@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
+from qcompile.runtime.pump import Pump
 from qcompile.serve.choices import AnswerChoice, Piece
-from qcompile.serve.pump import Pump
 
 
 class Exchange:

@@ -71,13 +71,20 @@ class _Server(uvicorn.Server):
 
 def serve(app: FastAPI, listener: socket.socket, has_key: bool) -> None:
     """Serve until SIGTERM or Ctrl-C, and then until the running requests have finished."""
-    log = logging.getLogger("qcompile")
     host, port, *_ = listener.getsockname()
-    server = _Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_keep_alive=75))
+    server = _Server(
+        uvicorn.Config(app, log_level="warning", ws="none", loop="asyncio", http="h11", timeout_keep_alive=75)
+    )
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises them again at its end, which would kill us.
         signal.signal(number, server.handle_exit)
+    announce(host, port, has_key)
+    server.run([listener])
+
+
+def announce(host: str, port: int, has_key: bool) -> None:
+    """Log the server's URL, and warn if it is open to others. `host` is a number."""
+    log = logging.getLogger("qcompile")
     if not has_key and not ipaddress.ip_address(host).is_loopback:
         log.warning("anyone who can reach this machine can use the model. Set --api-key")
     url_host = f"[{host}]" if ":" in host else host
     log.info("serving on http://%s:%d/v1", url_host, port)
-    server.run([listener])

@@ -8,17 +8,18 @@ import msgspec
 from qcompile.errors import InputError, located
 from qcompile.files import JsonObject
 from qcompile.runtime.engine.job_maker import JobMaker
-from qcompile.runtime.engine.jobs import Generation
+from qcompile.runtime.engine.jobs import Generation, PromptScoring
 from qcompile.runtime.sampling.loosening import enforceable
 from qcompile.runtime.sampling.schemas import bare_schema
 from qcompile.runtime.sampling.settings import Settings
 from qcompile.runtime.text.prompts import EncodedPrompt
 from qcompile.serve.choices import AnswerChoice, ToolCalling
-from qcompile.serve.protocol import ChatRequest, CompletionRequest, Function, Request, RequestError, Tool
+from qcompile.serve.protocol import ChatRequest, CompletionRequest, Function, Request, Tool
 from qcompile.serve.tools.formats import FALLBACK_FORMAT, CallFormat, format_of
 from qcompile.serve.tools.grammar import calls_grammar
 from qcompile.serve.tools.parameters import Parameters
 from qcompile.serve.tools.plain_words import in_plain_words
+from qcompile.serve.wire import RequestError
 
 
 def _call_format(maker: JobMaker) -> CallFormat | None:
@@ -62,7 +63,10 @@ class Planner:
                 echo = prompt if isinstance(prompt, str) else encoder.require_tokenizer().decode(prompt)
             for settings in all_settings:
                 job = self._maker.continuation(encoded, settings, grammar)
-                choices.append(AnswerChoice(job, settings, echo=echo))
+                scoring = None
+                if request.echo and settings.logprobs is not None:
+                    scoring = PromptScoring(encoded.tokens, settings.logprobs, job.cache_salt)
+                choices.append(AnswerChoice(job, settings, echo=echo, scoring=scoring))
         return choices
 
     def chat(self, request: ChatRequest) -> list[AnswerChoice]:
@@ -77,6 +81,11 @@ class Planner:
             job = self._first_job(prompt, settings, grammar, calling)
             choices.append(AnswerChoice(job, settings, calling=calling))
         return choices
+
+    def chat_tokens(self, request: ChatRequest) -> list[int]:
+        """Return the prompt that `chat` would answer."""
+        conversation = self._rendered(request, self._settings(request)[0].template_variables)
+        return self._maker.encoder.encode_rendered(conversation).tokens
 
     def _rendered(self, request: ChatRequest, variables: Mapping[str, object]) -> str:
         """Put the messages, and the tools that may be called, through the chat template."""

@@ -1,13 +1,12 @@
 """OpenAI's requests. A parameter is either obeyed, of no effect on the answer, or refused."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from qcompile.errors import InputError
 from qcompile.files import JsonObject
+from qcompile.serve.wire import RequestError, checked
 
 MOST_TOOLS = 128
 _SETTINGS = (
@@ -76,16 +75,6 @@ _DEFAULTS_ONLY = {
 _OTHER_NAMES = {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens", "max_new_tokens": "max_tokens"}
 _UNLIMITED = 2**31
 _Count = Annotated[int, Meta(ge=0)]
-
-
-class RequestError(InputError):
-    """A refusal, with its HTTP status and the `code` and `param` of OpenAI's error object."""
-
-    def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
-        self.param = param
 
 
 class Function(Struct):
@@ -229,8 +218,6 @@ class CompletionRequest(Request, kw_only=True):
     echo: bool = False
 
     def __post_init__(self) -> None:
-        if self.echo and self.logprobs is not None:
-            raise ValueError("logprobs of the prompt are not supported. Drop echo or logprobs")
         self.settings["logprobs"] = self.logprobs
 
     @property
@@ -246,25 +233,18 @@ class CompletionRequest(Request, kw_only=True):
 AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
-def parse(body: bytes, kind: type[AnyRequest]) -> AnyRequest:
-    """Read and check a request's body."""
-    try:
-        fields = msgspec.json.decode(body.decode("utf-8-sig"), type=JsonObject)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"the body must be a JSON object in UTF-8 ({error})") from error
-    given = {
-        name: value
-        for name, value in fields.items()
-        if value is not None and name not in _NO_EFFECT and value != _DEFAULTS_ONLY.get(name)
+def without_ignored(fields: JsonObject) -> JsonObject:
+    """Drop the parameters that have no effect, and those at the only value that is accepted."""
+    return {
+        name: value for name, value in fields.items() if name not in _NO_EFFECT and value != _DEFAULTS_ONLY.get(name)
     }
-    given = _in_our_terms(given)
+
+
+def parse(fields: JsonObject, kind: type[AnyRequest]) -> AnyRequest:
+    """Check the parameters of a request to generate."""
+    given = _in_our_terms(without_ignored(fields))
     settings = {name: given.pop(name) for name in _SETTINGS if name in given}
-    _refuse_others(given, set(kind.__struct_fields__) - {"settings"})
-    try:
-        return msgspec.convert(given | {"settings": settings}, kind)
-    except msgspec.ValidationError as error:
-        place = str(error).partition(" - at `$.")[2].removesuffix("`")
-        raise RequestError(str(error), param=place or None) from error
+    return checked(given, kind, settings=settings)
 
 
 def _in_our_terms(fields: JsonObject) -> JsonObject:
@@ -288,10 +268,3 @@ def _in_our_terms(fields: JsonObject) -> JsonObject:
     if given.get("logprobs") is False:
         del given["logprobs"]
     return given
-
-
-def _refuse_others(names: Iterable[str], known: set[str]) -> None:
-    for name in names:
-        if name not in known:
-            message = f"the parameter {name[:40]!r} is not supported. Drop it"
-            raise RequestError(message, code="unsupported_parameter", param=name[:40])

@@ -6,38 +6,20 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import msgspec
 from llguidance import LLTokenizer
 
-from qcompile.errors import InputError
 from qcompile.files import JsonObject
-from qcompile.runtime.engine.job_maker import PromptLengthError
 from qcompile.runtime.engine.jobs import Logprob
 from qcompile.serve.choices import AnswerChoice, Piece
-from qcompile.serve.protocol import RequestError
+from qcompile.serve.protocol import Request
+from qcompile.serve.wire import event, failure
 
 LogprobEntry = TypeVar("LogprobEntry")
 """What a kind of reply keeps of one token's logprobs."""
-
-
-def failure(error: Exception) -> tuple[int, JsonObject]:
-    """Return the status and the body that report an error."""
-    status = 400 if isinstance(error, InputError) else 500
-    message = str(error)
-    code = None
-    param = None
-    if isinstance(error, RequestError):
-        status = error.status
-        code = error.code
-        param = error.param
-    elif isinstance(error, PromptLengthError):
-        code = "context_length_exceeded"
-        # LiteLLM ignores the code, and knows an overflow by OpenAI's words.
-        message = f"This model's maximum context length is {error.context} tokens: {message}"
-    kind = {429: "rate_limit_error", 500: "server_error"}.get(status, "invalid_request_error")
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+_DONE = b"data: [DONE]\n\n"
 
 
 def usage(choices: Sequence[AnswerChoice], choices_per_prompt: int) -> JsonObject:
@@ -51,6 +33,7 @@ def usage(choices: Sequence[AnswerChoice], choices_per_prompt: int) -> JsonObjec
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": sum(choice.job.reasoning_tokens for choice in choices)},
     }
 
 
@@ -69,8 +52,27 @@ class _Answer(Generic[LogprobEntry]):
     finish_reason: str | None = None
 
 
-class Reply(ABC, Generic[LogprobEntry]):
-    """Writes the response to one request, whole or in chunks.
+class Reply(Protocol):
+    """Writes the response to one request, whole or as a stream's events."""
+
+    def keep(self, index: int, piece: Piece) -> None:
+        """Add a piece of the nth choice to what `whole` will give."""
+
+    def whole(self, usage: JsonObject) -> Iterator[bytes]:
+        """Yield the JSON of the pieces that were kept, in parts."""
+
+    def events(self, index: int, piece: Piece) -> bytes:
+        """Return the events that carry a piece of the nth choice."""
+
+    def last_events(self, usage: JsonObject) -> bytes:
+        """Return the events that end a stream."""
+
+    def error_events(self, error: Exception) -> bytes:
+        """Return the events that end a stream that has failed."""
+
+
+class _ChoicesReply(ABC, Generic[LogprobEntry]):
+    """A `Reply` that lists choices.
 
     Each token's logprobs are encoded as they come: all at once, that could take many seconds.
     """
@@ -79,14 +81,14 @@ class Reply(ABC, Generic[LogprobEntry]):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, model: str, table: LLTokenizer | None) -> None:
+    def __init__(self, model: str, request: Request, table: LLTokenizer | None) -> None:
         """Begin a response. It has logprobs if a `table` of tokens is given."""
         self._head = {"id": self.prefix + secrets.token_hex(12), "created": int(time.time()), "model": model}
         self._table = table
+        self._streams_usage = request.stream_options.include_usage
         self._answers: defaultdict[int, _Answer[LogprobEntry]] = defaultdict(_Answer)
 
     def keep(self, index: int, piece: Piece) -> None:
-        """Add a piece to what `whole` will give."""
         answer = self._answers[index]
         answer.texts.append(piece.text)
         answer.thoughts.append(piece.reasoning)
@@ -95,7 +97,6 @@ class Reply(ABC, Generic[LogprobEntry]):
         answer.finish_reason = piece.finish_reason
 
     def whole(self, usage: JsonObject) -> Iterator[bytes]:
-        """Yield the JSON of the pieces that were kept, with a part for each choice."""
         head = msgspec.json.encode(self._head | {"object": self.whole_kind, "usage": usage})
         yield head.removesuffix(b"}") + b',"choices":['
         for index in range(len(self._answers)):
@@ -107,14 +108,17 @@ class Reply(ABC, Generic[LogprobEntry]):
             yield b"," + choice if index else choice
         yield b"]}"
 
-    def chunk(self, index: int, piece: Piece) -> JsonObject:
-        """Return the chunk of a stream that carries this piece."""
+    def events(self, index: int, piece: Piece) -> bytes:
         choice = self._choice(index, piece, self._entries(index, piece), is_whole=False)
-        return self._head | {"object": self.chunk_kind, "choices": [choice]}
+        return event(self._head | {"object": self.chunk_kind, "choices": [choice]})
 
-    def last_chunk(self, usage: JsonObject) -> JsonObject:
-        """Return the chunk that ends a stream with its usage."""
-        return self._head | {"object": self.chunk_kind, "choices": [], "usage": usage}
+    def last_events(self, usage: JsonObject) -> bytes:
+        last_chunk = self._head | {"object": self.chunk_kind, "choices": [], "usage": usage}
+        return event(last_chunk) + _DONE if self._streams_usage else _DONE
+
+    def error_events(self, error: Exception) -> bytes:
+        _, content = failure(error)
+        return event(content) + _DONE
 
     def _entries(self, index: int, piece: Piece) -> list[LogprobEntry]:
         return [self._entry(self._table, index, each) for each in piece.logprobs] if self._table else []
@@ -137,13 +141,13 @@ class Reply(ABC, Generic[LogprobEntry]):
         """Return the field `logprobs` of a choice."""
 
 
-class ChatReply(Reply[msgspec.Raw]):
+class ChatReply(_ChoicesReply[msgspec.Raw]):
     prefix = "chatcmpl-"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(self, model: str, table: LLTokenizer | None) -> None:
-        super().__init__(model, table)
+    def __init__(self, model: str, request: Request, table: LLTokenizer | None) -> None:
+        super().__init__(model, request, table)
         self._begun: set[int] = set()
 
     def _content(self, index: int, piece: Piece, is_whole: bool) -> JsonObject:
@@ -175,28 +179,42 @@ class ChatReply(Reply[msgspec.Raw]):
 
 class _CompletionEntry(NamedTuple):
     token: str
-    logprob: float
-    top: msgspec.Raw
+    logprob: float | None
+    top: msgspec.Raw | None
     offset: int
 
 
-class CompletionReply(Reply[_CompletionEntry]):
+class CompletionReply(_ChoicesReply[_CompletionEntry]):
     prefix = "cmpl-"
     whole_kind = "text_completion"
     chunk_kind = "text_completion"
 
-    def __init__(self, model: str, table: LLTokenizer | None) -> None:
-        super().__init__(model, table)
+    def __init__(self, model: str, request: Request, table: LLTokenizer | None) -> None:
+        super().__init__(model, request, table)
         self._lengths: dict[int, int] = {}
         """The characters that each choice has so far."""
 
     def _content(self, index: int, piece: Piece, is_whole: bool) -> JsonObject:
         return {"text": piece.text}
 
-    def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> _CompletionEntry:
+    def _entries(self, index: int, piece: Piece) -> list[_CompletionEntry]:
+        if not self._table or piece.first_token is None:
+            return super()._entries(index, piece)
+        offset = self._advance(self._table, index, piece.first_token)
+        first = _CompletionEntry(_token_text(self._table, piece.first_token), logprob=None, top=None, offset=offset)
+        entries = [first, *super()._entries(index, piece)]
+        self._lengths[index] = len(piece.text)
+        return entries
+
+    def _advance(self, table: LLTokenizer, index: int, token: int) -> int:
+        """Return where a choice's next token starts in its text, and count its characters."""
         offset = self._lengths.get(index, 0)
-        characters = sum(byte & 0xC0 != 0x80 for byte in table.decode_bytes([logprob.token]))  # UTF-8's first bytes.
+        characters = sum(byte & 0xC0 != 0x80 for byte in table.decode_bytes([token]))  # UTF-8's first bytes.
         self._lengths[index] = offset + characters
+        return offset
+
+    def _entry(self, table: LLTokenizer, index: int, logprob: Logprob) -> _CompletionEntry:
+        offset = self._advance(table, index, logprob.token)
         top = {_token_text(table, token): value for token, value in reversed(logprob.top)}
         return _CompletionEntry(
             token=_token_text(table, logprob.token), logprob=logprob.logprob, top=_encoded(top), offset=offset

@@ -1,11 +1,11 @@
-"""Steps the engine in a thread of its own, for as long as any request has a job in it."""
+"""Steps the engine in a thread of its own, for as long as any coroutine has a job in it."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from qcompile.runtime.engine.jobs import Generation
+from qcompile.runtime.engine.base_job import Job
 from qcompile.runtime.serving_loop import ServingLoop
 
 
@@ -15,13 +15,15 @@ class _Watcher(NamedTuple):
 
 
 class Pump:
+    """Runs the jobs of one event loop."""
+
     def __init__(self, loop: ServingLoop) -> None:
         self._loop = loop
         self._thread = ThreadPoolExecutor(1)
-        self._watchers: dict[Generation, _Watcher] = {}
+        self._watchers: dict[Job, _Watcher] = {}
         self._task: asyncio.Task[None] | None = None
 
-    async def finish(self, job: Generation, after_step: Callable[[], None]) -> None:
+    async def finish(self, job: Job, after_step: Callable[[], None]) -> None:
         """Run a job to its end. Cancelling this cancels the job.
 
         `after_step` runs between steps, so it may read the job.

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without stored state: each request is answered as a chat."""
