@@ -1,26 +1,26 @@
 """A loaded artifact: its device, its engine, and any draft model."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from qcompile.errors import ArtifactError, InputError
+from qcompile.errors import InputError
 from qcompile.runtime.artifact.conventions import RECORDS, RUNS_AND_CHOOSES
+from qcompile.runtime.artifact.images import TOWER
 from qcompile.runtime.artifact.integrity import load_one_version
 from qcompile.runtime.artifact.manifest import Manifest, read_language_model
 from qcompile.runtime.artifact.state_sizes import choose_context, longest_window, state_sizes
 from qcompile.runtime.artifact.step import WINDOW_PAGES, StateSizes
-from qcompile.runtime.devices.gpus import cause_of
 from qcompile.runtime.devices.host import choose_threads as choose_threads
-from qcompile.runtime.devices.placement import Placement, device_failure, place
+from qcompile.runtime.devices.placement import Placement, explained_loading, place
 from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.loop import Engine, StepLimits
 from qcompile.runtime.engine.queueing import QueueingEngine
 from qcompile.runtime.engine.rolling_state import RollingState
+from qcompile.runtime.images.tower import Tower
+from qcompile.runtime.module import Module
 from qcompile.runtime.runners.blocking_gpu import BlockingGpuStep
 from qcompile.runtime.runners.cpu import CpuStep
 from qcompile.runtime.runners.gpu import MOST_ROWS, GpuStep
@@ -98,6 +98,9 @@ class Instance:
         with explained_loading(folder, self.manifest, self.placement, sizes):
             self.step = self._load_step(folder, sizes, context)
         self.engine: Engine = self._make_engine(sizes)
+        if images := self.jobs.encoder.images:
+            tower = Module(folder / TOWER, threads=self.threads, device=self.placement.device)
+            self.jobs.tower = Tower(tower, images)
 
     def _load_step(self, folder: Path, sizes: StateSizes, context: int) -> CpuStep | GpuStep | BlockingGpuStep:
         step = self.manifest.step
@@ -133,16 +136,3 @@ class Instance:
         instance = Instance(draft, threads=self.threads, context=context, cache_tokens=cache_tokens, device=device)
         limit_logits = instance.step.limit_logits if isinstance(instance.step, CpuStep) else None
         return Draft(instance.engine, context, vocabulary, self.engine.step_times, limit_logits)
-
-
-@contextmanager
-def explained_loading(folder: Path, manifest: Manifest, placement: Placement, sizes: StateSizes) -> Iterator[None]:
-    """Turn an error that IREE raises in the block into one that says what the user can do."""
-    try:
-        yield
-    except (RuntimeError, ValueError, IndexError) as error:
-        failure = device_failure(error, manifest, placement, sizes) if placement.gpu else None
-        if failure:
-            raise failure from error
-        remedy = manifest.compile_command(folder)
-        raise ArtifactError(f"IREE cannot load {folder} ({cause_of(error)}). Run `{remedy}`") from error

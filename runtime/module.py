@@ -20,9 +20,8 @@ from qcompile.runtime.devices.cores import giving_way_to_workers
 from qcompile.runtime.devices.gpu_memory import GpuMemory
 from qcompile.runtime.devices.gpus import cause_of
 from qcompile.runtime.devices.host import choose_threads
-from qcompile.runtime.devices.placement import place
+from qcompile.runtime.devices.placement import explained_loading, place
 from qcompile.runtime.devices.program import Program
-from qcompile.runtime.instance import explained_loading
 from qcompile.runtime.runners.cpu import CpuMemory
 
 TorchTensor: TypeAlias = Any

@@ -29,6 +29,7 @@ from qcompile.compiler.workspace import store
 from qcompile.compiler.workspace.stages import Stages, Stopped
 from qcompile.errors import ArtifactError, InputError
 from qcompile.report import summary
+from qcompile.runtime.artifact.images import TOWER
 from qcompile.runtime.artifact.integrity import find_damage, seal
 from qcompile.runtime.artifact.manifest import (
     IR_FILES,
@@ -226,6 +227,9 @@ def rebuild_artifact(artifact: Path, request: BuildRequest, edited: Path | None 
                 linalg_file.write_text(text, encoding="utf-8")
                 (staging / LINALG_BYTECODE).write_bytes(bytecode)
             builds = build_vmfbs(linalg_file.read_text(encoding="utf-8"), options, staging, stages)
+            if is_artifact(staging / TOWER):
+                rebuild_artifact(staging / TOWER, request)
+                kept = [name for name in kept if not name.startswith(f"{TOWER}/")]
             rebuilt = msgspec.structs.replace(
                 manifest,
                 builds=builds,

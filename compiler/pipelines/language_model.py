@@ -27,12 +27,12 @@ from qcompile.compiler.passes.assign_formats import pack_weights
 from qcompile.compiler.passes.fusion import fuse
 from qcompile.compiler.passes.recurrent_layouts import prepare_recurrent_ops
 from qcompile.compiler.pipelines.emit import emit, layers_of
+from qcompile.compiler.pipelines.vision import compile_vision
 from qcompile.compiler.quantization.plan import plan_with_text, plan_without_text
 from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.quantization.text import cached_windows, windows_from, written_windows
 from qcompile.compiler.sources.in_memory import ObjectModel
 from qcompile.compiler.sources.lora import config_for, merged
-from qcompile.compiler.sources.model_classes import other_media
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.compiler.workspace.stages import Stages
@@ -44,21 +44,23 @@ _UNSTATED_CONTEXT = 2048
 _log = logging.getLogger("qcompile")
 
 
-def run_pipeline(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
+def run_pipeline(
+    request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages, only_text: bool = False
+) -> None:
     """Compile the model in `source_folder` into the empty `folder`. A calibration keeps its progress in `work`."""
     recipe = request.recipe
     with stages("read"):
         config, model, parameters = _read_model(request, source_folder)
         source = request.model.describe(source_folder)
         text = save_text_assets(source_folder, config, request.chat_template, folder, request.adapter, source.model)
-        if media := other_media(config):
-            _log.warning("only the text model is compiled: the parts for %s are left out", media)
         if request.scheme:
             for note in request.scheme.notes:
                 _log.warning("%s", note)
 
+    reads_images = not only_text and compile_vision(request, source, source_folder, config, parameters, folder)
+
     with stages("export"):
-        step = export_step(model, parameters, recipe.kv_cache)
+        step = export_step(model, parameters, recipe.kv_cache, reads_images)
         skeleton = step.skeleton
         stages.dump("export.txt", skeleton.text)
         prepare_recurrent_ops(skeleton)
@@ -151,7 +153,7 @@ def _written_text(request: CompileRequest, source_folder: Path, length: int, wor
     shutil.rmtree(int8_folder, ignore_errors=True)
     int8_folder.mkdir(parents=True)
     try:
-        run_pipeline(int8_request, source_folder, int8_folder, work, Stages("int8 build: "))
+        run_pipeline(int8_request, source_folder, int8_folder, work, Stages("int8 build: "), only_text=True)
         return written_windows(int8_folder, length)
     finally:
         shutil.rmtree(int8_folder)

@@ -35,6 +35,7 @@ SMALL_FILES = (
     "quant_config.json",
     "adapter_config.json",
     *TOKENIZER_FILES,
+    "preprocessor_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",

@@ -56,7 +56,7 @@ def state_sizes(manifest: Manifest, context: int, cache_tokens: int) -> StateSiz
 
 def memory_needed(manifest: Manifest, context: int | None, cache_tokens: int | None) -> int:
     """Return the bytes of a loaded model's weights and state."""
-    weights = manifest.files[manifest.weights]
+    weights = sum(size for name, size in manifest.files.items() if name.endswith(manifest.weights))
     if not manifest.step:
         return weights
     context = choose_context(manifest, context)

@@ -19,6 +19,10 @@ WINDOW_PAGES = "window_pages"
 SLOTS = "slots"
 """The dimension that counts the states of a recurrent layer. A slot holds one sequence's, after one of its tokens."""
 LOGITS = "logits"
+IMAGE_ROWS = "image_rows"
+"""The input of a model that reads pictures: `[rows, width]` floats, which take the place of the tokens' embeddings."""
+NO_IMAGE = 2.0**127
+"""The first value of a row of `IMAGE_ROWS` for which the token's embedding stays."""
 
 # The columns of the input `slots`. A *run* is one sequence's rows, which lie together and in order.
 FIRST_ROW, END_ROW, SOURCE_SLOT, TARGET_SLOT = SLOT_COLUMNS = range(4)
@@ -121,6 +125,11 @@ class StepDescription(msgspec.Struct, frozen=True):
         """The number of logits in a row."""
         return self.output(LOGITS).static_shape[-1]
 
+    @property
+    def image_width(self) -> int:
+        """The width of the input `IMAGE_ROWS`, or 0 if it has none."""
+        return next((spec.static_shape[-1] for spec in self.inputs if spec.name == IMAGE_ROWS), 0)
+
     def bytes_per(self, unit: str) -> int:
         """Return the size of one page or slot, in all the states that have that unit."""
         return sum(state.unit_bytes for state in self.state if state.unit == unit)
@@ -144,10 +153,14 @@ INPUT_OF_UNIT = {WINDOW_PAGES: "window_table", SLOTS: "slots"}
 """The inputs that a step has only if some of its state has that unit."""
 
 
+def image_rows_spec(width: int) -> TensorSpec:
+    return TensorSpec(IMAGE_ROWS, "float32", ("rows", width))
+
+
 def find_unknown(step: StepDescription) -> str | None:
     """Name something in `step` that this runtime cannot provide, though a later one might."""
     for spec in step.inputs:
-        if spec.name not in KNOWN_INPUTS:
+        if spec.name not in (*KNOWN_INPUTS, IMAGE_ROWS):
             return f"the input {spec.name}"
     for state in step.state:
         if state.dtype not in _ITEM_BYTES:
@@ -176,7 +189,7 @@ def _input_problems(step: StepDescription) -> Iterator[str]:
         if names.count(name) != (name not in needless):
             yield f"the step has {names.count(name)} inputs named {name}"
     for spec in step.inputs:
-        expected = KNOWN_INPUTS[spec.name]
+        expected = KNOWN_INPUTS.get(spec.name) or image_rows_spec(step.image_width)
         if spec != expected:
             yield f"the step's input {spec.name} is {spec.type_text}, not {expected.type_text}"
 

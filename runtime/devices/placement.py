@@ -3,6 +3,8 @@
 import logging
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -240,3 +242,16 @@ def _rebuild_remedy(folder: Path, target_arch: str | None = None) -> str:
     if target_arch:
         command += f" --target-arch {target_arch}"
     return f"Run `{command}`"
+
+
+@contextmanager
+def explained_loading(folder: Path, manifest: Manifest, placement: Placement, sizes: StateSizes) -> Iterator[None]:
+    """Turn an error that IREE raises in the block into one that says what the user can do."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        failure = device_failure(error, manifest, placement, sizes) if placement.gpu else None
+        if failure:
+            raise failure from error
+        remedy = manifest.compile_command(folder)
+        raise ArtifactError(f"IREE cannot load {folder} ({cause_of(error)}). Run `{remedy}`") from error

@@ -2,7 +2,10 @@
 
 import sys
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from qcompile.errors import QcompileError
 from qcompile.runtime.engine.lookup import PromptLookup
@@ -28,6 +31,8 @@ class Job:
     """The time that its last grammar mask took, in rows. It is 0 unless that mask was slow."""
     cache_salt = ""
     """A key to the prefix cache: only jobs with the same salt share pages."""
+    image_rows: Mapping[int, NDArray[np.float32]] = {}
+    """What takes the place of a token's embedding, by its position."""
 
     def __init__(self, tokens: list[int], max_cached: int, shareable: int) -> None:
         self.tokens = tokens

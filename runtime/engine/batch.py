@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompile.runtime.artifact.paging import pages_for
-from qcompile.runtime.artifact.step import END_ROW, FIRST_ROW, NO_SLOT, SLOT_COLUMNS, SOURCE_SLOT, TARGET_SLOT
+from qcompile.runtime.artifact.step import END_ROW, FIRST_ROW, NO_IMAGE, NO_SLOT, SLOT_COLUMNS, SOURCE_SLOT, TARGET_SLOT
 from qcompile.runtime.engine.base_job import Job
 
 _NO_TABLE = np.zeros((0, 0), np.int32)
@@ -48,6 +48,8 @@ class Batch(NamedTuple):
     """The page table of the layers with a sliding window. They do not read its entries from before the window."""
     slots: NDArray[np.int32] = _NO_TABLE
     """For each row, where the recurrent layers read and write. `runtime/artifact/step.py` has the columns."""
+    image_rows: NDArray[np.int32] = _NO_TABLE
+    """The bits of each row's floats from a picture, or nothing if no row is of one."""
 
 
 def batch_of(parts: Sequence[Part]) -> Batch:
@@ -73,7 +75,27 @@ def batch_of(parts: Sequence[Part]) -> Batch:
         logit_rows=logit_rows or [0],
         window_table=_window_table(parts, table_width) if parts[0].job.window_pages else page_table,
         slots=_slot_table(parts, len(tokens)) if parts[0].job.slots else _NO_TABLE,
+        image_rows=_image_rows(parts, positions, sequences),
     )
+
+
+def no_image_rows(rows: int, width: int) -> NDArray[np.int32]:
+    """Return the `image_rows` of a step that has only text."""
+    return np.full((rows, width), NO_IMAGE, np.float32).view(np.int32)
+
+
+def _image_rows(parts: Sequence[Part], positions: Sequence[int], sequences: Sequence[int]) -> NDArray[np.int32]:
+    if not any(part.job.image_rows for part in parts):
+        return _NO_TABLE
+    places = zip(positions, sequences, strict=True)
+    by_row = (parts[sequence].job.image_rows.get(position) for position, sequence in places)
+    given = {row: values for row, values in enumerate(by_row) if values is not None}
+    if not given:
+        return _NO_TABLE
+    words = np.stack(list(given.values())).view(np.int32)
+    table = no_image_rows(len(positions), words.shape[1])
+    table[list(given)] = words
+    return table
 
 
 def _window_table(parts: Sequence[Part], width: int) -> NDArray[np.int32]:

@@ -10,6 +10,8 @@ from llguidance import LLTokenizer
 from qcompile.errors import InputError, located
 from qcompile.runtime.artifact.manifest import Manifest
 from qcompile.runtime.engine.jobs import Generation, Scoring
+from qcompile.runtime.images.pictures import Picture
+from qcompile.runtime.images.tower import Tower
 from qcompile.runtime.sampling.constraints import Constraint, grammar_of
 from qcompile.runtime.sampling.lark import START, after_reasoning, literal
 from qcompile.runtime.sampling.settings import Settings, make_settings
@@ -39,6 +41,8 @@ class JobMaker:
         self._manifest = manifest
         self.context = context
         self.encoder = PromptEncoder(folder, manifest)
+        self.tower: Tower | None = None
+        """The vision tower of a model that reads pictures, once it is loaded."""
         # The jobs of a batch or of a request nearly always have one format, which may take long to check and compile.
         self._last_grammar: tuple[str, str | None] = ("", None)
         """The last format and salt as a key, and their checked grammar."""
@@ -106,7 +110,7 @@ class JobMaker:
         model_stops = self._manifest.text.stop_strings
         if model_stops and not constraint and not settings.ignore_eos:
             settings = msgspec.structs.replace(settings, stop=(*settings.stop, *model_stops))
-        return Generation(
+        job = Generation(
             prompt=prompt,
             settings=settings,
             context=self.context,
@@ -115,6 +119,17 @@ class JobMaker:
             constraint=constraint,
             triggers=triggers,
         )
+        if prompt.pictures:
+            self._add_pictures(job, prompt.pictures)
+        return job
+
+    def _add_pictures(self, job: Generation, pictures: Sequence[Picture]) -> None:
+        """Give a job the pictures' rows. All pictures have the same tokens, so they also go into its cache salt."""
+        assert self.tower and self.encoder.images
+        rows = [row for picture in pictures for row in self.tower.rows_of(picture, job.cache_salt)]
+        positions = [position for position, token in enumerate(job.tokens) if token == self.encoder.images.token]
+        job.image_rows = dict(zip(positions, rows, strict=True))
+        job.cache_salt = repr((job.cache_salt, [picture.digest for picture in pictures]))
 
     def _answer_grammars(self, prompt: EncodedPrompt, text: str | None, triggers: Sequence[str]) -> list[str]:
         """Return the grammars of a whole answer: any reasoning, and then a text of that grammar or a trigger."""

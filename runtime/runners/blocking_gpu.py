@@ -79,7 +79,8 @@ class BlockingGpuStep:
         fields = [np.ascontiguousarray(field, np.int32) for field in batch]
         entry_point = self._build.entry_point_for(rows=len(fields[0]))
         is_static = entry_point == DECODE_ENTRY_POINT
-        inputs = list(zip(self._inputs, self._input_order.arrange(fields, self._context), strict=True))
+        arranged = map(np.asarray, self._input_order.arrange(fields, self._context))
+        inputs = list(zip(self._inputs, arranged, strict=True))
         self._upload([(target, array) for target, array in inputs if not target.holds(array)])
         views = [target.view(array.shape, is_static=is_static) for target, array in inputs]
         views += self._state.views(is_static=is_static)

@@ -139,7 +139,8 @@ class CpuStep:
                 self.state_memory[state.name].move(target * size, source * size, size)
 
     def _run(self, inputs: Sequence[NDArray[np.int32]]) -> NDArray[np.float32]:
-        views = [self._memory.upload(np.ascontiguousarray(array)) for array in inputs]
+        typed = map(np.ndarray.view, map(np.ascontiguousarray, inputs), self._input_order.dtypes)
+        views = [self._memory.upload(array) for array in typed]
         (logits,) = self._program(ENTRY_POINT, views + self._state_views, self._logits_result)
         return self._memory.read(logits, np.float32)
 
@@ -158,7 +159,7 @@ class CpuStep:
 
     def _record(self, shapes: Sequence[tuple[int, ...]]) -> _Recording:
         inputs = [_aligned_integers(shape) for shape in shapes]
-        views = [self._borrow(memory, memory.shape, "int32") for memory in inputs]
+        views = list(map(self._borrow, inputs, shapes, self._input_order.dtypes))
         commands = self._program.reusable_commands()
         arguments = [*views, *self._state_views, commands]
         (logits,) = self._program(recorder_of(ENTRY_POINT), arguments, self._logits_result)

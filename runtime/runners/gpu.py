@@ -66,8 +66,8 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _integer_view(buffer: Buffer, shape: Sequence[int]) -> BufferView:
-    return rt.HalBufferView(buffer, shape, ELEMENTS["int32"])
+def _view(buffer: Buffer, shape: Sequence[int], dtype: str = "int32") -> BufferView:
+    return rt.HalBufferView(buffer, shape, ELEMENTS[dtype])
 
 
 class GpuStep:
@@ -131,10 +131,8 @@ class GpuStep:
         )
         layout = self._layout_of(shape)
         window_table = page_table if batch.window_table is batch.page_table else self._padded(batch.window_table)
-        flat_batch: Sequence[Sequence[int] | Words] = batch._replace(
-            page_table=page_table.ravel(), window_table=window_table.ravel(), slots=batch.slots.ravel()
-        )
-        inputs = self._input_order.arrange(flat_batch, self._context)
+        padded = batch._replace(page_table=page_table, window_table=window_table)
+        inputs = self._input_order.arrange(padded, self._context)
 
         self._turn = 1 - self._turn
         staging = self._free_staging(layout.bytes, self._download_bytes(shape))
@@ -207,7 +205,7 @@ class GpuStep:
         commands.copy(staging.upload, staging.arguments, 0, 0, layout.bytes)
         self._program.invoke(BARRIER, [commands])
 
-        chosen = _integer_view(self._chosen, [MOST_ROWS])
+        chosen = _view(self._chosen, [MOST_ROWS])
         inputs = [self._part_view(staging, part) for part in layout.inputs]
         (inputs[self._tokens_input],) = self._program(FEED, [inputs[self._tokens_input], chosen, commands], 0)
         logits = self._record_model(inputs, shape.rows, commands)
@@ -235,7 +233,7 @@ class GpuStep:
         is_static = entry_point == DECODE_ENTRY_POINT
         if is_static:
             described = zip(inputs, self._inputs, strict=True)
-            inputs = [_integer_view(view.get_buffer(), spec.static_shape) for view, spec in described]
+            inputs = [_view(view.get_buffer(), spec.static_shape, spec.dtype) for view, spec in described]
         arguments = [*inputs, *self._state.views(is_static=is_static), commands]
         (logits,) = self._program(entry_point, arguments, self._logits_result)
         return logits.get_buffer()
@@ -243,4 +241,4 @@ class GpuStep:
     def _part_view(self, staging: _Staging, part: BlockPart) -> BufferView:
         """Return a view of one of the arguments that have been uploaded into `staging`."""
         results = self._program.invoke(SUBSPAN, [staging.arguments, part.start, part.bytes])
-        return _integer_view(results.get_as_object(0, rt.HalBuffer), part.shape)
+        return _view(results.get_as_object(0, rt.HalBuffer), part.shape, part.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from qcompile.runtime.artifact.gpu_calls import NO_MASK, ROW_SETTINGS, SETTING_WORDS
 from qcompile.runtime.artifact.step import TensorSpec
@@ -38,6 +38,7 @@ class BlockPart(NamedTuple):
     start: int
     bytes: int
     shape: tuple[int, ...]
+    dtype: str
 
 
 class BlockLayout:
@@ -46,23 +47,21 @@ class BlockLayout:
     def __init__(self, inputs: Sequence[TensorSpec], shape: StepShape) -> None:
         self.bytes = 0
         sizes = shape._asdict()
-        self.inputs = [self._append(spec.sized(sizes)) for spec in inputs]
+        self.inputs = [self._append(spec.sized(sizes), spec.dtype) for spec in inputs]
         self.settings = self._append((max(1, shape.chosen_rows), SETTING_WORDS))
         self.masks = self._append((shape.mask_words,))
         self._first_words = [part.start // WORD_BYTES for part in (*self.inputs, self.settings, self.masks)]
 
-    def _append(self, shape: tuple[int, ...]) -> BlockPart:
+    def _append(self, shape: tuple[int, ...], dtype: str = "int32") -> BlockPart:
         start = math.ceil(self.bytes / _ALIGNMENT) * _ALIGNMENT
-        part = BlockPart(start=start, bytes=math.prod(shape) * WORD_BYTES, shape=shape)
+        part = BlockPart(start=start, bytes=math.prod(shape) * WORD_BYTES, shape=shape, dtype=dtype)
         self.bytes = start + part.bytes
         return part
 
-    def pack(
-        self, inputs: Sequence[Sequence[int] | Words], settings: Words, masks: Words, block: NDArray[np.uint8]
-    ) -> None:
-        """Write a step's arguments into `block`. The `inputs` are flat, and in the entry point's order."""
+    def pack(self, inputs: Sequence[ArrayLike], settings: Words, masks: Words, block: NDArray[np.uint8]) -> None:
+        """Write a step's arguments into `block`. The `inputs` are in the entry point's order."""
         words = block.view(np.int32)
-        for first, content in zip(self._first_words, (*inputs, settings.ravel(), masks), strict=True):
+        for first, content in zip(self._first_words, map(np.ravel, (*inputs, settings, masks)), strict=True):
             words[first : first + len(content)] = content
 
 

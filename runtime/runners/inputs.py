@@ -1,23 +1,31 @@
 """Matches the inputs that the engine gives a runner to the order in which the compiled step takes them."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+
+from numpy.typing import ArrayLike
 
 from qcompile.runtime.artifact.step import StepDescription
-from qcompile.runtime.engine.batch import Batch
+from qcompile.runtime.engine.batch import Batch, no_image_rows
 
 _GIVEN_INPUTS = ("context", *Batch._fields)
 
-Item = TypeVar("Item")
-
 
 class InputOrder:
-    """The order of a step's inputs. It is resolved once, so that a step looks up no names."""
+    """The order of a step's inputs. It is resolved once, so that a step looks up no names.
+
+    Each is given as 32-bit integers, which are the bits of those that are floats.
+    """
 
     def __init__(self, step: StepDescription) -> None:
         self._sources = [_GIVEN_INPUTS.index(spec.name) for spec in step.inputs]
+        self._image_width = step.image_width
+        self.dtypes = [spec.dtype for spec in step.inputs]
 
-    def arrange(self, batch: Sequence[Item], context: Item) -> list[Item]:
+    def arrange(self, batch: Sequence[ArrayLike], context: ArrayLike) -> list[ArrayLike]:
         """Return the inputs in the entry point's order. `batch` has the first fields of a `Batch`, or all."""
         given = (context, *batch)
+        if self._image_width:
+            whole = Batch(*batch)  # type: ignore[arg-type]
+            if not whole.image_rows.size:
+                given = (context, *whole._replace(image_rows=no_image_rows(len(whole.tokens), self._image_width)))
         return [given[source] for source in self._sources]

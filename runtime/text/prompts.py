@@ -3,15 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import cast
 
+import msgspec
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from qcompile.errors import ArtifactError, InputError
+from qcompile.runtime.artifact.images import IMAGE_INFO, ImageInfo
 from qcompile.runtime.artifact.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
+from qcompile.runtime.images.pictures import Picture
+from qcompile.runtime.images.tiles import layout_of
 from qcompile.runtime.text.chat_template import TOOL_TEMPLATE, ChatTemplate, Message
+from qcompile.runtime.text.parts import split_pictures
 from qcompile.runtime.text.thinking import Thinking, find_thinking
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -32,13 +38,15 @@ class EncodedPrompt:
     """The model's tags, if the answer may have reasoning."""
     is_thinking: bool = False
     """Whether the prompt has opened that already."""
+    pictures: Sequence[Picture] = ()
+    """Their rows take the places of the image token, in order."""
 
 
 def _is_message(message: object) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
     content = message.get("content")
-    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
+    return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
 
 
 def _check_unicode(text: str) -> None:
@@ -68,7 +76,10 @@ class PromptEncoder:
         self._template_source = None
         self._tool_template_source = None
         self.tokenizer: Tokenizer | None = None
+        self.images: ImageInfo | None = None
         try:
+            if IMAGE_INFO in manifest.files:
+                self.images = msgspec.json.decode((folder / IMAGE_INFO).read_bytes(), type=ImageInfo)
             if TOKENIZER in manifest.files:
                 self.tokenizer = Tokenizer.from_file(str(folder / TOKENIZER))
             if CHAT_TEMPLATE in manifest.files:
@@ -117,23 +128,45 @@ class PromptEncoder:
         messages: list[object] = [{"role": "user", "content": prompt}] if is_text else list(prompt)
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
-        return self.encode_rendered(self.render(messages, variables))
+        return self.encode_rendered(*self.render(messages, variables))
 
-    def encode_rendered(self, conversation: str, *, may_think: bool = True) -> EncodedPrompt:
-        """Encode the output of the chat template."""
-        tokens = self._tokenize(conversation, is_chat=True)
+    def encode_rendered(
+        self, conversation: str, pictures: Sequence[Picture] = (), *, may_think: bool = True
+    ) -> EncodedPrompt:
+        """Encode the results of `render`."""
+        tokens = self._with_rows_for(pictures, self._tokenize(conversation, is_chat=True))
         thinking = self.thinking if may_think else None
         end = conversation.rstrip()
         if not thinking or (end.endswith(thinking.closing) and not thinking.header):  # The template turns it off so.
-            return EncodedPrompt(tokens, is_chat=True)
-        return EncodedPrompt(tokens, is_chat=True, thinking=thinking, is_thinking=end.endswith(thinking.opening))
+            return EncodedPrompt(tokens, is_chat=True, pictures=pictures)
+        is_thinking = end.endswith(thinking.opening)
+        return EncodedPrompt(tokens, is_chat=True, thinking=thinking, is_thinking=is_thinking, pictures=pictures)
 
-    def render(self, messages: Sequence[object], variables: Mapping[str, object] | None = None) -> str:
-        """Check messages, and put them through the chat template."""
+    def render(
+        self,
+        messages: Sequence[object],
+        variables: Mapping[str, object] | None = None,
+        tools: Sequence[object] | None = None,
+    ) -> tuple[str, list[Picture]]:
+        """Check messages, and put them through the chat template. Return that text, and their pictures."""
         for number, message in enumerate(messages, 1):
             if not _is_message(message):
                 raise InputError(f'message {number} must have a "role" and a "content", both text')
-        return self.template.render(cast(Sequence[Message], messages), variables=variables)
+        plain, pictures = split_pictures(cast(Sequence[Message], messages), reads_pictures=bool(self.images))
+        return self.template.render(plain, tools, variables=variables), pictures
+
+    def _with_rows_for(self, pictures: Sequence[Picture], tokens: list[int]) -> list[int]:
+        """Put each picture's own tokens in the place of the one that the template wrote for it."""
+        if not pictures or not self.images:
+            return tokens
+        if (count := tokens.count(self.images.token)) != len(pictures):
+            text = self.require_tokenizer().id_to_token(self.images.token)
+            raise InputError(
+                f"the prompt has {len(pictures)} images, and {text} {count} times. Take that out of its text"
+            )
+        layouts = iter([self.images.layouts[layout_of(picture.size, self.images)] for picture in pictures])
+        expanded = (next(layouts) if token == self.images.token else [token] for token in tokens)
+        return self.checked(list(chain.from_iterable(expanded)))
 
     @cached_property
     def opening_tokens(self) -> list[int]:

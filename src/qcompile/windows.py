@@ -22,7 +22,8 @@ def joined_text(documents: Sequence[Entry], encoder: PromptEncoder) -> str:
             texts.append(document.prompt)
         else:
             with located(document.place):
-                texts.append(encoder.render(document.prompt))
+                conversation, _ = encoder.render(document.prompt)
+                texts.append(conversation)
     return "\n\n".join(texts)
 
 

@@ -20,7 +20,7 @@ from qcompile.compiler.graph.skeleton import Skeleton
 from qcompile.compiler.ops.attention import CacheWrite
 from qcompile.compiler.ops.recurrent import RecurrentOp
 from qcompile.errors import ModelError, QcompileError, first_line, unsupported
-from qcompile.runtime.artifact.step import END_ROW, FIRST_ROW, NO_SLOT, SLOT_COLUMNS
+from qcompile.runtime.artifact.step import END_ROW, FIRST_ROW, IMAGE_ROWS, NO_IMAGE, NO_SLOT, SLOT_COLUMNS
 
 _SEQUENCE_LENGTH = 8
 _TOLERANCE = 2e-3
@@ -86,7 +86,8 @@ def _step_inputs(tokens: Tensor, row_order: Tensor) -> dict[str, Tensor]:
         "window_table": page_table,
         "slots": slots,
     }
-    return {name: tensor.int() for name, tensor in inputs.items()}
+    no_images = torch.full((len(row_order), 1), NO_IMAGE)
+    return {name: tensor.int() for name, tensor in inputs.items()} | {IMAGE_ROWS: no_images}
 
 
 def _repeated_blocks(graph: Graph, blocks: Sequence[str]) -> dict[int, _BlockEnds]:

@@ -32,9 +32,11 @@ from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import QcompileError, first_line, unsupported
 from qcompile.runtime.artifact.paging import CacheFormat
 from qcompile.runtime.artifact.step import (
+    IMAGE_ROWS,
     INPUT_OF_UNIT,
     KNOWN_INPUTS,
     LOGITS,
+    NO_IMAGE,
     PAGES,
     SLOTS,
     WINDOW_PAGES,
@@ -42,6 +44,7 @@ from qcompile.runtime.artifact.step import (
     StateSpec,
     StepDescription,
     TensorSpec,
+    image_rows_spec,
 )
 
 _ASSERTIONS = (
@@ -61,7 +64,7 @@ _COUNTS = {
     )
 }
 """Arguments that are there only for their lengths, from which the states get theirs. Those then take their place."""
-_ARGUMENTS = KNOWN_INPUTS | _COUNTS
+_ARGUMENTS = KNOWN_INPUTS | _COUNTS | {IMAGE_ROWS: image_rows_spec(1)}
 _EXAMPLE_SIZES = {"rows": 5, "sequences": 2, "table_width": 3, "logit_rows": 4, PAGES: 7, WINDOW_PAGES: 6, SLOTS: 9}
 """The example's sizes. They differ from each other and from 1, or export would take them to be equal or constant."""
 
@@ -77,10 +80,11 @@ class ExportedStep(NamedTuple):
 class _StepModule(nn.Module):
     """Calls a model of transformers on a step's rows. The names and the order of its arguments become the step's."""
 
-    def __init__(self, model: HfModel, ropes: list[Rope]) -> None:
+    def __init__(self, model: HfModel, ropes: list[Rope], reads_images: bool) -> None:
         super().__init__()
         self.model = model
         self.ropes = ropes
+        self.reads_images = reads_images
 
     def forward(
         self,
@@ -92,6 +96,7 @@ class _StepModule(nn.Module):
         context: Tensor,
         window_table: Tensor,
         slots: Tensor,
+        image_rows: Tensor,
         page_count: Tensor,
         window_page_count: Tensor,
         slot_count: Tensor,
@@ -106,13 +111,16 @@ class _StepModule(nn.Module):
             window_page_count=window_page_count,
             slot_count=slot_count,
         )
-        arguments = {
+        arguments: dict[str, object] = {
             "input_ids": tokens[None].long(),
             "position_ids": positions[None].long(),
             # Without one, transformers would look for the sequences' ends in the positions.
             "attention_mask": torch.ones_like(tokens[None], dtype=torch.long),
             "use_cache": False,
         }
+        if self.reads_images:
+            embedded = self.model.get_input_embeddings()(arguments.pop("input_ids"))
+            arguments["inputs_embeds"] = torch.where(image_rows[None, :, :1] < NO_IMAGE, image_rows[None], embedded)
         buffers: dict[str, Tensor] = {}
         for rope in self.ropes:
             buffers |= rope.overrides(context)
@@ -130,12 +138,14 @@ def model_to_export(config: HfConfig) -> HfModel:
     return model
 
 
-def export_step(model: HfModel, sources: Mapping[str, Parameter], format: CacheFormat) -> ExportedStep:
+def export_step(
+    model: HfModel, sources: Mapping[str, Parameter], format: CacheFormat, reads_images: bool = False
+) -> ExportedStep:
     """Export `model` with KV caches of that format. The `sources` give its weights' shapes, and are not read."""
     for name, source in sources.items():
         stand_in = torch.zeros((), dtype=source.dtype).expand(source.shape)  # A single number in memory.
         set_tensor(model, name, nn.Parameter(stand_in, requires_grad=False))
-    program, paging = _export_without_repeats(model, format) or _export(model, format)
+    program, paging = _export_without_repeats(model, format, reads_images) or _export(model, format, reads_images)
     skeleton = Skeleton.of(program, sources.get, "model.")
     for mask in paging.used:
         mask.check()
@@ -147,21 +157,23 @@ def export_step(model: HfModel, sources: Mapping[str, Parameter], format: CacheF
     arguments = {node.name: node for node in skeleton.inputs}
     dimension_names = _dimension_names(arguments)
     caches = expose_state(skeleton.graph, counts=[arguments[name] for name in _COUNTS])
-    for name in INPUT_OF_UNIT.values():
+    for name in (*INPUT_OF_UNIT.values(), IMAGE_ROWS):
         if not arguments[name].users:
             skeleton.graph.erase_node(arguments[name])
     _check_rows(skeleton.graph, tokens=arguments["tokens"])
     return ExportedStep(skeleton=skeleton, description=_describe(skeleton, dimension_names), caches=caches)
 
 
-def _export_without_repeats(model: HfModel, format: CacheFormat) -> tuple[ExportedProgram, Paging] | None:
+def _export_without_repeats(
+    model: HfModel, format: CacheFormat, reads_images: bool
+) -> tuple[ExportedProgram, Paging] | None:
     """Give what `_export` would, but quicker, or None if this model's blocks must all be traced."""
     blocks = RepeatedBlocks({f"model.{path}": model.get_submodule(path) for path in block_paths(model)})
     if not blocks:
         return None
     try:
         with blocks.skipping():
-            program, paging = _export(model, format)
+            program, paging = _export(model, format, reads_images)
         blocks.fill_in(program)
     except Exception as error:  # If the fault is the model's own, tracing it whole reports that.
         logging.getLogger("qcompile").debug("tracing every block, after %r", error)
@@ -169,14 +181,16 @@ def _export_without_repeats(model: HfModel, format: CacheFormat) -> tuple[Export
     return program, paging
 
 
-def _export(model: HfModel, format: CacheFormat) -> tuple[ExportedProgram, Paging]:
+def _export(model: HfModel, format: CacheFormat, reads_images: bool) -> tuple[ExportedProgram, Paging]:
     paging = Paging(format)
-    step = _StepModule(model, ropes_of(model))
+    step = _StepModule(model, ropes_of(model), reads_images)
+    image_width = model.get_input_embeddings().weight.shape[1] if reads_images else 1
+    specs = _ARGUMENTS | {IMAGE_ROWS: image_rows_spec(image_width)}
     dimensions = {name: Dim(name) for name in _EXAMPLE_SIZES}
     examples = []
     dynamic_shapes = []
     for name in inspect.signature(step.forward).parameters:
-        spec = _ARGUMENTS[name]
+        spec = specs[name]
         examples.append(torch.zeros(spec.sized(_EXAMPLE_SIZES), dtype=getattr(torch, spec.dtype)))
         dynamic_axes = {axis: dimensions[size] for axis, size in enumerate(spec.shape) if isinstance(size, str)}
         dynamic_shapes.append(dynamic_axes or None)

@@ -9,12 +9,12 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import click
 
-from qcompile.cli.loading import loading_options, sampling_options, split_options
+from qcompile.cli.loading import image_option, loading_options, sampling_options, split_options
 from qcompile.cli.run import print_stream, summary
 from qcompile.errors import InputError
 
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from qcompile import Result
     from qcompile.conversation import Conversation
 
-_HELP = "/reset forgets the chat, /stats shows the last answer's speed, /exit or Ctrl-D ends. Ctrl-C stops an answer."
+_HELP = (
+    "/image FILE adds a picture to the next question, /reset forgets the chat, /stats shows the last answer's speed, "
+    "/exit or Ctrl-D ends. Ctrl-C stops an answer."
+)
 _COMMANDS = ("/exit", "/quit", "/reset", "/stats")
 _PASTE_GAP_S = 0.05
 """A pasted line follows the one before it sooner than this, and a typed one does not."""
@@ -31,12 +34,15 @@ _log = logging.getLogger("qcompile")
 
 @click.command("chat")
 @click.option("-n", "--max-new-tokens", type=int, help="In each answer.  [default: until the context is full]")
+@image_option
 @sampling_options
 @loading_options
-def chat_command(**options: object) -> None:
+def chat_command(images: tuple[str, ...], **options: object) -> None:
     """Talk to a model. Given one that is not compiled, compile it first."""
     from qcompile.conversation import Conversation
+    from qcompile.runtime.images.pictures import Picture
 
+    pictures = list(map(Picture.of, images))
     loader, settings = split_options(options)
     model = loader.load()
     conversation = Conversation(model, settings)
@@ -48,6 +54,7 @@ def chat_command(**options: object) -> None:
                 break
             case "/reset":
                 conversation.messages = []
+                pictures.clear()
                 last = None
                 _log.info("The chat starts anew.")
             case "/stats" if last:
@@ -55,13 +62,24 @@ def chat_command(**options: object) -> None:
                 click.echo(f"{summary(last)}; context: {used} of {model.context} tokens")
             case "/stats":
                 click.echo("There is no answer yet.")
+            case command if command.startswith("/image "):
+                _, path = line.split(maxsplit=1)
+                with _warning_of_bad_input():
+                    pictures.append(Picture.of(path.strip().strip("'\"")))  # A terminal quotes a file that is dropped.
             case command if command.startswith("/") and command[1:].isalpha():
                 _log.info(_HELP)
             case _:
-                try:
-                    last = _answer(conversation, line)
-                except InputError as error:
-                    _log.warning("%s", error)
+                with _warning_of_bad_input():
+                    last = _answer(conversation, line, pictures)
+                pictures.clear()
+
+
+@contextlib.contextmanager
+def _warning_of_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        _log.warning("%s", error)
 
 
 def _turns() -> Iterator[str]:
@@ -100,9 +118,9 @@ def _is_being_pasted() -> bool:
     return bool(select.select([sys.stdin], [], [], _PASTE_GAP_S)[0])
 
 
-def _answer(conversation: Conversation, question: str) -> Result:
+def _answer(conversation: Conversation, question: str, pictures: Sequence[object]) -> Result:
     """Print the answer as it is made, until it ends or Ctrl-C stops it."""
-    stream, dropped = conversation.ask(question)
+    stream, dropped = conversation.ask(question, pictures)
     if dropped:
         turns = f"{dropped} turns were" if dropped > 1 else "turn was"
         _log.warning("the context is full, so the oldest %s dropped", turns)

@@ -22,6 +22,9 @@ threads_option = click.option("--threads", type=int, metavar="N", help="[default
 device_option = click.option(
     "--device", metavar="DEVICE", help="cpu, cuda, vulkan, or one such as cuda:1.  [default: the best one present]"
 )
+image_option = click.option(
+    "--image", "images", metavar="FILE", multiple=True, help="A picture for the model to look at. Repeatable."
+)
 speculate_option = click.option(
     "--speculate/--no-speculate", default=True, help="Speculative decoding. It changes only the speed."
 )

@@ -19,6 +19,7 @@ from qcompile.cli.loading import (
     ModelLoader,
     check_cluster_options,
     cluster_options,
+    image_option,
     loading_options,
     sampling_options,
     split_options,
@@ -30,10 +31,12 @@ from qcompile.files import JsonObject, parse_json_object, read_json_object
 if TYPE_CHECKING:
     from qcompile import Result, Stream
     from qcompile.batch.job import Answerer
+    from qcompile.runtime.text.prompts import Prompt
 
 
 @click.command("run")
 @click.option("-p", "--prompt", metavar="TEXT", help="[default: standard input]")
+@image_option
 @click.option("--prompts", type=PATH, metavar="FILE", help="JSONL, JSON, CSV or Parquet with `text`, or one a line.")
 @click.option("-o", "--output", type=PATH, metavar="FILE", help="For their answers.  [default: standard output]")
 @click.option("--resume", is_flag=True, help="Keep the answers that this file has, and go on after them.")
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object at the end, instead of streaming.")
 def run_command(
     prompt: str | None,
+    images: tuple[str, ...],
     prompts: Path | None,
     output: Path | None,
     resume: bool,
@@ -61,6 +65,8 @@ def run_command(
     loader, settings = split_options(options)
     if prompts and prompt is not None:
         raise click.UsageError("give either -p or --prompts")
+    if prompts and images:
+        raise click.UsageError("--image goes with one prompt. In a file, give each its own in its messages")
     if (output or cluster) and not prompts:
         raise click.UsageError("-o and --ray are for a file of prompts. Add --prompts FILE")
     if resume and not output:
@@ -76,7 +82,15 @@ def run_command(
     else:
         if prompt is None:
             prompt = standard_input("no prompt. Give one with -p TEXT, or on standard input")
-        _answer(loader.load().stream(prompt, **settings), as_json)
+        question = _with_images(prompt, images)
+        _answer(loader.load().stream(question, **settings), as_json)
+
+
+def _with_images(text: str, images: tuple[str, ...]) -> Prompt:
+    from qcompile.runtime.images.pictures import Picture
+    from qcompile.runtime.text.parts import with_pictures
+
+    return [{"role": "user", "content": with_pictures(text, list(map(Picture.of, images)))}] if images else text
 
 
 def _schema(json_or_file: str) -> JsonObject:

@@ -137,4 +137,5 @@ def _offer(name: str, loader: ModelLoader) -> Offer:
         load = partial(qcompile.load, folder, loader.threads, device=loader.device, kind=qcompile.Encoder)
         return Offer(name=name, load=load, context=manifest.model.context, task=manifest.recipe.task, memory=memory)
     context = choose_context(read_language_model(folder), loader.context)
-    return Offer(name=name, load=loader.load_compiled, context=context, memory=memory)
+    reads_images = bool(manifest.step and manifest.step.image_width)
+    return Offer(name=name, load=loader.load_compiled, context=context, reads_images=reads_images, memory=memory)

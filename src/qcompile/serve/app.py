@@ -28,7 +28,7 @@ from qcompile.serve.wire import Call, RequestError, failure, json_response, read
 LEAST_BODY_LIMIT = 2**20
 BODY_BYTES_PER_TOKEN = 32
 LARGE_BODY_LIMIT = 2**25
-"""For a model that takes many texts at once."""
+"""For a model that takes pictures, or many texts at once."""
 _SHARE_OF_MEMORY = 0.8
 _CLIENT_LEFT = 499
 
@@ -81,7 +81,7 @@ def _has_key(client: Request, api_key: str) -> bool:
 
 def body_limit(offer: Offer) -> int:
     """Return the most bytes of a request to this model."""
-    least = LEAST_BODY_LIMIT if offer.task == "generate" else LARGE_BODY_LIMIT
+    least = LEAST_BODY_LIMIT if offer.task == "generate" and not offer.reads_images else LARGE_BODY_LIMIT
     return max(least, BODY_BYTES_PER_TOKEN * offer.context)
 
 

@@ -9,6 +9,7 @@ import msgspec
 from qcompile.files import JsonObject
 from qcompile.runtime.engine.job_maker import JobMaker, PromptLengthError
 from qcompile.runtime.engine.jobs import Generation, Logprob, PromptScoring, Result
+from qcompile.runtime.images.pictures import Picture
 from qcompile.runtime.pump import Pump
 from qcompile.runtime.sampling.settings import Settings
 from qcompile.serve.tools.formats import CallFormat
@@ -39,6 +40,7 @@ class ToolCalling:
     maker: JobMaker
     conversation: str
     """The prompt, as the chat template rendered it."""
+    pictures: Sequence[Picture]
     format: CallFormat
     functions: Mapping[str, Parameters]
     grammar: str
@@ -53,7 +55,9 @@ class ToolCalling:
         opening = self.format.opening
         if written[-1:].isspace():  # The model has set the call apart already.
             opening = opening.lstrip()
-        prompt = self.maker.encoder.encode_rendered(self.conversation + written + opening, may_think=False)
+        prompt = self.maker.encoder.encode_rendered(
+            self.conversation + written + opening, self.pictures, may_think=False
+        )
         tokens_left = settings.max_new_tokens - written_tokens
         call_settings = msgspec.structs.replace(settings, max_new_tokens=tokens_left, stop=(), logprobs=None)
         return self.maker.continuation(prompt, call_settings, self.grammar)

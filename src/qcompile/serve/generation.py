@@ -83,7 +83,7 @@ class GenerationService(Service):
         def prepare() -> tuple[list[AnswerChoice], Reply]:
             return plan(request), make_reply(self._maker.token_table if has_logprobs else None)
 
-        is_small = call.size <= _SMALL_BODY and request.choices <= _FEW_CHOICES
+        is_small = call.size <= _SMALL_BODY and request.choices <= _FEW_CHOICES and not request.has_images
         planning = self._small_planning if is_small else self._large_planning
         self._enter(request.choices)
         try:

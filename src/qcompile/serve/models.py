@@ -27,6 +27,7 @@ class Offer:
     load: Callable[[], Model | Encoder]
     context: int
     task: Task = "generate"
+    reads_images: bool = False
     memory: int = 0
     """The bytes of its weights and its caches."""
 

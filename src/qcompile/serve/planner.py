@@ -9,6 +9,7 @@ from qcompile.errors import InputError, located
 from qcompile.files import JsonObject
 from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.jobs import Generation, PromptScoring
+from qcompile.runtime.images.pictures import Picture
 from qcompile.runtime.sampling.loosening import enforceable
 from qcompile.runtime.sampling.schemas import bare_schema
 from qcompile.runtime.sampling.settings import Settings
@@ -72,8 +73,8 @@ class Planner:
     def chat(self, request: ChatRequest) -> list[AnswerChoice]:
         """Return the request's `n` choices."""
         all_settings = self._settings(request)
-        conversation = self._rendered(request, all_settings[0].template_variables)
-        prompt = self._maker.encoder.encode_rendered(conversation)
+        conversation, pictures = self._rendered(request, all_settings[0].template_variables)
+        prompt = self._maker.encoder.encode_rendered(conversation, pictures)
         grammar = self._maker.grammar(all_settings[0])
         calling = self._calling(request, conversation, prompt, all_settings[0].cache_salt)
         choices = []
@@ -84,18 +85,18 @@ class Planner:
 
     def chat_tokens(self, request: ChatRequest) -> list[int]:
         """Return the prompt that `chat` would answer."""
-        conversation = self._rendered(request, self._settings(request)[0].template_variables)
-        return self._maker.encoder.encode_rendered(conversation).tokens
+        rendered = self._rendered(request, self._settings(request)[0].template_variables)
+        return self._maker.encoder.encode_rendered(*rendered).tokens
 
-    def _rendered(self, request: ChatRequest, variables: Mapping[str, object]) -> str:
+    def _rendered(self, request: ChatRequest, variables: Mapping[str, object]) -> tuple[str, list[Picture]]:
         """Put the messages, and the tools that may be called, through the chat template."""
         messages = [message.for_template() for message in request.messages]
         offered = [] if request.tool_choice == "none" else request.tools
         described = [_described(tool.function) for tool in offered]
-        template = self._maker.encoder.template
-        if self._format or (described and template.has_tool_template):
-            return template.render(messages, described or None, variables=variables)
-        return template.render(in_plain_words(messages, described), variables=variables)
+        encoder = self._maker.encoder
+        if self._format or (described and encoder.template.has_tool_template):
+            return encoder.render(messages, variables, described or None)
+        return encoder.render(in_plain_words(messages, described), variables)
 
     def _settings(self, request: Request) -> list[Settings]:
         """Return the settings of each choice for one prompt. They differ only in their seeds."""
@@ -132,6 +133,7 @@ class Planner:
         return ToolCalling(
             maker=maker,
             conversation=conversation,
+            pictures=prompt.pictures,
             format=call_format,
             functions=functions,
             grammar=grammar,

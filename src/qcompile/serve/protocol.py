@@ -1,5 +1,6 @@
 """OpenAI's requests. A parameter is either obeyed, of no effect on the answer, or refused."""
 
+import base64
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -107,9 +108,34 @@ class _ToolCall(Struct):
         return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
 
 
+class _ImageUrl(Struct):
+    url: str = ""
+
+
 class _ContentPart(Struct):
     type: str
     text: str | None = None
+    image_url: _ImageUrl | None = None
+
+    def for_template(self) -> JsonObject:
+        """Return the part as transformers writes it. A picture is always bytes, since a string would be a path."""
+        if self.type == "image_url" and self.image_url:
+            return {"type": "image", "image": _content_of(self.image_url.url)}
+        if self.type != "text" or self.text is None:
+            message = f"a {self.type[:40]!r} part has no text, and only text and image_url are read"
+            raise RequestError(message, param="messages")
+        return {"type": "text", "text": self.text}
+
+
+def _content_of(url: str) -> bytes:
+    header, _, encoded = url.partition(",")
+    if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
+        message = "the server fetches no URL and reads no file, but only text and data:image/png;base64,... Send that"
+        raise RequestError(message, param="messages")
+    try:
+        return base64.b64decode(encoded)
+    except ValueError as error:
+        raise RequestError(f"an image's data is not base64 ({error}). Encode it again", param="messages") from error
 
 
 class Message(Struct):
@@ -129,17 +155,23 @@ class Message(Struct):
         extras = {"name": self.name, "tool_call_id": self.tool_call_id, "tool_calls": calls}
         if isinstance(self.reasoning_content, str):
             extras["reasoning_content"] = self.reasoning_content
-        return {"role": role, "content": self._text()} | {key: value for key, value in extras.items() if value}
+        return {"role": role, "content": self._content()} | {key: value for key, value in extras.items() if value}
 
-    def _text(self) -> str:
+    @property
+    def has_images(self) -> bool:
+        return isinstance(self.content, list) and any(part.type == "image_url" for part in self.content)
+
+    def _content(self) -> str | list[JsonObject]:
         if self.content is None and self.role != "assistant":
             raise RequestError(f"a {self.role} message has no content. Give some", param="messages")
         if not isinstance(self.content, list):
             return self.content or ""
-        for part in self.content:
-            if part.type != "text" or part.text is None:
-                raise RequestError(f"a {part.type[:40]!r} part has no text, and only text is read", param="messages")
-        return "".join(part.text or "" for part in self.content)
+        parts = [part.for_template() for part in self.content]
+        if not self.has_images:
+            return "".join(part["text"] for part in parts)
+        if self.role != "user":
+            raise RequestError(f"a {self.role} message has an image. Put it in a user's", param="messages")
+        return parts
 
 
 class _Schema(Struct):
@@ -181,6 +213,10 @@ class Request(Struct, kw_only=True):
         """How many answers it asks for."""
         return self.n
 
+    @property
+    def has_images(self) -> bool:
+        return False
+
     def shared_settings(self) -> JsonObject:
         """Return the settings of all its choices, but for their seeds."""
         max_new_tokens = self.default_max_tokens if self.max_tokens is None else self.max_tokens
@@ -208,6 +244,10 @@ class ChatRequest(Request, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         self.settings["logprobs"] = self.top_logprobs if self.logprobs else None
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.has_images for message in self.messages)
 
 
 class CompletionRequest(Request, kw_only=True):

@@ -1,0 +1,1 @@
+"""Pictures in prompts: reading them, cutting them into tiles, and the vision tower that makes rows of those."""
