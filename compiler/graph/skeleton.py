@@ -56,6 +56,8 @@ class Skeleton:
     """The stored names of the head and the embedding. Packing adds any other table that is only looked up."""
     pinned: set[str] = field(default_factory=set)
     """The stored names of the matrices whose precision the user chose by name."""
+    convolutions: dict[str, int] = field(default_factory=dict)
+    """The input channels of each matrix that was a convolution, by its stored name."""
 
     @classmethod
     def of(cls, program: ExportedProgram, known: Callable[[str], Parameter | None], prefix: str = "") -> "Skeleton":

@@ -36,6 +36,8 @@ from qcompile.runtime.artifact.recipe import Recipe, default_head
 _SMALL_TENSOR_BYTES = 2**16
 """Nobody needs to be told that a smaller tensor stays in floats."""
 _NAMES_SHOWN = 3
+_FEWEST_QUANTIZED_CHANNELS = 128
+"""A network's first, narrow convolutions have few weights. Rounding them gives ResNet-50 most of its error."""
 
 
 def input_scale_name(weight: str) -> str:
@@ -204,6 +206,8 @@ class _Packer:
         is_end = weight.name in self._skeleton.ends
         head = recipe.lm_head or (default_head(recipe.precision) if recipe.chooses_widths else None)
         default = head if is_end else recipe.precision
+        if (channels := self._skeleton.convolutions.get(weight.name)) and PRECISIONS[recipe.precision].is_quantized:
+            default = "int8" if channels >= _FEWEST_QUANTIZED_CHANNELS else "fp32"
         precision = self.chosen.get(weight.name, default)
         if weight.imported:
             imported = weight.imported.matrix.format

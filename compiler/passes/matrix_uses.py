@@ -49,7 +49,7 @@ class _Factors(NamedTuple):
 def find_products(skeleton: Skeleton) -> Iterator[MatrixProduct]:
     """Yield the products with stored matrices, in order. A convolution that cuts patches is first made into one."""
     for node in skeleton.graph.find_nodes(op="call_function", target=aten.conv2d.default):
-        if skeleton.parameter(operand(node, "weight")) and _cuts_patches(node):
+        if skeleton.parameter(operand(node, "weight")) and cuts_patches(node):
             expand(node, _patch_product)
     for node in list(skeleton.graph.nodes):
         factors = _factors(node)
@@ -148,7 +148,7 @@ def _swaps_last_two(node: Node) -> bool:
     return _as_function(node)(probe).shape == probe.mT.shape
 
 
-def _cuts_patches(convolution: Node) -> bool:
+def cuts_patches(convolution: Node) -> bool:
     """Return whether a convolution's windows tile the image, as at the start of a vision transformer."""
     given = arguments(convolution)
     pixels = (sizes(given["input"]) or ())[2:]

@@ -14,6 +14,7 @@ from qcompile.compiler.options.compile_options import CompileOptions
 from qcompile.compiler.options.recipe_options import compiler_versions, make_recipe
 from qcompile.compiler.options.request import difference
 from qcompile.compiler.passes.assign_formats import pack_weights
+from qcompile.compiler.passes.convolutions import convolutions_as_matmuls
 from qcompile.compiler.passes.fusion import fuse
 from qcompile.compiler.pipelines import driver
 from qcompile.compiler.pipelines.emit import emit, layers_of
@@ -61,6 +62,7 @@ def ensure_module(
     with stages("export"):
         skeleton, signature, call = export_module(module, example, dynamic_shapes)
         stages.dump("export.txt", skeleton.text)
+        convolutions_as_matmuls(skeleton)
         pack_weights(skeleton, recipe, {})
         fuse(skeleton, stages)
         weights = (tensor.read() for tensor in skeleton.stored.values())

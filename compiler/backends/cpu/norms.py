@@ -93,18 +93,18 @@ def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float) -> st
     return kernel.finish()
 
 
-def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_size: int) -> str:
+def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_sizes: tuple[int, ...]) -> str:
     """Return a kernel for layer norm.
 
     Operands: `[rows, width]`, then the weight and the bias, each `[width]`.
-    Result: the rows, quantized unless `group_size` is 0.
+    Results: the rows, quantized in groups of each of these sizes. 0 stands for floats.
     """
     kernel = CpuKernel(name, leading)
     code = kernel.code
     source = kernel.input_rows(width)
     weight = kernel.input_vector(width)
     bias = kernel.input_vector(width)
-    writer = RowWriter(kernel, width, group_size)
+    writers = [RowWriter(kernel, width, group_size) for group_size in group_sizes]
     with each_row(kernel) as row:
         sums = [code.constant(0.0, F32 * FLOAT_CHUNK)]
         with code.loop(0, width, step=FLOAT_CHUNK, carry=sums) as column:
@@ -120,9 +120,10 @@ def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, gro
             squares[0] = centred.fma(centred, squares[0])
         factor = _inverse_root_mean(squares[0], width, epsilon)
 
-        with code.loop(0, width, step=writer.chunk) as column:
-            normalized = (source.load_chunk([row, column], writer.chunk) - mean) * factor
-            weights = weight.load_chunk([column], writer.chunk)
-            biases = bias.load_chunk([column], writer.chunk)
-            writer.write(row, column, normalized.fma(weights, biases))
+        for writer in writers:
+            with code.loop(0, width, step=writer.chunk) as column:
+                normalized = (source.load_chunk([row, column], writer.chunk) - mean) * factor
+                weights = weight.load_chunk([column], writer.chunk)
+                biases = bias.load_chunk([column], writer.chunk)
+                writer.write(row, column, normalized.fma(weights, biases))
     return kernel.finish()

@@ -236,12 +236,19 @@ class _CpuScheduler:
             call.result.replace_all_uses_with(result)
 
     def _layer_norm(self, call: OpCall[LayerNorm[IrValue]]) -> None:
+        """Launch a kernel that gives floats, quantized rows, or both, as where a residual follows the norm."""
         rows = call.types.rows
-        group_size = self._wanted_group_size(call)
-        arguments = (rows.shape[:-1], rows.size(-1), call.op.epsilon, group_size)
+        matmuls = self._tuned_matmuls(call.result)
+        group_size = _input_group_size(matmuls) if matmuls else 0
+        group_sizes = tuple(dict.fromkeys([group_size, self._wanted_group_size(call)]))
+        arguments = (rows.shape[:-1], rows.size(-1), call.op.epsilon, group_sizes)
         label = "layer_norm_quantize" if group_size else "layer_norm"
-        (result,) = self.graph.launch(label, layer_norm_kernel, arguments, call.op.operands)
-        self._provide(call, result, _Form(group_size))
+        first, *floats = self.graph.launch(label, layer_norm_kernel, arguments, call.op.operands)
+        if floats:
+            call.result.replace_all_uses_with(floats[0])
+            self.quantized[floats[0], _Form(group_size)] = _Activations([first])
+        else:
+            self._provide(call, first, _Form(group_size))
 
     def _row_kernel(self, call: AnyCall) -> None:
         """Launch an op's kernel from `ROW_KERNELS`."""

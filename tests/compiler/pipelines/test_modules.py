@@ -59,6 +59,47 @@ def test_an_mlp_with_a_dynamic_batch(precision, shape, tolerance):
     assert all(precision in kernel for kernel in build.layer_kernels.values()) and len(build.layer_kernels) == 2
 
 
+class Convolutions(nn.Module):
+    """A block of a ResNet, with each of a convolution's settings, and one weight before two norms."""
+
+    def __init__(self, is_in_place):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 128, (3, 2), stride=(2, 1), padding=(1, 0))
+        self.shared = nn.Conv2d(128, 128, 3, padding=2, dilation=2, bias=False)
+        self.norms = nn.ModuleList([nn.BatchNorm2d(128), nn.BatchNorm2d(128, affine=False)])
+        self.last = nn.Conv2d(128, 16, 1, stride=2)
+        self.relu = nn.ReLU(is_in_place)
+        for tensor in (*self.norms.parameters(), *(each for each in self.norms.buffers() if each.ndim)):
+            tensor.data.uniform_(0.5, 2)
+
+    def forward(self, image):
+        features = self.stem(image)
+        for norm in self.norms:
+            features = self.relu(norm(self.shared(features)) + features)
+        return self.last(features), features
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_in_place", "limit"),
+    [("fp32", True, 1e-5), pytest.param("int4", False, 0.02, marks=pytest.mark.slow)],
+)
+def test_convolutions_run_as_matmuls(tmp_path, precision, is_in_place, limit):
+    torch.manual_seed(0)
+    module = Convolutions(is_in_place).eval()
+    batch = ({0: torch.export.Dim("batch")},)
+    compiled = qcompile.compile_module(
+        module, torch.randn(2, 3, 9, 8), precision, dynamic_shapes=batch, output=tmp_path
+    )
+    images = torch.randn(3, 3, 9, 8)
+    for found, expected in zip(compiled(images), module(images), strict=True):
+        assert (found - expected).norm() < limit * expected.norm()
+    layers = read_manifest(tmp_path).model.layers
+    assert sorted(layer.format.precision for layer in layers) == [
+        "fp32",
+        *["fp32" if precision == "fp32" else "int8"] * 3,
+    ]
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
