@@ -57,10 +57,10 @@ def run_pipeline(
             for note in request.scheme.notes:
                 _log.warning("%s", note)
 
-    reads_images = not only_text and compile_vision(request, source, source_folder, config, parameters, folder)
+    images = None if only_text else compile_vision(request, source, source_folder, config, parameters, folder)
 
     with stages("export"):
-        step = export_step(model, parameters, recipe.kv_cache, reads_images)
+        step = export_step(model, parameters, recipe.kv_cache, images)
         skeleton = step.skeleton
         stages.dump("export.txt", skeleton.text)
         prepare_recurrent_ops(skeleton)

@@ -20,7 +20,8 @@ from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.transformers_types import HfConfig
 from qcompile.compiler.workspace.stages import Stages
 from qcompile.errors import CompileError, first_line
-from qcompile.runtime.artifact.images import IMAGE_INFO, TOWER
+from qcompile.runtime.artifact.images import IMAGE_INFO, TOWER, ImageInfo
+from qcompile.runtime.artifact.integrity import seal
 from qcompile.runtime.artifact.manifest import CHAT_TEMPLATE, Source
 from qcompile.runtime.artifact.recipe import default_head
 
@@ -34,21 +35,20 @@ def compile_vision(
     config: HfConfig,
     parameters: Mapping[str, Parameter],
     folder: Path,
-) -> bool:
-    """Write into `folder` what reading pictures needs, and return whether it could. Warn of any media left out."""
+) -> ImageInfo | None:
+    """Write into `folder` what reading pictures needs, and describe them. Warn of any media that are left out."""
     media = other_media(config)
     if not media:
-        return False
+        return None
     try:
         if media != "images" or request.options.stop_after or request.scheme:
             raise CannotReadImages
-        _compile(request, source, source_folder, config, parameters, folder)
+        return _compile(request, source, source_folder, config, parameters, folder)
     except (CannotReadImages, CompileError) as error:
         shutil.rmtree(folder / TOWER, ignore_errors=True)
         reason = f", since {first_line(error)}" if error.args else ""
         _log.warning("only the text model is compiled: the parts for %s are left out%s", media, reason)
-        return False
-    return True
+        return None
 
 
 def _compile(
@@ -58,7 +58,7 @@ def _compile(
     config: HfConfig,
     parameters: Mapping[str, Parameter],
     folder: Path,
-) -> None:
+) -> ImageInfo:
     """Compile the tower at the head's usual precision, since it runs seldom and its error reaches every row."""
     stages = Stages("vision tower: ")
     with stages("export"):
@@ -73,8 +73,10 @@ def _compile(
     manifest.write(folder / TOWER)
     with stages("check"):
         check_module(example, fused, folder / TOWER)
+    seal(folder / TOWER)
     for note in manifest.notes:
         _log.warning("vision tower: %s", note)
     (folder / IMAGE_INFO).write_bytes(msgspec.json.encode(processing.info))
     if processing.chat_template and not request.chat_template:
         (folder / CHAT_TEMPLATE).write_text(processing.chat_template, encoding="utf-8")
+    return processing.info

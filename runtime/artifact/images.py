@@ -31,7 +31,11 @@ class ImageInfo(msgspec.Struct, frozen=True):
     scale: list[float]
     offset: list[float]
     """Each channel's value is its byte times the `scale`, plus this."""
+    placeholder: str
+    """The text that the chat template writes for a picture."""
+    layouts: dict[str, str]
+    """The text that takes its place, for a grid such as "3x4" (rows and columns), or for `WHOLE`."""
     token: int
-    """The token that the chat template writes for a picture. In a `layouts` entry it stands for one row."""
-    layouts: dict[str, list[int]]
-    """The tokens that take its place, for a grid such as "3x4" (rows and columns), or for `WHOLE`."""
+    """The token in that text that stands for one row."""
+    attends_both_ways: bool = False
+    """Whether a row of a picture also sees that picture's later rows."""

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from qcompile.errors import ArtifactError, QcompileError
+from qcompile.runtime.artifact.images import TOWER
 from qcompile.runtime.artifact.manifest import MANIFEST, RESCALING, Manifest, read_manifest
 
 Loaded = TypeVar("Loaded")
@@ -58,9 +59,12 @@ def find_damage(
 
 
 def shared_files(manifest: Manifest) -> list[str]:
-    """Return the files that every build needs to run: the weights, the tokenizer and the like."""
+    """Return the files that every build needs to run: the weights, the tokenizer and the like.
+
+    A vision tower is checked as it is loaded, by a manifest of its own.
+    """
     not_needed = {RESCALING, *(build.vmfb for build in manifest.builds)}
-    return [name for name in manifest.files if name not in not_needed and not name.startswith("ir/")]
+    return [name for name in manifest.files if name not in not_needed and not name.startswith(("ir/", f"{TOWER}/"))]
 
 
 def load_one_version(folder: Path, load: Callable[[], Loaded]) -> Loaded:

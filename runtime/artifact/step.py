@@ -23,6 +23,8 @@ IMAGE_ROWS = "image_rows"
 """The input of a model that reads pictures: `[rows, width]` floats, which take the place of the tokens' embeddings."""
 NO_IMAGE = 2.0**127
 """The first value of a row of `IMAGE_ROWS` for which the token's embedding stays."""
+LAST_POSITIONS = "last_positions"
+"""The input of a model whose pictures' rows see each other: the last position that each row sees."""
 
 # The columns of the input `slots`. A *run* is one sequence's rows, which lie together and in order.
 FIRST_ROW, END_ROW, SOURCE_SLOT, TARGET_SLOT = SLOT_COLUMNS = range(4)
@@ -146,6 +148,7 @@ KNOWN_INPUTS = {
         TensorSpec("context", "int32", (1,)),
         TensorSpec("window_table", "int32", ("sequences", "table_width")),
         TensorSpec("slots", "int32", ("rows", len(SLOT_COLUMNS))),
+        TensorSpec(LAST_POSITIONS, "int32", ("rows",)),
     )
 }
 """The inputs that this runtime can give a step. A description may list them in any order."""
@@ -185,6 +188,8 @@ def _input_problems(step: StepDescription) -> Iterator[str]:
     names = [spec.name for spec in step.inputs]
     units = {state.unit for state in step.state}
     needless = {name for unit, name in INPUT_OF_UNIT.items() if unit not in units}
+    if LAST_POSITIONS not in names:
+        needless.add(LAST_POSITIONS)
     for name in KNOWN_INPUTS:
         if names.count(name) != (name not in needless):
             yield f"the step has {names.count(name)} inputs named {name}"

@@ -33,6 +33,8 @@ class Job:
     """A key to the prefix cache: only jobs with the same salt share pages."""
     image_rows: Mapping[int, NDArray[np.float32]] = {}
     """What takes the place of a token's embedding, by its position."""
+    blocks: Sequence[range] = ()
+    """The runs of positions that see each other both ways. What is not cached of one must go into a single step."""
 
     def __init__(self, tokens: list[int], max_cached: int, shareable: int) -> None:
         self.tokens = tokens
@@ -85,6 +87,10 @@ class Job:
     def reusable(self) -> int:
         """How many of its first tokens it may take from the prefix cache now. The last one must give logits."""
         return min(self.shareable, len(self.tokens) - 1)
+
+    def block_at(self, position: int) -> range:
+        """Return the block with that position, which most are alone in."""
+        return next((block for block in self.blocks if position in block), range(position, position + 1))
 
     def receive(self, logits: Logits) -> None:
         """Take the last token's logits once all tokens are cached, or each chunk's if the job wants every row.

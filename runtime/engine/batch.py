@@ -50,6 +50,8 @@ class Batch(NamedTuple):
     """For each row, where the recurrent layers read and write. `runtime/artifact/step.py` has the columns."""
     image_rows: NDArray[np.int32] = _NO_TABLE
     """The bits of each row's floats from a picture, or nothing if no row is of one."""
+    last_positions: Sequence[int] = ()
+    """The last position that each row sees, or nothing if each sees up to its own."""
 
 
 def batch_of(parts: Sequence[Part]) -> Batch:
@@ -76,7 +78,14 @@ def batch_of(parts: Sequence[Part]) -> Batch:
         window_table=_window_table(parts, table_width) if parts[0].job.window_pages else page_table,
         slots=_slot_table(parts, len(tokens)) if parts[0].job.slots else _NO_TABLE,
         image_rows=_image_rows(parts, positions, sequences),
+        last_positions=_last_positions(parts, positions, sequences),
     )
+
+
+def _last_positions(parts: Sequence[Part], positions: Sequence[int], sequences: Sequence[int]) -> list[int]:
+    if not any(part.job.blocks for part in parts):
+        return []
+    return [parts[sequence].job.block_at(position)[-1] for position, sequence in zip(positions, sequences, strict=True)]
 
 
 def no_image_rows(rows: int, width: int) -> NDArray[np.int32]:

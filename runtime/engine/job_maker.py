@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from llguidance import LLTokenizer
 
 from qcompile.errors import InputError, located
@@ -129,6 +130,9 @@ class JobMaker:
         rows = [row for picture in pictures for row in self.tower.rows_of(picture, job.cache_salt)]
         positions = [position for position, token in enumerate(job.tokens) if token == self.encoder.images.token]
         job.image_rows = dict(zip(positions, rows, strict=True))
+        if self.encoder.images.attends_both_ways:
+            runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+            job.blocks = [range(run[0], run[-1] + 1) for run in runs]
         job.cache_salt = repr((job.cache_salt, [picture.digest for picture in pictures]))
 
     def _answer_grammars(self, prompt: EncodedPrompt, text: str | None, triggers: Sequence[str]) -> list[str]:

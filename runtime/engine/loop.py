@@ -157,11 +157,19 @@ class Engine:
         """Schedule the next step's rows, with its draft tokens."""
         parts = []
         for job, count in self.scheduler.plan(self.rows_per_step):
-            if rows := self.rolling.reserve(job, job.cached, count):
+            if rows := self._reserve(job, count):
                 parts.append(Part(job, start=job.cached, tokens=job.tokens[job.cached : job.cached + rows]))
         if parts:
             self._add_draft_tokens(parts)
         return parts
+
+    def _reserve(self, job: Job, count: int) -> int:
+        """Make room for about that many of a job's rows, and return for how many. They never end within a block."""
+        if not job.blocks:
+            return self.rolling.reserve(job, job.cached, count)
+        wanted_end = job.block_at(job.cached + count - 1).stop
+        end = job.cached + self.rolling.reserve(job, job.cached, wanted_end - job.cached)
+        return max(0, job.block_at(end).start - job.cached)
 
     def _add_draft_tokens(self, parts: list[Part]) -> None:
         """Give the decoding parts draft tokens, as far as the step has rows and the KV cache has pages.
@@ -176,7 +184,7 @@ class Engine:
         drafting = [part for part in decoding if part.job.request not in self.scheduler.held_back]
         self._propose(drafting, min_acceptance, whole_step=parts)
         for part in drafting:
-            draft_tokens = part.job.draft_tokens[: self.rows_per_step - rows]
+            draft_tokens = part.job.draft_tokens[: max(0, self.rows_per_step - rows)]
             if draft_tokens:
                 capacity = self.scheduler.make_room(part.job, part.end + len(draft_tokens))
                 room = self.rolling.reserve_drafts(part.job, part.end, min(len(draft_tokens), capacity - part.end))

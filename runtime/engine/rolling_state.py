@@ -68,10 +68,11 @@ class RollingState:
         self.can_go_on(job)
 
     def can_go_on(self, job: Job) -> bool:
-        """Make room for a job's next token if there is any. No step of the job may be in flight."""
+        """Make room for a job's next token or block if there is any. No step of the job may be in flight."""
         unused = [length for length in job.slots if length > job.cached]
         self.slots.release([job.slots.pop(length) for length in unused])
-        return self._window_end(job, job.cached + 1) > job.cached
+        least_end = job.block_at(job.cached).stop
+        return self._window_end(job, least_end) == least_end
 
     def reserve(self, job: Job, start: int, rows: int) -> int:
         """Make room for a job's rows from position `start`. Return how many there is room for, which may be none."""

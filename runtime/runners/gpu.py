@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import iree.runtime as rt
 import numpy as np
@@ -103,7 +103,8 @@ class GpuStep:
 
     def __call__(self, *fields: ArrayLike) -> Logits:
         """Run a step on the fields of a `Batch`, and wait for the logits of its `logit_rows`."""
-        tokens, positions, sequences, page_table, logit_rows, *others = (np.asarray(each, np.int32) for each in fields)
+        arrays: list[Any] = [np.asarray(each, np.int32) for each in fields]
+        tokens, positions, sequences, page_table, logit_rows, *others = arrays
         batch = Batch(tokens.tolist(), positions.tolist(), sequences.tolist(), page_table, logit_rows.tolist(), *others)
         wait = self.submit(batch, [], fetched_rows=len(logit_rows))
         _, logits = wait()

@@ -23,9 +23,13 @@ class InputOrder:
 
     def arrange(self, batch: Sequence[ArrayLike], context: ArrayLike) -> list[ArrayLike]:
         """Return the inputs in the entry point's order. `batch` has the first fields of a `Batch`, or all."""
-        given = (context, *batch)
         if self._image_width:
-            whole = Batch(*batch)  # type: ignore[arg-type]
-            if not whole.image_rows.size:
-                given = (context, *whole._replace(image_rows=no_image_rows(len(whole.tokens), self._image_width)))
+            batch = self._with_defaults(Batch(*batch))  # type: ignore[arg-type]
+        given = (context, *batch)
         return [given[source] for source in self._sources]
+
+    def _with_defaults(self, batch: Batch) -> Batch:
+        """Fill in what the engine leaves out of a step without pictures."""
+        if not batch.image_rows.size:
+            batch = batch._replace(image_rows=no_image_rows(len(batch.tokens), self._image_width))
+        return batch if len(batch.last_positions) else batch._replace(last_positions=batch.positions)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import cast
 
@@ -134,7 +133,7 @@ class PromptEncoder:
         self, conversation: str, pictures: Sequence[Picture] = (), *, may_think: bool = True
     ) -> EncodedPrompt:
         """Encode the results of `render`."""
-        tokens = self._with_rows_for(pictures, self._tokenize(conversation, is_chat=True))
+        tokens = self._tokenize(self._with_rows_for(pictures, conversation), is_chat=True)
         thinking = self.thinking if may_think else None
         end = conversation.rstrip()
         if not thinking or (end.endswith(thinking.closing) and not thinking.header):  # The template turns it off so.
@@ -155,18 +154,18 @@ class PromptEncoder:
         plain, pictures = split_pictures(cast(Sequence[Message], messages), reads_pictures=bool(self.images))
         return self.template.render(plain, tools, variables=variables), pictures
 
-    def _with_rows_for(self, pictures: Sequence[Picture], tokens: list[int]) -> list[int]:
-        """Put each picture's own tokens in the place of the one that the template wrote for it."""
-        if not pictures or not self.images:
-            return tokens
-        if (count := tokens.count(self.images.token)) != len(pictures):
-            text = self.require_tokenizer().id_to_token(self.images.token)
-            raise InputError(
-                f"the prompt has {len(pictures)} images, and {text} {count} times. Take that out of its text"
-            )
-        layouts = iter([self.images.layouts[layout_of(picture.size, self.images)] for picture in pictures])
-        expanded = (next(layouts) if token == self.images.token else [token] for token in tokens)
-        return self.checked(list(chain.from_iterable(expanded)))
+    def _with_rows_for(self, pictures: Sequence[Picture], conversation: str) -> str:
+        """Put the text of each picture's rows in the place of what the template wrote for it."""
+        images = self.images
+        if not pictures or not images:
+            return conversation
+        first, *others = between = conversation.split(images.placeholder)
+        row_text = str(self.require_tokenizer().id_to_token(images.token))
+        if len(others) != len(pictures) or any(row_text in text for text in between):
+            marks = " or ".join(dict.fromkeys([images.placeholder, row_text]))
+            raise InputError(f"the text of a prompt with images has {marks}, which marks one. Take that out")
+        layouts = (images.layouts[layout_of(picture.size, images)] for picture in pictures)
+        return first + "".join(layout + text for layout, text in zip(layouts, others, strict=True))
 
     @cached_property
     def opening_tokens(self) -> list[int]:

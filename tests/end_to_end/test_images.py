@@ -19,6 +19,7 @@ import qcompile
 from qcompile.runtime.images.pictures import Picture
 from served import Served
 from tiers import exhaustive, slow
+from tiny import edit_json
 from vision_models import picture, save_vision_model, transformers_answer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -65,7 +66,7 @@ def test_an_answer_is_transformers(model, folder, sizes):
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    [slow("llava", "llvm-cpu"), exhaustive("llava", "vulkan"), exhaustive("idefics3", "cuda")],
+    [slow("llava", "llvm-cpu"), exhaustive("llava", "vulkan"), exhaustive("gemma3", "cuda")],
 )
 def test_other_families_and_targets(tmp_path, gpu_of, family, target):
     folder = save_vision_model(tmp_path / "model", family)
@@ -74,10 +75,21 @@ def test_other_families_and_targets(tmp_path, gpu_of, family, target):
     check_answer(model, folder, question(picture(1), picture(2, (40, 90))))
 
 
+@pytest.mark.slow
+def test_gemmas_pictures_attend_both_ways_however_small_the_steps(tmp_path):
+    folder = save_vision_model(tmp_path / "model", "gemma3")
+    model = qcompile.load(qcompile.compile(folder, "fp32", output=tmp_path / "out"))
+    for rows in (256, 3, 1):
+        model._instance.engine.rows_per_step = rows
+        check_answer(model, folder, question(picture(rows), picture(9), text="What is it? " * 12))
+
+
 @pytest.mark.exhaustive
-def test_a_model_that_needs_more_than_rows_is_compiled_for_text_and_says_why(tmp_path, caplog):
-    model = qcompile.load(qcompile.compile(save_vision_model(tmp_path / "model", "gemma3"), output=tmp_path / "out"))
-    assert "images are left out, since its text model needs token_type_ids" in caplog.text
+def test_a_processor_of_another_kind_leaves_text_and_says_why(tmp_path, caplog):
+    folder = save_vision_model(tmp_path / "model", "llava")
+    edit_json(folder / "processor_config.json", lambda config: config["image_processor"].update(do_resize=False))
+    model = qcompile.load(qcompile.compile(folder, output=tmp_path / "out"))
+    assert "images are left out, since its CLIPImageProcessorPil cuts pictures in a way of its own" in caplog.text
     with pytest.raises(qcompile.InputError, match="reads only text"):
         model.generate(question(picture(0)))
 

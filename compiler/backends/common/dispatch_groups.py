@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from iree.compiler import ir
+
 from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall
 from qcompile.compiler.mlir.bindings import IrValue
 from qcompile.compiler.mlir.tensors import Shape, TensorType
@@ -252,9 +254,14 @@ class Attention:
         return _places(self.op)
 
     @property
-    def is_causal(self) -> bool:
-        """Whether each row attends up to the position where its own key is stored."""
-        return self.places == _places(self.write.op)
+    def is_causal_alone(self) -> bool:
+        """Whether a row that is alone in its step attends up to the position where its own key is stored.
+
+        In a language model it always does, since rows that see later ones come with those.
+        """
+        is_state = isinstance(self.write.op.cache.owner, ir.Block)
+        own_positions, *others = _places(self.write.op)
+        return self.places[1:] == others and (is_state or self.op.positions == own_positions)
 
     @property
     def store_label(self) -> str:

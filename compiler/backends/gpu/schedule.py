@@ -278,7 +278,7 @@ class GpuScheduler:
         if splits > 1:
             label += "_split"
 
-        if on_subgroups and self.variant.is_one_row and attention.is_causal and attention.bias_type is None:
+        if on_subgroups and self.variant.is_one_row and attention.is_causal_alone and attention.bias_type is None:
             label = f"{label}_{attention.store_label}"
             fused_arguments = (self.platform, leading, heads, attention.scale, attention.rotary, splits)
             operands = [*attention.store_operands, *attention.score_operands]

@@ -133,7 +133,7 @@ def _attention(
     )
     scale = float(head_size**-0.5 if scaling is None else scaling)
     attention = write.attention(queries, trace(write), scale=scale, window=mask.window, softcap=float(softcap or 0))
-    mixed = trace(replace(attention, sinks=s_aux))
+    mixed = trace(replace(attention, positions=inputs.last_positions, sinks=s_aux))
     return torch.unflatten(mixed, 2, (query.shape[1], -1))[..., :value_size], None
 
 

@@ -79,6 +79,7 @@ def _step_inputs(tokens: Tensor, row_order: Tensor) -> dict[str, Tensor]:
     inputs = {
         "tokens": tokens.flatten()[row_order],
         "positions": row_order % _SEQUENCE_LENGTH,
+        "last_positions": row_order % _SEQUENCE_LENGTH,
         "sequences": sequences,
         "page_table": page_table,
         "logit_rows": row_order.argsort(),

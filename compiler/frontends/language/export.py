@@ -30,11 +30,13 @@ from qcompile.compiler.ops.rows import SelectRows
 from qcompile.compiler.sources.parameters import Parameter
 from qcompile.compiler.sources.transformers_types import HfConfig, HfModel
 from qcompile.errors import QcompileError, first_line, unsupported
+from qcompile.runtime.artifact.images import ImageInfo
 from qcompile.runtime.artifact.paging import CacheFormat
 from qcompile.runtime.artifact.step import (
     IMAGE_ROWS,
     INPUT_OF_UNIT,
     KNOWN_INPUTS,
+    LAST_POSITIONS,
     LOGITS,
     NO_IMAGE,
     PAGES,
@@ -80,11 +82,11 @@ class ExportedStep(NamedTuple):
 class _StepModule(nn.Module):
     """Calls a model of transformers on a step's rows. The names and the order of its arguments become the step's."""
 
-    def __init__(self, model: HfModel, ropes: list[Rope], reads_images: bool) -> None:
+    def __init__(self, model: HfModel, ropes: list[Rope], images: ImageInfo | None) -> None:
         super().__init__()
         self.model = model
         self.ropes = ropes
-        self.reads_images = reads_images
+        self.images = images
 
     def forward(
         self,
@@ -97,12 +99,14 @@ class _StepModule(nn.Module):
         window_table: Tensor,
         slots: Tensor,
         image_rows: Tensor,
+        last_positions: Tensor,
         page_count: Tensor,
         window_page_count: Tensor,
         slot_count: Tensor,
     ) -> Tensor:
         inputs = StepInputs(
             positions=positions,
+            last_positions=last_positions if self.images and self.images.attends_both_ways else positions,
             sequences=sequences,
             page_table=page_table,
             window_table=window_table,
@@ -118,7 +122,7 @@ class _StepModule(nn.Module):
             "attention_mask": torch.ones_like(tokens[None], dtype=torch.long),
             "use_cache": False,
         }
-        if self.reads_images:
+        if self.images:
             embedded = self.model.get_input_embeddings()(arguments.pop("input_ids"))
             arguments["inputs_embeds"] = torch.where(image_rows[None, :, :1] < NO_IMAGE, image_rows[None], embedded)
         buffers: dict[str, Tensor] = {}
@@ -139,13 +143,13 @@ def model_to_export(config: HfConfig) -> HfModel:
 
 
 def export_step(
-    model: HfModel, sources: Mapping[str, Parameter], format: CacheFormat, reads_images: bool = False
+    model: HfModel, sources: Mapping[str, Parameter], format: CacheFormat, images: ImageInfo | None = None
 ) -> ExportedStep:
     """Export `model` with KV caches of that format. The `sources` give its weights' shapes, and are not read."""
     for name, source in sources.items():
         stand_in = torch.zeros((), dtype=source.dtype).expand(source.shape)  # A single number in memory.
         set_tensor(model, name, nn.Parameter(stand_in, requires_grad=False))
-    program, paging = _export_without_repeats(model, format, reads_images) or _export(model, format, reads_images)
+    program, paging = _export_without_repeats(model, format, images) or _export(model, format, images)
     skeleton = Skeleton.of(program, sources.get, "model.")
     for mask in paging.used:
         mask.check()
@@ -157,7 +161,7 @@ def export_step(
     arguments = {node.name: node for node in skeleton.inputs}
     dimension_names = _dimension_names(arguments)
     caches = expose_state(skeleton.graph, counts=[arguments[name] for name in _COUNTS])
-    for name in (*INPUT_OF_UNIT.values(), IMAGE_ROWS):
+    for name in (*INPUT_OF_UNIT.values(), IMAGE_ROWS, LAST_POSITIONS):
         if not arguments[name].users:
             skeleton.graph.erase_node(arguments[name])
     _check_rows(skeleton.graph, tokens=arguments["tokens"])
@@ -165,7 +169,7 @@ def export_step(
 
 
 def _export_without_repeats(
-    model: HfModel, format: CacheFormat, reads_images: bool
+    model: HfModel, format: CacheFormat, images: ImageInfo | None
 ) -> tuple[ExportedProgram, Paging] | None:
     """Give what `_export` would, but quicker, or None if this model's blocks must all be traced."""
     blocks = RepeatedBlocks({f"model.{path}": model.get_submodule(path) for path in block_paths(model)})
@@ -173,7 +177,7 @@ def _export_without_repeats(
         return None
     try:
         with blocks.skipping():
-            program, paging = _export(model, format, reads_images)
+            program, paging = _export(model, format, images)
         blocks.fill_in(program)
     except Exception as error:  # If the fault is the model's own, tracing it whole reports that.
         logging.getLogger("qcompile").debug("tracing every block, after %r", error)
@@ -181,10 +185,10 @@ def _export_without_repeats(
     return program, paging
 
 
-def _export(model: HfModel, format: CacheFormat, reads_images: bool) -> tuple[ExportedProgram, Paging]:
+def _export(model: HfModel, format: CacheFormat, images: ImageInfo | None) -> tuple[ExportedProgram, Paging]:
     paging = Paging(format)
-    step = _StepModule(model, ropes_of(model), reads_images)
-    image_width = model.get_input_embeddings().weight.shape[1] if reads_images else 1
+    step = _StepModule(model, ropes_of(model), images)
+    image_width = model.get_input_embeddings().weight.shape[1] if images else 1
     specs = _ARGUMENTS | {IMAGE_ROWS: image_rows_spec(image_width)}
     dimensions = {name: Dim(name) for name in _EXAMPLE_SIZES}
     examples = []

@@ -13,6 +13,7 @@ class StepInputs:
     """The inputs that say where each row's state is. `runtime/artifact/step.py` describes them."""
 
     positions: Tensor
+    last_positions: Tensor
     sequences: Tensor
     page_table: Tensor
     window_table: Tensor

@@ -17,7 +17,7 @@ from qcompile.errors import GenerationError, InputError
 from qcompile.report import table
 from qcompile.runtime.artifact.manifest import CPU_TARGET, ENTRY_POINT, PARAMETER_SCOPE, read_language_model
 from qcompile.runtime.artifact.paging import pages_for
-from qcompile.runtime.artifact.step import IMAGE_ROWS, NO_IMAGE, NO_SLOT, StateSizes, StepDescription
+from qcompile.runtime.artifact.step import IMAGE_ROWS, LAST_POSITIONS, NO_IMAGE, NO_SLOT, StateSizes, StepDescription
 from qcompile.runtime.devices.host import choose_threads
 from qcompile.runtime.devices.placement import place
 
@@ -140,6 +140,7 @@ def _input_flags(
         "context": np.array([depth + rows]),
         IMAGE_ROWS: np.full((batch * rows, step.image_width), NO_IMAGE),
     }
+    arrays[LAST_POSITIONS] = arrays["positions"]
     flags = []
     for spec in step.inputs:
         path = scratch / f"{spec.name}.npy"

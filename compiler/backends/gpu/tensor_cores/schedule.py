@@ -160,7 +160,7 @@ class TensorCoreScheduler(GpuScheduler):
             super()._attention(call)
             return
         is_packed = self._height > 1 and can_pack_result(attention.heads) and self._is_only_read_as_f16(call.result)
-        if self._height == 1 and attention.is_causal:
+        if self._height == 1 and attention.is_causal_alone:
             result = self._store_and_attend(attention)
         elif self._height >= PREFILL_HEIGHT:
             result = self._attend_tiles(attention, is_packed=is_packed)
