@@ -31,7 +31,7 @@ def default_folder(request: CompileRequest) -> Path:
         words.append(_digest_word("lora", recipe.lora))
     words.append(recipe.precision)
     words += list(architectures_by_target(request.builds))
-    if request.options.recipe.task:
+    if recipe.task != request.own_task:
         words.append(recipe.task)
     words += _quantization_words(recipe)
     words += _build_words(request)

@@ -17,7 +17,7 @@ from qcompile.compiler.sources.prequantized.schemes import Scheme
 from qcompile.errors import ArtifactError
 from qcompile.runtime.artifact.integrity import find_damage
 from qcompile.runtime.artifact.manifest import BuildOptions, Source, architectures_by_target, read_manifest
-from qcompile.runtime.artifact.recipe import Recipe
+from qcompile.runtime.artifact.recipe import Recipe, Task
 
 if TYPE_CHECKING:
     from qcompile.compiler.sources.in_memory import ObjectModel
@@ -33,6 +33,8 @@ class CompileRequest:
     """How the checkpoint is already quantized, if it is."""
     adapter: Adapter | None
     """The LoRA adapter that the options name, or else one that lies beside the model."""
+    own_task: Task
+    """What the model's files say that it is for."""
     recipe: Recipe
     builds: list[BuildOptions]
     versions: dict[str, str]

@@ -117,6 +117,7 @@ def _request(
         options=options,
         scheme=scheme,
         adapter=adapter,
+        own_task=task,
         recipe=make_recipe(replace(options.recipe, lora=adapter), scheme, task),
         builds=builds,
         versions=compiler_versions(),

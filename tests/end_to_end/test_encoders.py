@@ -133,6 +133,14 @@ def test_the_commands(cli, folder, embedder, tmp_path):
     assert "dispatches" in cli("inspect", folder / "embed").stdout
 
 
+@pytest.mark.exhaustive
+def test_embed_takes_a_model_without_modules_as_sentence_transformers_does(cli, tmp_path):
+    plain = save_transformer(tmp_path / "plain", transformers.AutoModel, "bert")
+    line = json.loads(cli("embed", plain, "--precision", "fp32", "Why?").stdout)
+    assert line["embedding"] == pytest.approx(SentenceTransformer(plain).encode("Why?"), abs=1e-4)
+    assert "plain-fp32-llvm-cpu-embed" in cli("list").stdout
+
+
 def test_what_is_refused(refusal, folder, embedder, tiny_artifact, tmp_path):
     assert "generates no text" in refusal("run", folder / "embed", "-p", "Why?")
     assert "is a language model" in refusal("embed", tiny_artifact, "Why?")
@@ -143,6 +151,7 @@ def test_what_is_refused(refusal, folder, embedder, tiny_artifact, tmp_path):
     assert "--method is for generating" in refusal(folder / "embedder", "--method", "awq")
     plain = save_transformer(tmp_path / "plain", transformers.AutoModel, "bert", num_labels=1)
     assert "--task embed" in refusal(plain)
+    assert "no text generator" in refusal("run", folder / "embedder", "-p", "Why?")
     assert "lacks classifier" in refusal(plain, "--task", "rerank")
     for texts, cause in [([None], "text 1: "), (["a", [400]], "text 2: token id 400"), (["\udcff"], "UTF-8")]:
         with pytest.raises(qcompile.InputError, match=cause):

@@ -49,7 +49,7 @@ def embed_command(
 ) -> None:
     """Print a line of JSON with the embedding of each of the TEXTS, or of standard input."""
     entries = _entries(texts, file)
-    artifact = find_artifact(artifact_or_model, precision, device)
+    artifact = find_artifact(artifact_or_model, precision, device, "embed")
     encoder = qcompile.load(artifact, threads, device=device, kind=qcompile.Encoder)
     while some := list(islice(entries, _TEXTS_AT_ONCE)):
         vectors = encoder.embed(map(_text_of, some), prompt_name=prompt_name, prompt=prompt, dimensions=dimensions)
@@ -71,7 +71,7 @@ def rerank_command(
 ) -> None:
     """Print a line of JSON with each of the TEXTS and its score for the query, the most relevant first."""
     entries = list(_entries(texts, file))
-    artifact = find_artifact(artifact_or_model, precision, device)
+    artifact = find_artifact(artifact_or_model, precision, device, "rerank")
     scores = qcompile.load(artifact, threads, device=device, kind=qcompile.Encoder).rerank(
         query, map(_text_of, entries)
     )

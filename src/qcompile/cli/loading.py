@@ -87,7 +87,7 @@ class ModelLoader:
     def load(self) -> qcompile.Model:
         """Load the model and any draft model, and first compile those that are not artifacts."""
         draft = find_artifact(self.draft, None, self.device) if self.draft else None
-        return self._load(find_artifact(self.artifact_or_model, self.precision, self.device), draft)
+        return self._load(find_artifact(self.artifact_or_model, self.precision, self.device, "generate"), draft)
 
     def load_compiled(self) -> qcompile.Model:
         """Load what `compiled` has found, on this machine or another."""
@@ -143,8 +143,11 @@ def named_artifact(name: str) -> Path | None:
     return stored[0].folder if stored else None
 
 
-def find_artifact(name: str, precision: str | None, device: str | None) -> Path:
-    """Return the artifact that `name` is, or else that of the model that it is, which is compiled if need be."""
+def find_artifact(name: str, precision: str | None, device: str | None, task: str | None = None) -> Path:
+    """Return the artifact that `name` is, or else that of the model that it is, which is compiled if need be.
+
+    Without a `task`, a model is compiled for its own.
+    """
     from qcompile import model_store
     from qcompile.runtime.artifact.manifest import CPU_TARGET
     from qcompile.runtime.devices.placement import parse_device
@@ -156,7 +159,8 @@ def find_artifact(name: str, precision: str | None, device: str | None) -> Path:
     target = CPU_TARGET if device is None else parse_device(device)[0]
     if not importlib.util.find_spec("torch"):  # Without the compiler, whatever the store has must do.
         for stored in model_store.made_from(name):
-            if stored.manifest and precision in (None, stored.manifest.recipe.precision):
+            recipe = stored.manifest.recipe if stored.manifest else None
+            if recipe and precision in (None, recipe.precision) and task in (None, recipe.task):
                 return stored.folder
     with compiler_needed():
         from qcompile.compiler.options.build_options import BuildRequest
@@ -165,5 +169,6 @@ def find_artifact(name: str, precision: str | None, device: str | None) -> Path:
         from qcompile.compiler.pipelines.driver import ensure_artifact
 
         store = model_store.folder_for(name)
-        options = CompileOptions(recipe=RecipeOptions(precision), build=BuildRequest(target=target), store=store)
+        recipe_options = RecipeOptions(precision, task=task)
+        options = CompileOptions(recipe=recipe_options, build=BuildRequest(target=target), store=store)
         return ensure_artifact(name, options)
