@@ -43,6 +43,7 @@ def differences(released, current):
 def _python_api(model, module):
     lists = {"names": sorted(qcompile.__all__)}
     instances = {qcompile.Model: model, qcompile.Module: module, qcompile.Stream: model.stream([1], 1)}
+    instances[qcompile.Encoder] = object.__new__(qcompile.Encoder)  # It has only the methods.
     for name in lists["names"]:
         value = getattr(qcompile, name)
         if inspect.isfunction(value):

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-import qcompile
 from qcompile.cli.loading import (
     ModelLoader,
     check_cluster_options,
@@ -128,13 +127,14 @@ def _offer(name: str, loader: ModelLoader) -> Offer:
     """Describe a model without loading it. The options for a context and a cache do not apply to an encoder."""
     from qcompile.runtime.artifact.manifest import read_language_model, read_manifest
     from qcompile.runtime.artifact.state_sizes import choose_context, memory_needed
+    from qcompile.runtime.encoder_instance import EncoderInstance
     from qcompile.serve.models import Offer
 
     folder = Path(loader.artifact_or_model)
     manifest = read_manifest(folder)
     memory = memory_needed(manifest, loader.context, loader.cache_tokens)
     if manifest.encoder:
-        load = partial(qcompile.load, folder, loader.threads, device=loader.device, kind=qcompile.Encoder)
+        load = partial(EncoderInstance, folder, loader.threads, loader.device)
         return Offer(name=name, load=load, context=manifest.model.context, task=manifest.recipe.task, memory=memory)
     context = choose_context(read_language_model(folder), loader.context)
     reads_images = bool(manifest.step and manifest.step.image_width)

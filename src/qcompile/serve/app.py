@@ -16,7 +16,7 @@ from qcompile.errors import QcompileError
 from qcompile.files import JsonObject
 from qcompile.runtime.artifact.recipe import Task
 from qcompile.runtime.devices import host
-from qcompile.runtime.encoder import Encoder
+from qcompile.runtime.encoder_instance import EncoderInstance
 from qcompile.serve.access_log import AccessLog
 from qcompile.serve.generation import GenerationService
 from qcompile.serve.metrics import Metrics
@@ -98,7 +98,7 @@ class _Server:
 
     def _start(self, offer: Offer) -> Service:
         loaded = offer.load()
-        if isinstance(loaded, Encoder):
+        if isinstance(loaded, EncoderInstance):
             return EncoderService(loaded, offer.name, self._options.max_queue, self._metrics)
         return GenerationService(loaded, offer.name, self._options.max_queue, self._metrics, self._options.defaults)
 

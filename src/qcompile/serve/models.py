@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from qcompile.errors import InputError
 from qcompile.report import megabytes
 from qcompile.runtime.artifact.recipe import Task
-from qcompile.runtime.encoder import Encoder
+from qcompile.runtime.encoder_instance import EncoderInstance
 from qcompile.runtime.model import Model
 from qcompile.serve.service import Service
 from qcompile.serve.wire import RequestError
@@ -24,7 +24,7 @@ class Offer:
     """A model that need not be loaded yet."""
 
     name: str
-    load: Callable[[], Model | Encoder]
+    load: Callable[[], Model | EncoderInstance]
     context: int
     task: Task = "generate"
     reads_images: bool = False

@@ -11,7 +11,7 @@ from fastapi import Response
 from msgspec import Meta, Struct
 
 from qcompile.files import JsonObject
-from qcompile.runtime.encoder import Encoder
+from qcompile.runtime.encoder_instance import EncoderInstance
 from qcompile.serve.metrics import Metrics
 from qcompile.serve.protocol import without_ignored
 from qcompile.serve.service import Service
@@ -46,9 +46,9 @@ class _RerankRequest(Struct):
 
 
 class EncoderService(Service):
-    """Answers for an `Encoder`, one request at a time."""
+    """Answers for an `EncoderInstance`, one request at a time."""
 
-    def __init__(self, encoder: Encoder, name: str, max_queue: int, metrics: Metrics) -> None:
+    def __init__(self, encoder: EncoderInstance, name: str, max_queue: int, metrics: Metrics) -> None:
         super().__init__(name, max_queue)
         self._encoder = encoder
         self._metrics = metrics
@@ -60,7 +60,7 @@ class EncoderService(Service):
         request = checked(without_ignored(call.fields), _EmbeddingRequest)
 
         def answer() -> tuple[JsonObject, int]:
-            encoded = self._encoder.embed_with_usage(request.texts(), request.prompt_name, None, request.dimensions)
+            encoded = self._encoder.embed(request.texts(), request.prompt_name, None, request.dimensions)
             is_base64 = request.encoding_format == "base64"
             vectors = [base64.b64encode(each).decode() if is_base64 else each.tolist() for each in encoded.values]
             data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(vectors)]
@@ -73,7 +73,7 @@ class EncoderService(Service):
         documents = [each if isinstance(each, str) else each.text for each in request.documents]
 
         def answer() -> tuple[JsonObject, int]:
-            encoded = self._encoder.rerank_with_usage(request.query, documents)
+            encoded = self._encoder.rerank(request.query, documents)
             results = []
             for index in (-encoded.values).argsort(kind="stable")[: request.top_n].tolist():
                 document = {"document": {"text": documents[index]}} if request.return_documents else {}
