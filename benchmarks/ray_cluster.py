@@ -8,8 +8,12 @@ from unittest import mock
 from ray.cluster_utils import Cluster
 
 _NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 2**27}
-_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""The second keeps every process on the loopback address."""
+_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This keeps every process on the loopback address.
+    "RAY_worker_niceness": "0",  # At Ray's default, other work on the machine leaves its workers next to no time.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+}
 
 
 @contextmanager

@@ -148,7 +148,6 @@ KNOWN_INPUTS = {
         TensorSpec("context", "int32", (1,)),
         TensorSpec("window_table", "int32", ("sequences", "table_width")),
         TensorSpec("slots", "int32", ("rows", len(SLOT_COLUMNS))),
-        TensorSpec(LAST_POSITIONS, "int32", ("rows",)),
     )
 }
 """The inputs that this runtime can give a step. A description may list them in any order."""
@@ -156,14 +155,16 @@ INPUT_OF_UNIT = {WINDOW_PAGES: "window_table", SLOTS: "slots"}
 """The inputs that a step has only if some of its state has that unit."""
 
 
-def image_rows_spec(width: int) -> TensorSpec:
-    return TensorSpec(IMAGE_ROWS, "float32", ("rows", width))
+def image_inputs(width: int) -> dict[str, TensorSpec]:
+    """Return the further inputs that a model which reads pictures may have."""
+    specs = (TensorSpec(IMAGE_ROWS, "float32", ("rows", width)), TensorSpec(LAST_POSITIONS, "int32", ("rows",)))
+    return {spec.name: spec for spec in specs}
 
 
 def find_unknown(step: StepDescription) -> str | None:
     """Name something in `step` that this runtime cannot provide, though a later one might."""
     for spec in step.inputs:
-        if spec.name not in (*KNOWN_INPUTS, IMAGE_ROWS):
+        if spec.name not in KNOWN_INPUTS | image_inputs(step.image_width):
             return f"the input {spec.name}"
     for state in step.state:
         if state.dtype not in _ITEM_BYTES:
@@ -188,13 +189,11 @@ def _input_problems(step: StepDescription) -> Iterator[str]:
     names = [spec.name for spec in step.inputs]
     units = {state.unit for state in step.state}
     needless = {name for unit, name in INPUT_OF_UNIT.items() if unit not in units}
-    if LAST_POSITIONS not in names:
-        needless.add(LAST_POSITIONS)
     for name in KNOWN_INPUTS:
         if names.count(name) != (name not in needless):
             yield f"the step has {names.count(name)} inputs named {name}"
     for spec in step.inputs:
-        expected = KNOWN_INPUTS.get(spec.name) or image_rows_spec(step.image_width)
+        expected = (KNOWN_INPUTS | image_inputs(step.image_width))[spec.name]
         if spec != expected:
             yield f"the step's input {spec.name} is {spec.type_text}, not {expected.type_text}"
 

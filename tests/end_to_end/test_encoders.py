@@ -72,7 +72,7 @@ def test_scores_are_the_cross_encoders(folder):
     ("model_type", "pooling", "settings", "is_packed"),
     [
         slow("qwen3", "lasttoken", DECODER, True, id="qwen3"),
-        slow("mpnet", "mean", {}, False, id="mpnet"),
+        exhaustive("mpnet", "mean", {}, False, id="mpnet"),
         exhaustive("xlm-roberta", "cls", {}, True, id="xlm-roberta"),
         exhaustive("distilbert", "mean", {"hidden_dim": 128}, True, id="distilbert"),
         exhaustive("modernbert", "mean", {"num_hidden_layers": 2, "local_attention": 16}, True, id="modernbert"),

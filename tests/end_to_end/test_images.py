@@ -18,7 +18,7 @@ from PIL import Image
 import qcompile
 from qcompile.runtime.images.pictures import Picture
 from served import Served
-from tiers import exhaustive, slow
+from tiers import exhaustive
 from tiny import edit_json
 from vision_models import picture, save_vision_model, transformers_answer
 
@@ -66,7 +66,7 @@ def test_an_answer_is_transformers(model, folder, sizes):
 
 @pytest.mark.parametrize(
     ("family", "target"),
-    [slow("llava", "llvm-cpu"), exhaustive("llava", "vulkan"), exhaustive("gemma3", "cuda")],
+    [exhaustive("llava", "llvm-cpu"), exhaustive("llava", "vulkan"), exhaustive("gemma3", "cuda")],
 )
 def test_other_families_and_targets(tmp_path, gpu_of, family, target):
     folder = save_vision_model(tmp_path / "model", family)

@@ -126,12 +126,12 @@ def test_threads_share_one_model(tiny):
         assert list(pool.map(answer, range(6))) == list(map(answer, range(6)))
 
 
-def test_run_compiles_a_model_and_overflow_is_an_error_not_token_0(refusal, model_copy, tmp_path):
+def test_run_compiles_a_model_and_overflow_is_an_error_not_token_0(refusal, model_copy, model_store):
     """The values overflow the cache's fp16, and not the fp32 of the compiler's check."""
     edit_weights(model_copy, lambda tensors: tensors["model.layers.0.self_attn.v_proj.weight"].mul_(1e5))
     message = refusal("run", model_copy, "-p", "The")
     assert "non-finite logits" in message
-    assert (tmp_path / "artifacts/model-int4-llvm-cpu/model.vmfb").exists()
+    assert any(model_store.glob("*/model-int4-llvm-cpu/model.vmfb"))
 
 
 def test_run_passes_its_flags_on(cli, tiny, tiny_artifact):

@@ -49,7 +49,7 @@ class RollingModel(PagedModel):
     def copy_window_page(self, source, target):
         self.window_cache[target] = self.window_cache[source]
 
-    def __call__(self, tokens, positions, sequences, table, logit_rows, window_table, slots):
+    def __call__(self, tokens, positions, sequences, table, logit_rows, window_table, slots, *_):
         logits = super().__call__(tokens, positions, sequences, table, logit_rows)
         texts = [self.cache[table[each]].ravel()[: at + 1] for each, at in zip(sequences, positions, strict=True)]
         if self.window:

@@ -51,9 +51,9 @@ def load_config(folder: Path) -> HfConfig:
     config: HfConfig = getattr(whole, "thinker_config", whole)  # Qwen's Omni models have other parts that only speak.
     if purpose := _other_purpose(config):
         raise ModelError(
-            f"this model is no text generator: it {purpose} ({model_type}). For embeddings, add --task embed. "
-            'Or use qcompile.compile_module or torch.compile(backend="qcompile") on it or its parts, from Python: '
-            "see docs/modules.md"
+            f"this model is no text generator: it {purpose} ({model_type}). Use qcompile.compile_module or "
+            'torch.compile(backend="qcompile") on it or its parts, from Python: see docs/modules.md. '
+            "To embed texts with it, add --task embed"
         )
     text_config = config.get_text_config(decoder=True)
     text_class, *_ = model_classes(text_config) or model_classes(config)

@@ -46,7 +46,7 @@ from qcompile.runtime.artifact.step import (
     StateSpec,
     StepDescription,
     TensorSpec,
-    image_rows_spec,
+    image_inputs,
 )
 
 _ASSERTIONS = (
@@ -66,7 +66,7 @@ _COUNTS = {
     )
 }
 """Arguments that are there only for their lengths, from which the states get theirs. Those then take their place."""
-_ARGUMENTS = KNOWN_INPUTS | _COUNTS | {IMAGE_ROWS: image_rows_spec(1)}
+_ARGUMENTS = KNOWN_INPUTS | _COUNTS | image_inputs(1)
 _EXAMPLE_SIZES = {"rows": 5, "sequences": 2, "table_width": 3, "logit_rows": 4, PAGES: 7, WINDOW_PAGES: 6, SLOTS: 9}
 """The example's sizes. They differ from each other and from 1, or export would take them to be equal or constant."""
 
@@ -189,7 +189,7 @@ def _export(model: HfModel, format: CacheFormat, images: ImageInfo | None) -> tu
     paging = Paging(format)
     step = _StepModule(model, ropes_of(model), images)
     image_width = model.get_input_embeddings().weight.shape[1] if images else 1
-    specs = _ARGUMENTS | {IMAGE_ROWS: image_rows_spec(image_width)}
+    specs = _ARGUMENTS | image_inputs(image_width)
     dimensions = {name: Dim(name) for name in _EXAMPLE_SIZES}
     examples = []
     dynamic_shapes = []

@@ -102,7 +102,11 @@ def serve_on_cluster(offers: Sequence[Offer], options: ServerOptions, replicas: 
     router = serve.deployment(Router, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=_UNLIMITED)
     application = router.bind(models.bind(offers, options), max(map(body_limit, offers)))
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=quiet)
+    try:
+        serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port}, logging_config=quiet)
+    except (ray.exceptions.RayError, TimeoutError, serve.exceptions.RayServeException) as error:
+        cause = f"Ray Serve could not start on {host}, port {port} ({first_line(error)})"
+        raise GenerationError(f"{cause}. See that the head node has that port and some time free") from error
     try:
         try:
             serve.run(application, name=APPLICATION, logging_config=quiet)

@@ -75,7 +75,7 @@ def test_no_pickle_is_executed(refusal, model_copy):
     assert not Path("executed").exists()
 
 
-@pytest.mark.parametrize(("word", "hint"), [("list", "The commands are"), ("SERVE", "`serve`"), ("caht", "`chat`")])
+@pytest.mark.parametrize(("word", "hint"), [("pull", "The commands are"), ("SERVE", "`serve`"), ("caht", "`chat`")])
 def test_a_mistyped_command_is_no_hub_id(cli, refusal, tmp_path, word, hint):
     message = cli(word, status=2).stderr
     assert "no command" in message and hint in message

@@ -167,6 +167,7 @@ def test_the_manifest_records_source_recipe_and_builds(tiny_model, tiny_artifact
         "lm_head": "int8",
         "kv_cache": "fp16",
         "method": "rtn",
+        "task": "generate",
         "layers": [],
         **dict.fromkeys(["calibration", "bits_per_weight", "activations", "imported", "chat_template", "lora", "size"]),
     }

@@ -81,7 +81,7 @@ class Convolutions(nn.Module):
 
 @pytest.mark.parametrize(
     ("precision", "is_in_place", "limit"),
-    [("fp32", True, 1e-5), pytest.param("int4", False, 0.02, marks=pytest.mark.slow)],
+    [("fp32", True, 1e-5), pytest.param("int4", False, 0.02, marks=pytest.mark.exhaustive)],
 )
 def test_convolutions_run_as_matmuls(tmp_path, precision, is_in_place, limit):
     torch.manual_seed(0)
