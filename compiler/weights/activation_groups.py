@@ -1,12 +1,28 @@
-"""Which formats a CPU multiplies as integers, and the groups in which it quantizes their activations."""
+"""Which formats a CPU multiplies as integers, and the form in which it quantizes their activations."""
 
 import math
+from dataclasses import dataclass
 
 from qcompile.compiler.weights.codecs import IntegerCodec, TableCodec, weight_codec
 from qcompile.runtime.artifact.formats import WeightFormat
 
 _FEWEST_ACTIVATIONS_TO_A_SCALE = 32
 _MOST_ACTIVATIONS_TO_A_SCALE = 128
+
+
+@dataclass(frozen=True)
+class RowForm:
+    """How rows are quantized for a matmul."""
+
+    group_size: int = 0
+    """How many values share a scale, or 0 if they stay floats."""
+    rotation: int = 0
+    """The block size of a `Hadamard` that is applied first, or 0."""
+    is_bounded: bool = False
+    """Whether the scale also keeps short sums of the codes small, so that their products with bytes fit in 16 bits."""
+
+
+FLOATS = RowForm()
 
 
 def takes_integers(format: WeightFormat) -> bool:

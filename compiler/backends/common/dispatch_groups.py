@@ -11,6 +11,7 @@ from qcompile.compiler.mlir.tensors import Shape, TensorType
 from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.rows import Activation, BiasAdd, GatedActivation, ResidualAdd, Rotary
+from qcompile.compiler.weights.activation_groups import FLOATS, RowForm
 from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.paging import CacheShape
@@ -44,10 +45,8 @@ class Output:
     activation: str | None = None
     has_residual: bool = False
     factor: float = 1.0
-    group_size: int = 0
-    """The group size in which a CPU quantizes the result for the next matmul, or 0. It must divide the width."""
-    rotation: int = 0
-    """The block size of a `Hadamard` that it applies first, or 0."""
+    form: RowForm = FLOATS
+    """The form in which a CPU quantizes the result for the next matmul. Its groups must divide the width."""
 
     @property
     def width(self) -> int:
@@ -181,7 +180,7 @@ def matmul_label(kind: str, outputs: Sequence[Output]) -> str:
             endings.append(output.activation)
         if output.has_residual:
             endings.append("residual")
-        if output.group_size:
+        if output.form.group_size:
             endings.append("quantize")
     return "_".join([*words, *dict.fromkeys(endings)])
 

@@ -1,23 +1,25 @@
 """Kernels that write rows of activations, as floats or quantized for an integer matmul.
 
 A quantized row is `[groups, words]` 32-bit words. A group holds its int8 codes; its scale and the sum of its codes,
-both as f32; and a word for each whole run of 64 codes, from which `isa.Avx2` starts its 16-bit sums.
+both as f32; and for each whole run of its `isa.Centring`, a word from which AVX2 starts its two 16-bit sums.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Protocol
 
 from qcompile.compiler.backends.common.call_graph import Columns
-from qcompile.compiler.backends.cpu.isa import LONG_RUN, MIDDLE_CODE
+from qcompile.compiler.backends.cpu.isa import centring_of
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.tasks import TaskGrid
-from qcompile.compiler.backends.cpu.vector_math import exp, fold_to, hadamard, largest_magnitude, sum_of_lanes
+from qcompile.compiler.backends.cpu.vector_math import exp, fold, fold_to, hadamard, largest_magnitude, sum_of_lanes
 from qcompile.compiler.mlir.builder import I8, I16, I32, Index, Value, concatenate
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.compiler.ops.op import AnyOp
 from qcompile.compiler.ops.rows import RoundToFp8
+from qcompile.compiler.weights.activation_groups import FLOATS, RowForm
 from qcompile.compiler.weights.layout import ceil_div
 from qcompile.compiler.weights.numbers import ROUNDING_OFFSET, round_to_fp8
 
@@ -25,17 +27,33 @@ _ROWS_PER_TASK = 4
 FLOAT_CHUNK = 64
 """How many floats of a row are handled at a time, if they are not quantized."""
 _LARGEST_CODE = 127
+_LARGEST_RUN_SUM = 250
+"""The bound on the eight magnitudes behind a 16-bit sum. Rounding adds up to 4, and 255 times 128 still fits."""
 
 
-def quantized_shape(width: int, group_size: int) -> tuple[int, int]:
+def quantized_shape(width: int, form: RowForm) -> tuple[int, int]:
     """Return the shape, in words, of one quantized row of `width` activations."""
-    return ceil_div(width, group_size), group_size // 4 + 2 + group_size // LONG_RUN
+    size = form.group_size
+    return ceil_div(width, size), size // 4 + 2 + size // centring_of(form).run_length
 
 
 def _sums_by_half_of_quad(codes: Value) -> Value:
     """Return two sums: that of the first two codes of every four, and that of the last two."""
     quad = fold_to(codes, 4, Value.__add__)
     return quad.shuffle([0, 2]) + quad.shuffle([1, 3])
+
+
+def _scale_of(values: Value, form: RowForm) -> Value:
+    """Return the least scale for a group. In the bounded form, the magnitudes of a pair add up to a code at most."""
+    if not form.is_bounded:
+        return largest_magnitude(values).max(1e-30) * (1 / _LARGEST_CODE)
+    magnitudes = values.apply("math.absf")
+    pairs = magnitudes + magnitudes.shuffle([lane ^ 1 for lane in range(form.group_size)])
+    limits = []
+    for run in pairs.split(centring_of(form).run_length):
+        for_sums = fold_to(run, 4, Value.__add__) * (_LARGEST_CODE / _LARGEST_RUN_SUM)
+        limits.append(fold_to(run, 4, Value.max).max(for_sums))
+    return fold(reduce(Value.max, limits), Value.max).max(1e-30) * (1 / _LARGEST_CODE)
 
 
 class Writer(Protocol):
@@ -51,18 +69,15 @@ class Writer(Protocol):
 
 
 class RowWriter:
-    """Declares a kernel's result and writes it in chunks: quantized in groups of `group_size`, or as floats at 0.
+    """Declares a kernel's result, and writes it in that form: a group, or a chunk of floats, at a time."""
 
-    With a `rotation`, each group first goes through `Hadamard` in blocks of that size.
-    """
-
-    def __init__(self, kernel: CpuKernel, width: int, group_size: int, rotation: int = 0) -> None:
-        self._rotation = rotation
-        self.group_size = group_size
-        self.chunk = group_size or FLOAT_CHUNK
-        self.needs_whole_chunks = group_size > 0
-        if group_size:
-            self.buffer = kernel.output_rows(*quantized_shape(width, group_size), element=I32)
+    def __init__(self, kernel: CpuKernel, width: int, form: RowForm = FLOATS) -> None:
+        self._form = form
+        self.group_size = form.group_size
+        self.chunk = form.group_size or FLOAT_CHUNK
+        self.needs_whole_chunks = form.group_size > 0
+        if form.group_size:
+            self.buffer = kernel.output_rows(*quantized_shape(width, form), element=I32)
         else:
             self.buffer = kernel.output_rows(width)
 
@@ -70,21 +85,22 @@ class RowWriter:
         if not self.group_size:
             self.buffer.store_chunk([row, column], values)
             return
-        if self._rotation:
-            values = hadamard(values, self._rotation)
-        scale = largest_magnitude(values).max(1e-30) * (1 / _LARGEST_CODE)
+        if self._form.rotation:
+            values = hadamard(values, self._form.rotation)
+        scale = _scale_of(values, self._form)
         rounded = values.fma(scale.like(1.0) / scale, ROUNDING_OFFSET)  # The codes are now in the low bits.
         # The sums are taken in floats so that a NaN or an infinity reaches the matmul's result through them.
         codes = rounded - ROUNDING_OFFSET
-        runs = [_sums_by_half_of_quad(run) for run in codes.split(min(LONG_RUN, self.group_size))]
+        run_length, middle_code = centring_of(self._form)
+        runs = [_sums_by_half_of_quad(run) for run in codes.split(min(run_length, self.group_size))]
         code_sum = sum_of_lanes(concatenate(runs))
         group = column // self.group_size
         code_words = self.group_size // 4
         self.buffer.store([row, group, 0], rounded.bitcast(I32).to(I8).bitcast(I32))
         self.buffer.store([row, group, code_words], scale.bitcast(I32))
         self.buffer.store([row, group, code_words + 1], code_sum.bitcast(I32))
-        if self.group_size >= LONG_RUN:
-            starts = (concatenate(runs) * -float(MIDDLE_CODE)).to(I32).to(I16)
+        if self.group_size >= run_length:
+            starts = (concatenate(runs) * -float(middle_code)).to(I32).to(I16)
             self.buffer.store([row, group, code_words + 2], starts.bitcast(I32))
 
 
@@ -101,27 +117,27 @@ def each_row(kernel: CpuKernel) -> Iterator[Value]:
         yield row
 
 
-def quantize_kernel(name: str, leading: Shape, width: int, group_size: int, rotation: int = 0) -> str:
+def quantize_kernel(name: str, leading: Shape, width: int, form: RowForm) -> str:
     """Return a kernel that takes `[rows, width]` floats, and gives the quantized rows."""
     kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
-    writer = RowWriter(kernel, width, group_size, rotation)
+    writer = RowWriter(kernel, width, form)
     with each_row(kernel) as row:
         copy_columns(source, writer, row, 0, width)
     return kernel.finish()
 
 
 def gated_activation_kernel(
-    name: str, leading: Shape, width: int, sides: Sequence[Columns], function: str, group_size: int
+    name: str, leading: Shape, width: int, sides: Sequence[Columns], function: str, form: RowForm
 ) -> str:
     """Return a kernel for a gated activation that no matmul has taken in. `width` is a multiple of its chunks.
 
     Operands: the rows that hold the gate, and those that hold what it gates, at the `sides`.
-    Result: `[rows, width]`, quantized unless `group_size` is 0.
+    Result: `[rows, width]`, in that form.
     """
     kernel = CpuKernel(name, leading)
     sources = [kernel.input_rows(side.row_width) for side in sides]
-    writer = RowWriter(kernel, width, group_size)
+    writer = RowWriter(kernel, width, form)
     with each_row(kernel) as row, kernel.code.loop(0, width, step=writer.chunk) as column:
         gate, up = (
             rows.load([row, column + side.start], writer.chunk) for rows, side in zip(sources, sides, strict=True)
@@ -138,7 +154,7 @@ def round_to_fp8_kernel(name: str, leading: Shape, width: int) -> str:
     kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
     scale = kernel.input_vector(1).load([0])
-    writer = RowWriter(kernel, width, group_size=0)
+    writer = RowWriter(kernel, width)
     with each_row(kernel) as row, kernel.code.loop(0, width, step=writer.chunk) as column:
         values = source.load_chunk([row, column], writer.chunk)
         writer.write(row, column, round_to_fp8(values / scale) * scale)

@@ -20,6 +20,7 @@ from qcompile.compiler.backends.cpu.vector_math import LOG2_E, exp, exp2, fold, 
 from qcompile.compiler.mlir.builder import F32, I32, Index, Value, concatenate
 from qcompile.compiler.mlir.functions import soft_capped
 from qcompile.compiler.mlir.tensors import Shape, TensorType
+from qcompile.compiler.weights.activation_groups import RowForm
 from qcompile.compiler.weights.codecs import cache_codec
 from qcompile.runtime.artifact.paging import KEY_RUN, PAGE_SIZE, SCALE_BYTES
 
@@ -64,9 +65,8 @@ class _Attend:
         kernel: CpuKernel,
         isa: InstructionSet,
         heads: Heads,
-        group_size: int,
+        form: RowForm,
         bias: TensorType | None,
-        rotation: int,
     ) -> None:
         """Declare the operands, the result and the scratch memory."""
         self._kernel = kernel
@@ -79,7 +79,7 @@ class _Attend:
         self._cache = kernel.input(heads.cache)
         self._places = RowPlaces(kernel)
         self._bias = kernel.input(bias) if bias else None
-        self._partials = Partials(kernel, heads, group_size, rotation)
+        self._partials = Partials(kernel, heads, form)
         self._weights = kernel.scratch(self._tallest_tile, PAGE_SIZE)
         """The scores of each query of a tile in one page, which are then replaced by their weights."""
         self._decays = kernel.scratch(self._tallest_tile)
@@ -323,17 +323,16 @@ def attend_kernel(
     isa: InstructionSet,
     leading: Shape,
     heads: Heads,
-    group_size: int,
+    form: RowForm,
     bias: TensorType | None = None,
-    rotation: int = 0,
 ) -> str:
     """Return a kernel that attends to the cache.
 
     Operands: the queries and the counts of finished splits, from a `CacheStore`; the cache; positions, sequences and
     the page table; and, given its type, a bias for the scores, `[sequences, rows of each, positions]`.
     Results: the counts and the partial results, both of no further use; attention's, `[rows, heads * size]`; and,
-    unless `group_size` is 0, the same rows quantized after any `rotation`. A group must not span two key heads.
+    unless the `form` is floats, the same rows in that form. A group must not span two key heads.
     """
     kernel = CpuKernel(name, leading)
-    _Attend(kernel, isa, heads, group_size, bias, rotation).emit()
+    _Attend(kernel, isa, heads, form, bias).emit()
     return kernel.finish()

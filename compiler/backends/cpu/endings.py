@@ -10,25 +10,25 @@ from qcompile.compiler.backends.cpu.head import Head
 from qcompile.compiler.backends.cpu.kernel import CpuKernel
 from qcompile.compiler.backends.cpu.norms import NormStart
 from qcompile.compiler.mlir.builder import Value
+from qcompile.compiler.weights.activation_groups import RowForm
 
 
 @dataclass(frozen=True)
 class NextNorm:
-    """Says that a kernel's only output also goes through `NormStart`, with this group size and rotation."""
+    """Says that a kernel's only output also goes through `NormStart`, in this form."""
 
-    group_size: int
-    rotation: int = 0
+    form: RowForm
 
     def writer(self, kernel: CpuKernel, width: int) -> Writer:
-        return _FloatsAndNormStart(kernel, width, self.group_size, self.rotation)
+        return _FloatsAndNormStart(kernel, width, self.form)
 
 
 class _FloatsAndNormStart(NormStart):
     """The `Writer` for `NextNorm`. Its last result is the rows as they are."""
 
-    def __init__(self, kernel: CpuKernel, width: int, group_size: int, rotation: int) -> None:
-        super().__init__(kernel, width, group_size, rotation)
-        self._floats = RowWriter(kernel, width, group_size=0)
+    def __init__(self, kernel: CpuKernel, width: int, form: RowForm) -> None:
+        super().__init__(kernel, width, form)
+        self._floats = RowWriter(kernel, width)
 
     def write(self, row: Value, column: Value, values: Value) -> None:
         super().write(row, column, values)
@@ -46,4 +46,4 @@ def declare_writers(kernel: CpuKernel, outputs: Sequence[Output], ending: Ending
     if isinstance(ending, NextNorm):
         (output,) = outputs
         return [ending.writer(kernel, output.width)]
-    return [RowWriter(kernel, output.width, output.group_size, output.rotation) for output in outputs]
+    return [RowWriter(kernel, output.width, output.form) for output in outputs]

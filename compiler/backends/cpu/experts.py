@@ -163,7 +163,7 @@ def mix_slots_kernel(name: str, op: MixSlots[TensorType], factor: float | None, 
     places = kernel.input(op.places)
     shares = kernel.input(op.shares, counts_rows=True)
     residual = None if factor is None else kernel.input_rows(source.width)
-    writer = norm.writer(kernel, source.width) if norm else RowWriter(kernel, source.width, group_size=0)
+    writer = norm.writer(kernel, source.width) if norm else RowWriter(kernel, source.width)
     with each_row(kernel) as row, code.loop(0, source.width, step=writer.chunk) as column:
         total = [code.constant(0.0, F32 * writer.chunk)]
         with code.loop(0, shares.width, carry=total) as choice:

@@ -6,15 +6,31 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qcompile.compiler.mlir.builder import I8, I16, I32, I64, Code, Value, concatenate
+from qcompile.compiler.weights.activation_groups import RowForm, activation_group_size
 from qcompile.compiler.weights.layout import PANEL
+from qcompile.runtime.artifact.formats import WeightFormat
 
 Quads = tuple[Value, Value]
 """Eight consecutive inputs of a byte each, as two *quads*. A quad fills a 32-bit word."""
 
 LONG_RUN = 64
-"""How many inputs a centred dot product takes between `start` and `finish`."""
-MIDDLE_CODE = 8
-"""What a centred dot product subtracts from each 4-bit code."""
+"""How many inputs `Avx2` can add in 16 bits, if their 4-bit codes are centred."""
+
+
+class Centring(NamedTuple):
+    """How a dot product in 16 bits comes to multiply by `code - middle_code`, which keeps its sums small.
+
+    Each run's sums start from `-middle_code` times the sum of their activations. They may wrap on the way.
+    """
+
+    run_length: int
+    """How many inputs it takes between `start` and `finish`."""
+    middle_code: int
+
+
+def centring_of(form: RowForm) -> Centring:
+    """Return the centring whose starts lie in rows of that form: for bytes if they are bounded, else for 4 bits."""
+    return Centring(run_length=16, middle_code=128) if form.is_bounded else Centring(LONG_RUN, middle_code=8)
 
 
 class Dot(ABC):
@@ -36,9 +52,9 @@ class Dot(ABC):
         self.group_size = group_size
 
     @property
-    def is_centred(self) -> bool:
-        """Whether it multiplies by `code - MIDDLE_CODE`, through the words that `start` takes."""
-        return False
+    def centring(self) -> Centring | None:
+        """The centring that it needs, through the words that `start` takes."""
+        return None
 
     @property
     def run_length(self) -> int:
@@ -94,17 +110,21 @@ class Avx2(Dot):
     signed_bytes = True
 
     @property
-    def is_centred(self) -> bool:
-        return self.bits == 4 and self.group_size >= LONG_RUN
+    def centring(self) -> Centring | None:
+        return centring_of(RowForm()) if self.bits == 4 and self.group_size >= LONG_RUN else None
 
     @property
     def run_length(self) -> int:
         if self.bits > 4:
             return self.group_size
-        return min(self.group_size, LONG_RUN if self.is_centred or self.bits < 4 else LONG_RUN // 2)
+        return min(self.group_size, LONG_RUN if self.centring or self.bits < 4 else LONG_RUN // 2)
+
+    @property
+    def _has_narrow_sums(self) -> bool:
+        return self.bits <= 4
 
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
-        if self.bits <= 4:
+        if self._has_narrow_sums:
             narrow_total = total.bitcast(I16) + self._multiply_pairs(weights, activations)
             return narrow_total.bitcast(I32)
         if self.bits < 8:
@@ -114,7 +134,7 @@ class Avx2(Dot):
         return total + self._widen(self._multiply_pairs(magnitudes, signed_activations))
 
     def finish(self, sums: list[Value]) -> list[Value]:
-        if self.bits <= 4:
+        if self._has_narrow_sums:
             sums = [self._widen(total.bitcast(I16)) for total in sums]
         return super().finish(sums)
 
@@ -125,6 +145,27 @@ class Avx2(Dot):
     def _widen(self, pairs: Value) -> Value:
         """Add neighbouring i16 into i32."""
         return self.code.intrinsic("x86.avx2.pmadd.wd", I32 * 8, pairs, pairs.like(1))
+
+
+class BoundedAvx2(Avx2):
+    """Multiplies 8-bit codes in half the instructions of `Avx2`, given activations in the bounded form.
+
+    Their bounds keep a pair of products from saturating, and let four pairs, centred, be added in 16 bits.
+    """
+
+    signed_bytes = False
+
+    @property
+    def centring(self) -> Centring:
+        return centring_of(RowForm(is_bounded=True))
+
+    @property
+    def run_length(self) -> int:
+        return self.centring.run_length
+
+    @property
+    def _has_narrow_sums(self) -> bool:
+        return True
 
 
 class Sdot(Dot):
@@ -203,6 +244,18 @@ class InstructionSet:
     """The most words of weights that are prefetched ahead, in all the panels that a loop reads together."""
     has_tiles: bool = False
     """Whether many rows are multiplied by AMX, where the system permits it."""
+    bounded_dot: type[Dot] | None = None
+    """A faster dot product for 8-bit codes, which needs activations in the bounded form."""
+
+    def input_form(self, *formats: WeightFormat) -> RowForm:
+        """Return the form in which matrices of these formats can share their rows."""
+        group_size = activation_group_size(*formats)
+        has_bytes = all(format.bits == 8 for format in formats)
+        return RowForm(group_size, is_bounded=bool(group_size and has_bytes and self.bounded_dot))
+
+    def dot_for(self, form: RowForm) -> type[Dot]:
+        """Return the dot product for rows in that form."""
+        return self.bounded_dot if form.is_bounded and self.bounded_dot else self.dot
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """Replace each byte in a vector of words by that entry of a table of 16."""
@@ -256,7 +309,7 @@ INSTRUCTION_SETS = {
     "avx512-vnni": _AVX512_VNNI,
     "amx": replace(_AVX512_VNNI, has_tiles=True),
     "avx-vnni": _x86_256_bits(Vnni),
-    "avx2": _x86_256_bits(Avx2),
+    "avx2": replace(_x86_256_bits(Avx2), bounded_dot=BoundedAvx2),
     "arm-i8mm": _neon(Smmla),
     "arm-dotprod": _neon(Sdot),
 }

@@ -24,7 +24,7 @@ from qcompile.compiler.backends.cpu.vector_math import exp
 from qcompile.compiler.mlir.builder import I32, Index, Value
 from qcompile.compiler.mlir.functions import activate, times
 from qcompile.compiler.mlir.tensors import Shape, TensorType
-from qcompile.compiler.weights.activation_groups import activation_group_size, takes_integers
+from qcompile.compiler.weights.activation_groups import takes_integers
 from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, ROW_PADDING, PackedMatrix, ceil_div
 from qcompile.runtime.artifact.formats import WeightFormat
@@ -143,14 +143,15 @@ class _Matmul:
 
         matrices = [projection.matrix for output in outputs for projection in output.projections]
         inputs = matrices[0].inputs
-        self._group_size = activation_group_size(*(matrix.format for matrix in matrices))
+        self._form = isa.input_form(*(matrix.format for matrix in matrices))
+        group_size = self._form.group_size
         declare_rows = kernel.input_other_rows if gathers else kernel.input_rows
-        if self._group_size:
-            self._activations = declare_rows(*quantized_shape(inputs, self._group_size), element=I32)
+        if group_size:
+            self._activations = declare_rows(*quantized_shape(inputs, self._form), element=I32)
         else:
             self._activations = declare_rows(inputs)
         self._sources = kernel.input(TensorType((None,), I32), counts_rows=True) if gathers else None
-        self._norm = None if epsilon is None else NormEnd(kernel, inputs, self._group_size, epsilon)
+        self._norm = None if epsilon is None else NormEnd(kernel, inputs, group_size, epsilon)
         self._experts = kernel.input(TensorType((kernel.leading[-1],), I32)) if matrices[0].experts else None
         all_operands = [self._declare_operands(output) for output in outputs]
         writers = declare_writers(kernel, outputs, ending)
@@ -165,8 +166,8 @@ class _Matmul:
         most_projections = max(len(output.projections) for output in outputs)
         self._most_rows = _PRODUCTS_PER_TASK // (most_projections * self._widest_block)
         self._products = kernel.scratch(most_projections, self._most_rows + SPARE_ROWS, self._widest_block)
-        self._stage = make_stage(kernel, self._widest_block // PANEL, self._group_size)
-        self._tile_unit = TileUnit(kernel, self._group_size) if isa.has_tiles and self._group_size else None
+        self._stage = make_stage(kernel, self._widest_block // PANEL, group_size)
+        self._tile_unit = TileUnit(kernel, group_size) if isa.has_tiles and group_size else None
 
     def _declare_operands(self, output: Output) -> _Operands:
         kernel = self._kernel
@@ -244,7 +245,7 @@ class _Matmul:
             first_panel=factor.first_panel,
             panel_count=factor.panel_count,
             activations=self._activations,
-            group_size=self._group_size,
+            form=self._form,
             sources=self._sources,
             first_row=task.first,
             row_count=task.end - task.first,
@@ -294,11 +295,11 @@ def matmul_kernel(
 ) -> str:
     """Return a kernel that multiplies the same rows by the matrices of each output.
 
-    Operands: the activations, in the form that `activation_group_size` gives for all the matrices together; if it
+    Operands: the activations, in the form that `isa.input_form` gives for all the matrices together; if it
     `gathers`, the one of them to take for each row; with the `epsilon` of a norm that they have only started, their
     sums of squares; with experts, each row's expert; for each output its packed matrices, its biases and its
     residual; and the ending's.
-    Results: the ending's, or else `[rows, width]` for each output, quantized if it has a group size.
+    Results: the ending's, or else `[rows, width]` for each output, in its form.
     """
     kernel = CpuKernel(name, leading)
     _Matmul(kernel, isa, outputs, epsilon, ending, gathers).emit()

@@ -15,6 +15,7 @@ from qcompile.compiler.backends.cpu.kernel import CpuKernel
 from qcompile.compiler.backends.cpu.vector_math import sum_of_lanes
 from qcompile.compiler.mlir.builder import F32, I32, Value
 from qcompile.compiler.mlir.tensors import Shape
+from qcompile.compiler.weights.activation_groups import RowForm
 from qcompile.compiler.weights.layout import ceil_div
 
 _SQUARES_PER_LOAD = 8
@@ -34,11 +35,11 @@ class NormStart:
 
     needs_whole_chunks = True
 
-    def __init__(self, kernel: CpuKernel, width: int, group_size: int, rotation: int) -> None:
-        self.chunk = group_size
+    def __init__(self, kernel: CpuKernel, width: int, form: RowForm) -> None:
+        self.chunk = form.group_size
         self._weight = kernel.input_vector(width)
-        self._weighted = RowWriter(kernel, width, group_size, rotation)
-        self._squares = kernel.output_rows(ceil_div(width, group_size))
+        self._weighted = RowWriter(kernel, width, form)
+        self._squares = kernel.output_rows(ceil_div(width, form.group_size))
 
     def write(self, row: Value, column: Value, values: Value) -> None:
         self._weighted.write(row, column, values * self._weight.load_chunk([column], self.chunk))
@@ -60,11 +61,11 @@ class NormEnd:
         return _inverse_root_mean(reduce(Value.__add__, loaded), self._width, self._epsilon)
 
 
-def norm_start_kernel(name: str, leading: Shape, width: int, group_size: int, rotation: int = 0) -> str:
+def norm_start_kernel(name: str, leading: Shape, width: int, form: RowForm) -> str:
     """Return a kernel that applies `NormStart` to its first operand, `[rows, width]`."""
     kernel = CpuKernel(name, leading)
     source = kernel.input_rows(width)
-    writer = NormStart(kernel, width, group_size, rotation)
+    writer = NormStart(kernel, width, form)
     with each_row(kernel) as row:
         copy_columns(source, writer, row, 0, width)
     return kernel.finish()
@@ -79,7 +80,7 @@ def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float) -> st
     code = kernel.code
     source = kernel.input_rows(width)
     weight = kernel.input_vector(width)
-    writer = RowWriter(kernel, width, group_size=0)
+    writer = RowWriter(kernel, width)
     with each_row(kernel) as row:
         squares = [code.constant(0.0, F32 * FLOAT_CHUNK)]
         with code.loop(0, width, step=FLOAT_CHUNK, carry=squares) as column:
@@ -93,18 +94,18 @@ def rms_norm_kernel(name: str, leading: Shape, width: int, epsilon: float) -> st
     return kernel.finish()
 
 
-def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, group_sizes: tuple[int, ...]) -> str:
+def layer_norm_kernel(name: str, leading: Shape, width: int, epsilon: float, forms: tuple[RowForm, ...]) -> str:
     """Return a kernel for layer norm.
 
     Operands: `[rows, width]`, then the weight and the bias, each `[width]`.
-    Results: the rows, quantized in groups of each of these sizes. 0 stands for floats.
+    Results: the rows, in each of these forms.
     """
     kernel = CpuKernel(name, leading)
     code = kernel.code
     source = kernel.input_rows(width)
     weight = kernel.input_vector(width)
     bias = kernel.input_vector(width)
-    writers = [RowWriter(kernel, width, group_size) for group_size in group_sizes]
+    writers = [RowWriter(kernel, width, form) for form in forms]
     with each_row(kernel) as row:
         sums = [code.constant(0.0, F32 * FLOAT_CHUNK)]
         with code.loop(0, width, step=FLOAT_CHUNK, carry=sums) as column:

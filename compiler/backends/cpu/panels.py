@@ -67,6 +67,8 @@ class PackedPanel:
     activation_group: Value
     activation_group_size: int
     isa: InstructionSet
+    signed_bytes: bool
+    """Whether 8-bit codes are given as `code - 128`."""
     panels_side_by_side: int
     """How many panels the loop reads together, and so how far on the panel is that takes this one's place."""
 
@@ -81,10 +83,9 @@ class PackedPanel:
         return codec if isinstance(codec, TableCodec) else None
 
     def codes(self, step: Value) -> Quads:
-        is_signed = self.isa.dot.signed_bytes
         if self.matrix.format.bits == 8:
             first, second = (self._load_code_vector(step * 2 + half) for half in range(2))
-            if is_signed:
+            if self.signed_bytes:
                 return first ^ SIGNS_OF_BYTES, second ^ SIGNS_OF_BYTES
             return first, second
         if self.matrix.format.bits != 4:
@@ -95,7 +96,7 @@ class PackedPanel:
         codec = self._table_codec
         if not codec:
             return first, second
-        bias = 0 if is_signed else 128
+        bias = 0 if self.signed_bytes else 128
         entries = [round(value * codec.byte_steps) + bias for value in codec.values]
         return self.isa.look_up(entries, first), self.isa.look_up(entries, second)
 
@@ -108,7 +109,7 @@ class PackedPanel:
             scale, point = self._of_sub_block(scale, point)
         if codec := self._table_codec:
             scale *= 1 / codec.byte_steps
-        if multiplied_bits(format) == 8 and self.isa.dot.signed_bytes:
+        if multiplied_bits(format) == 8 and self.signed_bytes:
             point -= 128.0  # `codes` has subtracted the same.
         return Factors(scale, minus_zero_point=-point)
 

@@ -8,7 +8,6 @@ For a Llama block that gives five dispatches, with each norm shared between two 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from qcompile.compiler.backends.common.call_graph import AnyCall, CallGraph, OpCall, as_call, widest_rows
 from qcompile.compiler.backends.common.dispatch_groups import (
@@ -49,25 +48,16 @@ from qcompile.compiler.ops.experts import ChooseExperts, ExpertShares, MixSlots,
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.recurrent import CausalConvolution, Scan
 from qcompile.compiler.ops.rows import GatedActivation, Hadamard, LayerNorm, ResidualAdd, RmsNorm, Rotary, SelectRows
-from qcompile.compiler.weights.activation_groups import activation_group_size, takes_integers
+from qcompile.compiler.weights.activation_groups import FLOATS, RowForm, takes_integers
 
 NormCall = OpCall[RmsNorm[IrValue]]
 _LABEL_ENDINGS: dict[type, str] = {CacheStore: "_cache_write", NextNorm: "_norm_start"}
 
 
-class _Form(NamedTuple):
-    """How rows are quantized for a matmul."""
-
-    group_size: int = 0
-    """0 if they stay floats."""
-    rotation: int = 0
-    """The block size of a `Hadamard` that is applied on the way, or 0."""
-
-    @classmethod
-    def taking_in(cls, rotation: OpCall[Hadamard[IrValue]], group_size: int) -> "_Form":
-        """Return the form that applies this rotation, or floats if its blocks do not lie within the groups."""
-        block = rotation.op.block
-        return cls(group_size, block) if group_size and group_size % block == 0 else cls()
+def _taking_in(rotation: OpCall[Hadamard[IrValue]], form: RowForm) -> RowForm:
+    """Return the form that also applies this rotation, or floats if its blocks do not lie within the groups."""
+    block = rotation.op.block
+    return replace(form, rotation=block) if form.group_size and form.group_size % block == 0 else FLOATS
 
 
 @dataclass(frozen=True)
@@ -88,15 +78,11 @@ def initializers(isa: InstructionSet) -> list[str]:
 
 def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     """Put a kernel for `isa` in the place of each call that has one. The others keep their reference bodies."""
+    if graph.has_state:  # A language model at int8 is chosen for its accuracy, so its activations keep every bit.
+        isa = replace(isa, bounded_dot=None)
     append_text(graph.module, initializers(isa))
     _CpuScheduler(graph, isa).run()
     graph.remove_dead_calls()
-
-
-def _input_group_size(matmuls: list[MatmulCall]) -> int:
-    """Return the group size in which these matmuls can share quantized rows, or 0 if they need floats."""
-    formats = [matmul.op.matrix.format for matmul in matmuls]
-    return activation_group_size(*formats)
 
 
 def _store_of(attention: Attention) -> CacheStore:
@@ -111,11 +97,11 @@ class _CpuScheduler:
         self.isa = isa
         self.scheduled: set[AnyCall] = set()
         """The calls that have a launch already, which may be that of an earlier one."""
-        self.quantized: dict[tuple[IrValue, _Form], _Activations] = {}
+        self.quantized: dict[tuple[IrValue, RowForm], _Activations] = {}
         """The quantized form of a call's result, by that result and the form."""
         self.stored: dict[AttentionCall, list[IrValue]] = {}
         """The results of each attention's `CacheStore`, if a matmul has taken that in."""
-        self._attention_form = _Form()
+        self._attention_form = FLOATS
         """The form in which the last attention was quantized."""
 
     def run(self) -> None:
@@ -151,14 +137,14 @@ class _CpuScheduler:
     def _gated_activation(self, call: OpCall[GatedActivation[IrValue]]) -> None:
         """Launch a kernel that reads both sides where they lie, which is often in one matmul's result."""
         rows = call.types.gate
-        group_size = self._wanted_group_size(call)
-        if not self.graph.has_state or rows.size(-1) % (group_size or FLOAT_CHUNK):
+        form = self._readers_form(call)
+        if not self.graph.has_state or rows.size(-1) % (form.group_size or FLOAT_CHUNK):
             return
         sources, sides = zip(*map(widest_rows, call.op.operands), strict=True)
-        arguments = (rows.shape[:-1], rows.size(-1), sides, call.op.function, group_size)
-        label = "gated_activation_quantize" if group_size else "gated_activation"
+        arguments = (rows.shape[:-1], rows.size(-1), sides, call.op.function, form)
+        label = "gated_activation_quantize" if form.group_size else "gated_activation"
         (result,) = self.graph.launch(label, gated_activation_kernel, arguments, sources)
-        self._provide(call, result, _Form(group_size))
+        self._provide(call, result, form)
 
     def _route(self, call: OpCall[ChooseExperts[IrValue]]) -> None:
         """Launch a kernel that chooses the experts, weighs them and sorts the slots."""
@@ -188,13 +174,13 @@ class _CpuScheduler:
             factor = add.op.factor
             operands.append(add.op.residual)
         norm = self._fed_norm(last, call.types.rows.size(-1))
-        ending = norm and NextNorm(*self._wanted_form(norm))
+        ending = norm and NextNorm(self._wanted_form(norm))
         operands += [norm.op.weight] if norm else []
         results = self.graph.launch("mix_slots", mix_slots_kernel, (call.types, factor, ending), operands)
         if norm:
             self._provide_with_norm(last, norm, results)
         else:
-            self._provide(last, results[0], _Form())
+            self._provide(last, results[0], FLOATS)
 
     def _recurrent(self, call: AnyCall, generate: Callable[..., str], arguments: tuple[object, ...]) -> None:
         call.replace_with_stateful(self.graph.launch(call.op.name, generate, arguments, call.op.operands))
@@ -203,21 +189,23 @@ class _CpuScheduler:
         """Return the matmuls that read `rows` and have a tuned kernel."""
         return [matmul for matmul in self.graph.users(rows, PackedMatmul) if is_tuned(matmul.op.matrix.format)]
 
-    def _wanted_group_size(self, call: AnyCall) -> int:
-        """Return the group size in which all users want this call's result quantized, or 0 if any wants floats."""
+    def _input_form(self, matmuls: list[MatmulCall]) -> RowForm:
+        """Return the form in which these matmuls can share their rows. For none, that is floats."""
+        return self.isa.input_form(*(matmul.op.matrix.format for matmul in matmuls)) if matmuls else FLOATS
+
+    def _readers_form(self, call: AnyCall) -> RowForm:
+        """Return the form in which all users want this call's result. It is floats unless they are all matmuls."""
         matmuls = self._tuned_matmuls(call.result)
         has_other_users = len(matmuls) < len(list(call.result.uses))
-        if not matmuls or has_other_users:
-            return 0
-        return _input_group_size(matmuls)
+        return FLOATS if has_other_users else self._input_form(matmuls)
 
-    def _wanted_form(self, call: AnyCall) -> _Form:
+    def _wanted_form(self, call: AnyCall) -> RowForm:
         """Return the form in which all users want this call's result, looking through a `Hadamard`."""
         if rotation := self.graph.only_user(call.result, Hadamard):
-            return _Form.taking_in(rotation, self._wanted_group_size(rotation))
-        return _Form(self._wanted_group_size(call))
+            return _taking_in(rotation, self._readers_form(rotation))
+        return self._readers_form(call)
 
-    def _provide(self, call: AnyCall, result: IrValue, form: _Form) -> None:
+    def _provide(self, call: AnyCall, result: IrValue, form: RowForm) -> None:
         """Make a kernel's result stand for a call's. If it is quantized, the matmuls pick it up later."""
         if form.group_size:
             self.quantized[call.result, form] = _Activations([result])
@@ -229,7 +217,7 @@ class _CpuScheduler:
         sizes = (rows.shape[:-1], rows.size(-1))
         form = self._wanted_form(call)
         if form.group_size:
-            started = self.graph.launch("norm_start", norm_start_kernel, (*sizes, *form), call.op.operands)
+            started = self.graph.launch("norm_start", norm_start_kernel, (*sizes, form), call.op.operands)
             self.quantized[call.result, form] = _Activations(started, call.op.epsilon)
         else:
             (result,) = self.graph.launch("rms_norm", rms_norm_kernel, (*sizes, call.op.epsilon), call.op.operands)
@@ -238,17 +226,16 @@ class _CpuScheduler:
     def _layer_norm(self, call: OpCall[LayerNorm[IrValue]]) -> None:
         """Launch a kernel that gives floats, quantized rows, or both, as where a residual follows the norm."""
         rows = call.types.rows
-        matmuls = self._tuned_matmuls(call.result)
-        group_size = _input_group_size(matmuls) if matmuls else 0
-        group_sizes = tuple(dict.fromkeys([group_size, self._wanted_group_size(call)]))
-        arguments = (rows.shape[:-1], rows.size(-1), call.op.epsilon, group_sizes)
-        label = "layer_norm_quantize" if group_size else "layer_norm"
+        form = self._input_form(self._tuned_matmuls(call.result))
+        forms = tuple(dict.fromkeys([form, self._readers_form(call)]))
+        arguments = (rows.shape[:-1], rows.size(-1), call.op.epsilon, forms)
+        label = "layer_norm_quantize" if form.group_size else "layer_norm"
         first, *floats = self.graph.launch(label, layer_norm_kernel, arguments, call.op.operands)
         if floats:
             call.result.replace_all_uses_with(floats[0])
-            self.quantized[floats[0], _Form(group_size)] = _Activations([first])
+            self.quantized[floats[0], form] = _Activations([first])
         else:
-            self._provide(call, first, _Form(group_size))
+            self._provide(call, first, form)
 
     def _row_kernel(self, call: AnyCall) -> None:
         """Launch an op's kernel from `ROW_KERNELS`."""
@@ -276,9 +263,9 @@ class _CpuScheduler:
         if not form.group_size:
             form = self._attention_form
         if form.group_size and heads.shared * heads.size % form.group_size:
-            form = _Form()
+            form = FLOATS
         self._attention_form = form
-        arguments = (self.isa, attention.leading, heads, form.group_size, attention.bias_type, form.rotation)
+        arguments = (self.isa, attention.leading, heads, form, attention.bias_type)
         operands = [queries, finished_splits, cache, *attention.places, *attention.score_operands]
         label = "attend_quantize" if form.group_size else "attend"
         _, _, floats, *quantized = self.graph.launch(label, attend_kernel, arguments, operands)
@@ -299,14 +286,14 @@ class _CpuScheduler:
         for chain in chains:
             wanted = self._wanted_form(chain.last)
             if wanted.group_size and chain.output.width % wanted.group_size == 0:
-                chain.output = replace(chain.output, group_size=wanted.group_size, rotation=wanted.rotation)
+                chain.output = replace(chain.output, form=wanted)
 
-        rows = self._activations(first, _input_group_size(siblings))
+        rows = self._activations(first, self._input_form(siblings))
         for group in split_into_dispatches(chains):
             if attention := self._fed_attention(group):
                 self._launch_into_cache(rows, group, attention)
             elif len(group) == 1 and (norm := self._fed_norm(group[0].last, group[0].output.width)):
-                results = self._launch(rows, group, NextNorm(*self._wanted_form(norm)), [norm.op.weight])
+                results = self._launch(rows, group, NextNorm(self._wanted_form(norm)), [norm.op.weight])
                 self._provide_with_norm(group[0].last, norm, results)
             elif self._is_head(group):
                 append_text(self.graph.module, [LIMIT_FUNCTION])
@@ -314,7 +301,7 @@ class _CpuScheduler:
                 group[0].last.result.replace_all_uses_with(logits)
             else:
                 for chain, result in zip(group, self._launch(rows, group), strict=True):
-                    self._provide(chain.last, result, _Form(chain.output.group_size, chain.output.rotation))
+                    self._provide(chain.last, result, chain.output.form)
 
     def _launch(
         self, rows: _Activations, chains: list[Chain], ending: Ending = None, ending_operands: Sequence[IrValue] = ()
@@ -372,23 +359,22 @@ class _CpuScheduler:
         self.quantized[norm.result, self._wanted_form(norm)] = _Activations(started, norm.op.epsilon)
         self.scheduled.add(norm)
 
-    def _activations(self, matmul: MatmulCall, group_size: int) -> _Activations:
-        """Return a matmul's rows, quantized in groups of that size unless it is 0."""
+    def _activations(self, matmul: MatmulCall, form: RowForm) -> _Activations:
+        """Return a matmul's rows in that form."""
         selection = self.graph.producer(matmul.op.rows, SelectRows)
         if selection and matmul.op.matrix.experts:  # Each row goes to several experts, and is quantized once.
-            source = self._quantized(selection.op.rows, selection.types.rows, _Form(group_size))
+            source = self._quantized(selection.op.rows, selection.types.rows, form)
             return _Activations([source, selection.op.chosen], are_gathered=True)
         rows = matmul.op.rows
-        form = _Form(group_size)
         rotation = self.graph.producer(rows, Hadamard)
-        if rotation and (fused := _Form.taking_in(rotation, group_size)).group_size:
+        if rotation and (fused := _taking_in(rotation, form)).group_size:
             rows = rotation.op.rows
             form = fused
         known = self.quantized.get((rows, form))
         return known or _Activations([self._quantized(rows, matmul.types.rows, form)])
 
-    def _quantized(self, rows: IrValue, type: TensorType, form: _Form) -> IrValue:
+    def _quantized(self, rows: IrValue, type: TensorType, form: RowForm) -> IrValue:
         if not form.group_size:
             return rows
-        (result,) = self.graph.launch("quantize", quantize_kernel, (type.shape[:-1], type.size(-1), *form), [rows])
+        (result,) = self.graph.launch("quantize", quantize_kernel, (type.shape[:-1], type.size(-1), form), [rows])
         return result

@@ -12,6 +12,7 @@ from qcompile.compiler.backends.cpu.cache import FLOATS_PER_CACHE_LINE
 from qcompile.compiler.backends.cpu.kernel import CpuKernel
 from qcompile.compiler.backends.cpu.vector_math import LOG2_E, exp2
 from qcompile.compiler.mlir.builder import F32, Index, Value
+from qcompile.compiler.weights.activation_groups import RowForm
 from qcompile.runtime.artifact.paging import PAGE_SIZE
 
 SPLITS = 8
@@ -42,7 +43,7 @@ class Partials:
     A query's partial result is the weighted sum of values, the largest score, the sum of weights, and padding.
     """
 
-    def __init__(self, kernel: CpuKernel, heads: Heads, group_size: int, rotation: int) -> None:
+    def __init__(self, kernel: CpuKernel, heads: Heads, form: RowForm) -> None:
         self._code = kernel.code
         self._heads = heads
         self._sinks = kernel.input(heads.sinks) if heads.sinks else None
@@ -52,7 +53,7 @@ class Partials:
         """The column of the sum of weights."""
         self._partials = kernel.output_planes(heads.kv * SPLITS, heads.shared, heads.size + FLOATS_PER_CACHE_LINE)
         self._merged = kernel.output_rows(heads.queries * heads.size)
-        self._quantized = RowWriter(kernel, self._merged.width, group_size, rotation) if group_size else None
+        self._quantized = RowWriter(kernel, self._merged.width, form) if form.group_size else None
 
     def load(self, query: Query, column: Index, lanes: int = 0) -> Value:
         return self._partials.load([query.kv_head * SPLITS + query.split, query.index, column], lanes)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qcompile.compiler.backends.cpu.amx import TILE_PANELS, TILE_ROWS, TileUnit
-from qcompile.compiler.backends.cpu.isa import MIDDLE_CODE, Dot, InstructionSet, Quads
+from qcompile.compiler.backends.cpu.isa import Dot, InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, tiles
 from qcompile.compiler.backends.cpu.panels import (
     INPUTS_PER_STEP,
@@ -25,6 +25,7 @@ from qcompile.compiler.backends.cpu.panels import (
 )
 from qcompile.compiler.backends.cpu.tasks import FEW_ROWS
 from qcompile.compiler.mlir.builder import F32, I8, I32, INDEX, Code, Index, Value
+from qcompile.compiler.weights.activation_groups import RowForm
 from qcompile.compiler.weights.codecs import weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
 
@@ -56,8 +57,8 @@ class PanelBlock:
     first_panel: Value
     panel_count: int
     activations: Buffer
-    group_size: int
-    """The size of the activations' groups, or 0 if they are floats. `activations.py` has their layout."""
+    form: RowForm
+    """The form of the activations. `activations.py` has their layout."""
     sources: Buffer | None
     """The row of `activations` that stands for each row, or None if they are in order."""
     first_row: Value
@@ -74,9 +75,13 @@ class PanelBlock:
         return self.weights.code
 
     @property
+    def _group_size(self) -> int:
+        return self.form.group_size
+
+    @property
     def _groups(self) -> int:
         """The number of groups in a row of quantized activations."""
-        return ceil_div(self.matrix.inputs, self.group_size)
+        return ceil_div(self.matrix.inputs, self._group_size)
 
     @property
     def _pads_staged_tiles(self) -> bool:
@@ -90,7 +95,7 @@ class PanelBlock:
         if self.panel_count == 1:  # Only a slice is so narrow, and it has hardly any rows.
             self._multiply_directly(staged_rows, panels_by_height={1: 1})
             return
-        if self.group_size:
+        if self._group_size:
             has_many_rows = self.row_count > FEW_ROWS
             rows_left_over = 0 if self._pads_staged_tiles else self.row_count % self.isa.staged_tile.rows
             staged_rows = has_many_rows.select(self.row_count - rows_left_over, 0)
@@ -122,7 +127,7 @@ class PanelBlock:
                 rows = self._tile_rows(row, height, padding=int(pads and height >= 4))
                 panels = [panel + across for across in range(width)]
                 totals = [code.constant(0.0, F32 * PANEL)] * (height * width)
-                if self.group_size:
+                if self._group_size:
                     self._add_integers(totals, rows, panels)
                 elif self.matrix.format.is_quantized:
                     self._add_minifloats(totals, rows, panels)
@@ -170,7 +175,9 @@ class PanelBlock:
             with code.loop(0, tile_count + 2) as turn:
                 with self._rows_of_tile(turn) as (row, row_in_tile):
                     (source_row,) = self._tile_rows(row, 1)
-                    unit.set_row(turn, row_in_tile, self.activations.load([source_row, group, 0], self.group_size // 4))
+                    unit.set_row(
+                        turn, row_in_tile, self.activations.load([source_row, group, 0], self._group_size // 4)
+                    )
                 with code.when((turn > 0) & (turn <= tile_count)):
                     unit.multiply(turn - 1, panels)
                 with code.when(turn > 1), self._rows_of_tile(turn - 2) as (row, row_in_tile):
@@ -194,7 +201,7 @@ class PanelBlock:
         with code.loop(0, self._groups) as group:
             with code.loop(0, self.panel_count) as panel:
                 packed = self._packed_panel(panel, group, side_by_side=self.panel_count)
-                StagedPanel(stage, panel).fill(packed, self.group_size)
+                StagedPanel(stage, panel).fill(packed, self._group_size)
             yield group
 
     def _accumulate(self, places: Sequence[list[Index]], products: Iterator[_GroupProduct]) -> None:
@@ -222,7 +229,7 @@ class PanelBlock:
     def _prefetch_next_rows(self, rows: Sequence[Value], group: Value) -> None:
         """Prefetch both ends of the group in the next tile's rows, which lie too far apart for the CPU to guess."""
         for row in rows:
-            for word in (0, self.group_size // 4):
+            for word in (0, self._group_size // 4):
                 self.activations.prefetch([row + len(rows), group, word])
 
     def _add_floats(self, totals: list[Value], rows: Sequence[Value], panels: Sequence[Value]) -> None:
@@ -283,21 +290,23 @@ class PanelBlock:
             weights=self.weights,
             panel=self.first_panel + panel,
             activation_group=group,
-            activation_group_size=self.group_size,
+            activation_group_size=self._group_size,
             isa=self.isa,
+            signed_bytes=self.isa.dot_for(self.form).signed_bytes,
             panels_side_by_side=side_by_side,
         )
 
     def _group_products(self, rows: Sequence[Value], panels: Sequence[Panel], group: Value) -> Iterator[_GroupProduct]:
         """Return a tile's products over one group."""
         bits = multiplied_bits(self.matrix.format)
-        dot = self.isa.dot(
-            self._code, lanes=self.isa.lanes, bits=bits, rows=len(rows), panels=len(panels), group_size=self.group_size
+        dot = self.isa.dot_for(self.form)(
+            self._code, lanes=self.isa.lanes, bits=bits, rows=len(rows), panels=len(panels), group_size=self._group_size
         )
         dots = self._integer_dots(dot, rows, panels, group)
         factors = [each.factors() for each in panels]
-        if dot.is_centred:
-            factors = [Factors(scale, minus_zero_point + float(MIDDLE_CODE)) for scale, minus_zero_point in factors]
+        if dot.centring:
+            middle = float(dot.centring.middle_code)
+            factors = [Factors(scale, minus_zero_point + middle) for scale, minus_zero_point in factors]
         return self._scaled(dots, rows, factors, group)
 
     def _scaled(
@@ -305,7 +314,7 @@ class PanelBlock:
     ) -> Iterator[_GroupProduct]:
         """Yield the products for a tile's dot products. Each is emitted only when it is asked for, beside its use."""
         remaining = iter(dots)
-        code_words = self.group_size // 4
+        code_words = self._group_size // 4
         for row in rows:
             row_scale = self.activations.load([row, group, code_words]).bitcast(F32)
             row_sum = self.activations.load([row, group, code_words + 1]).bitcast(F32)
@@ -318,9 +327,9 @@ class PanelBlock:
         code = self._code
         run_length = dot.run_length
         dots: list[Value] = []
-        for start in range(0, self.group_size, run_length):
-            if dot.is_centred:
-                start_word = self.group_size // 4 + 2 + start // run_length
+        for start in range(0, self._group_size, run_length):
+            if dot.centring:
+                start_word = self._group_size // 4 + 2 + start // run_length
                 sums = dot.start([self.activations.load([row, group, start_word]) for row in rows])
             else:
                 sums = dot.start([code.constant(0, I32)] * len(rows))

@@ -17,7 +17,6 @@ from qcompile.compiler.backends.cpu.amx import permission_initializer
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.matmul import matmul_kernel
 from qcompile.compiler.backends.cpu.targets import cpu_level
-from qcompile.compiler.weights.activation_groups import activation_group_size
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.devices import amx, host
@@ -54,7 +53,7 @@ def test_tiles_give_the_vector_kernels_bits(stand_in, format):
     isa = INSTRUCTION_SETS[LEVEL]
     texts = [
         permission_initializer(),
-        quantize_kernel("quantize", (None,), matrix.inputs, activation_group_size(format)),
+        quantize_kernel("quantize", (None,), matrix.inputs, isa.input_form(format)),
         matmul_kernel("tiles", replace(isa, has_tiles=True), (None,), outputs),
         matmul_kernel("vectors", isa, (None,), outputs),
     ]

@@ -10,6 +10,7 @@ from qcompile.compiler.backends.common.dispatch_groups import Heads
 from qcompile.compiler.backends.cpu.attention import attend_kernel
 from qcompile.compiler.backends.cpu.cache import CacheStore, store_kernel
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
+from qcompile.compiler.weights.activation_groups import FLOATS
 from qcompile.runtime.artifact.paging import CacheShape
 from tiers import exhaustive
 
@@ -41,7 +42,7 @@ def test_attention_over_scattered_pages(level, heads):
         level,
         [
             store_kernel("store", leading, CacheStore(heads, inputs.scale, rotary_size(heads))),
-            attend_kernel("attend", INSTRUCTION_SETS[level], leading, heads, 0),
+            attend_kernel("attend", INSTRUCTION_SETS[level], leading, heads, FLOATS),
         ],
     )
 

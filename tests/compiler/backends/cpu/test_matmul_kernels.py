@@ -16,7 +16,7 @@ from qcompile.compiler.backends.cpu.endings import NextNorm
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.matmul import matmul_kernel
 from qcompile.compiler.backends.cpu.norms import norm_start_kernel
-from qcompile.compiler.weights.activation_groups import activation_group_size
+from qcompile.compiler.weights.activation_groups import RowForm
 from qcompile.compiler.weights.codecs import Nf4Codec
 from qcompile.compiler.weights.layout import PackedMatrix
 from qcompile.runtime.artifact.formats import WeightFormat
@@ -47,11 +47,18 @@ random_weight = partial(numpy_kernels.random_weight, nf4_values=np.rint(np.array
 """A CPU multiplies nf4 as int8."""
 
 
-def rounded(rows, group_size):
+def bounded_scale(groups):
+    """The least scale at which a pair's magnitudes add up to 127, and those behind one 16-bit sum to 250."""
+    pairs = np.abs(groups).reshape(*groups.shape[:2], -1, 4, 2, 2).sum(-1)  # Runs, their quads, and halves of a quad.
+    return np.maximum(pairs.max((2, 3, 4)) / 127, pairs.sum(3).max((2, 3)) / 250)[..., None]
+
+
+def rounded(rows, group_size, is_bounded=False):
     """Rows as a matmul sees them: in int8, with a scale for each group."""
     padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % group_size)))
     groups = padded.reshape(len(rows), -1, group_size).astype(np.float64)
-    scale = np.abs(groups).max(-1, keepdims=True).clip(1e-30) / 127
+    scale = bounded_scale(groups) if is_bounded else np.abs(groups).max(-1, keepdims=True) / 127
+    scale = scale.clip(1e-30)
     return (np.rint(groups / scale) * scale).reshape(len(rows), -1)[:, : rows.shape[1]]
 
 
@@ -59,11 +66,14 @@ def assert_close(found, expected, tolerance):
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * np.abs(expected).max())
 
 
-def plain_matmul(level, matrix):
-    group = activation_group_size(matrix.format)
-    texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, [Output((Projection(matrix),))])]
-    kernels = Kernels(level, [*texts, quantize_kernel("quantize", ROWS, matrix.inputs, group)] if group else texts)
-    return lambda rows, packed: kernels("matmul", kernels("quantize", rows) if group else rows, packed)
+def plain_matmul(level, matrix, bounded=False):
+    isa = INSTRUCTION_SETS[level] if bounded else replace(INSTRUCTION_SETS[level], bounded_dot=None)
+    form = isa.input_form(matrix.format)
+    texts = [matmul_kernel("matmul", isa, ROWS, [Output((Projection(matrix),))])]
+    if not form.group_size:
+        return partial(Kernels(level, texts), "matmul")
+    kernels = Kernels(level, [*texts, quantize_kernel("quantize", ROWS, matrix.inputs, form)])
+    return lambda rows, packed: kernels("matmul", kernels("quantize", rows), packed)
 
 
 @pytest.fixture(params=LEVELS)
@@ -92,7 +102,7 @@ def test_matmul(level, format):
     inputs = 2 * format.group_size if format.sub_blocks else INPUTS
     random = np.random.default_rng(0)
     matrix = PackedMatrix(format, OUTPUTS, inputs)
-    group = activation_group_size(format)
+    group = INSTRUCTION_SETS[level].input_form(format).group_size
     multiply = plain_matmul(level, matrix)
     packed, dense = random_weight(matrix, random)
 
@@ -108,6 +118,25 @@ def test_matmul(level, format):
     rows[0, 70], rows[1, 199] = np.nan, np.inf  # Rounding to int8 must not hide these.
     for count in (3, 12):
         assert np.isfinite(multiply(rows[:count], packed)).sum(axis=1).tolist()[:3] == [0, 0, OUTPUTS]
+
+
+@pytest.mark.parametrize("format", [INT8, exhaustive(WeightFormat.per_row("w8a8", INPUTS))], ids=str)
+def test_bounded_rows_overflow_no_16_bit_sum(format):
+    random, matrix = np.random.default_rng(0), PackedMatrix(format, OUTPUTS, INPUTS)
+    multiply = plain_matmul("avx2", matrix, bounded=True)
+    packed, dense = random_weight(matrix, random)  # Its first two outputs have the extreme codes throughout.
+
+    # Magnitudes of one sign make the largest sums, and sparse rows the largest pairs.
+    magnitudes = random.uniform(1, 2, (40, INPUTS)) * (random.random((40, INPUTS)) < np.linspace(0.02, 1, 40)[:, None])
+    rows = np.concatenate([magnitudes, -magnitudes, random.normal(size=(9, INPUTS))], dtype=np.float32)
+    product = multiply(rows, packed)
+    group = INSTRUCTION_SETS["avx2"].input_form(format).group_size
+    assert_close(product, rounded(rows, group, is_bounded=True) @ dense.T, 1e-5)
+    for count in (1, 3, 8):
+        np.testing.assert_array_equal(multiply(rows[35 : 35 + count], packed), product[35 : 35 + count])
+
+    rows[0, 70], rows[1, 199] = np.nan, np.inf
+    assert np.isfinite(multiply(rows[:3], packed)).sum(axis=1).tolist() == [0, 0, OUTPUTS]
 
 
 def test_a_large_matrix_takes_any_number_of_rows_in_tiles_of_odd_heights():
@@ -136,7 +165,8 @@ def test_wide_matrix_gets_tall_tasks(level):
 def test_siblings_of_different_formats_share_their_input(level):
     random, matrices = np.random.default_rng(2), [PackedMatrix(each, OUTPUTS, INPUTS) for each in (INT4, INT8, NF4)]
     outputs = [Output((Projection(matrix),)) for matrix in matrices]
-    texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, outputs), quantize_kernel("q", ROWS, INPUTS, 64)]
+    quantize = quantize_kernel("q", ROWS, INPUTS, RowForm(64))
+    texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, outputs), quantize]
     kernels, rows = Kernels(level, texts), random.normal(size=(13, INPUTS)).astype(np.float32)
     packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
     for found, weights in zip(kernels("matmul", kernels("q", rows), *packed, results=3), dense, strict=True):
@@ -152,7 +182,7 @@ def test_each_row_gets_its_own_expert(level):
     packed = np.concatenate([packed for packed, _ in weights])
     dense = np.stack([dense for _, dense in weights])
     matmul = matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, [Output((Projection(stack),))])
-    kernels = Kernels(level, [matmul, quantize_kernel("quantize", ROWS, 128, 64)])
+    kernels = Kernels(level, [matmul, quantize_kernel("quantize", ROWS, 128, RowForm(64))])
     all_counts = [[0, 0, 0, 0, 0, 1], [1] * 6, [0, 600, 0, 0, 0, 0], [255, 1, 1, 0, 255, 3]]
     all_counts += random.integers(0, 40, (5, 6)).tolist()
     for counts in all_counts:
@@ -183,14 +213,14 @@ def test_fused_mlp(level, activation, hidden, group):
     """
     random, isa = np.random.default_rng(1), INSTRUCTION_SETS[level]
     matrices = PackedMatrix(INT4, hidden, INPUTS), PackedMatrix(WeightFormat("int4", 64, "float"), hidden, INPUTS)
-    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, group_size=group)
+    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, form=RowForm(group))
     down = Output((Projection(PackedMatrix(WeightFormat("int4", group, "int"), INPUTS, hidden)),), has_residual=True)
     kernels = Kernels(
         level,
         [
-            norm_start_kernel("norm", ROWS, INPUTS, 64),
+            norm_start_kernel("norm", ROWS, INPUTS, RowForm(64)),
             matmul_kernel("gated", isa, ROWS, [gated], epsilon=0.1),
-            matmul_kernel("down", isa, ROWS, [down], ending=NextNorm(64)),
+            matmul_kernel("down", isa, ROWS, [down], ending=NextNorm(RowForm(64))),
         ],
     )
     (gate_packed, gate), (up_packed, up) = (random_weight(each, random) for each in matrices)
