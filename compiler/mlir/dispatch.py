@@ -92,6 +92,11 @@ class Dispatch:
             self._results.append(tensor)
         return tensor
 
+    @property
+    def last_operand(self) -> Tensor:
+        """The launcher's tensor for the operand that was declared last."""
+        return self._operands[-1]
+
     def add_result(self, shape: Sequence[int], element: Type) -> str:
         """Declare a result whose rows each have this shape, and return its binding."""
         self._results.append(TensorType((*self.leading, *shape), element))

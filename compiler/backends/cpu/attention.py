@@ -106,14 +106,14 @@ class _Attend:
     def _attend_rows(self, task: Task) -> None:
         """Compute the partial results of the task's rows, for the splits that each run reaches."""
         code = self._code
-        next_run_start = [task.first]
-        with code.loop(task.first, task.end, carry=next_run_start) as row:
-            run = self._run_from(row, task)
-            end_split = self._end_split.min(splits_up_to(run.last_position))
-            with code.when(row.equals(next_run_start[0])), code.loop(self._first_split, end_split) as split:
-                self._split = split
-                self._attend_run(run)
-            next_run_start[0] = run.end
+        with code.loop(task.first, task.end) as row:
+            earlier_sequence = self._places.sequence((row - 1).max(task.first))
+            continues_run = (row > task.first) & self._places.sequence(row).equals(earlier_sequence)
+            with code.when(continues_run.equals(0)):
+                run = self._run_from(row, task)
+                with code.loop(self._first_split, self._end_split.min(splits_up_to(run.last_position))) as split:
+                    self._split = split
+                    self._attend_run(run)
 
     def _merge_if_last(self, task: Task, used_splits: Value) -> None:
         """Count the task's splits as finished, and merge its rows if no other task is still at work on them."""

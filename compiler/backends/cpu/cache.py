@@ -33,6 +33,9 @@ class RowPlaces:
         self._positions = kernel.input(TensorType((None,), I32))
         self._sequences = kernel.input(TensorType((None,), I32))
         self._page_table = kernel.input(TensorType((None, None), I32))
+        sequences, pages_of_each = kernel.last_operand.sizes
+        self.table_entries = kernel.host.index(sequences) * pages_of_each
+        """The size of the page table, as the launcher sees it."""
 
     def position(self, row: Value) -> Value:
         """Load a row's position in its sequence."""
@@ -62,6 +65,8 @@ class CacheStore:
     heads: Heads
     scale: float
     rotary: int
+    makes_cache: bool = False
+    """Whether the cache is no operand but a new result, with a page for each entry of the page table."""
 
     def writers(self, kernel: CpuKernel) -> list[Writer]:
         """Declare the operands and results. Return the writers of queries, keys and values, which take a head each."""
@@ -92,8 +97,10 @@ class _Store:
         self._heads = heads
         self._settings = settings
         self._cos_and_sin: Sequence[Buffer] = [kernel.input_rows(rotary), kernel.input_rows(rotary)] if rotary else []
-        self._cache = kernel.input(heads.cache, updated=True)
+        given = None if settings.makes_cache else kernel.input(heads.cache, updated=True)
         self._places = RowPlaces(kernel)
+        page_sizes = (heads.kv, 2, heads.stored.width)
+        self._cache = given or kernel.output((self._places.table_entries, *page_sizes), heads.cache.element)
         self._queries = kernel.output_planes(heads.kv, heads.shared, heads.size)
         self._finished_splits = kernel.output_rows(heads.kv, element=I32)
         self._encoded_key = kernel.scratch(heads.size, element=self._cache.element)

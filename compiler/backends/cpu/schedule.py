@@ -47,7 +47,16 @@ from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.ops.experts import ChooseExperts, ExpertShares, MixSlots, SortSlots
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.recurrent import CausalConvolution, Scan
-from qcompile.compiler.ops.rows import GatedActivation, Hadamard, LayerNorm, ResidualAdd, RmsNorm, Rotary, SelectRows
+from qcompile.compiler.ops.rows import (
+    GatedActivation,
+    Hadamard,
+    LayerNorm,
+    ResidualAdd,
+    RmsNorm,
+    Rotary,
+    SelectRows,
+    Unshared,
+)
 from qcompile.compiler.weights.activation_groups import FLOATS, RowForm, takes_integers
 
 NormCall = OpCall[RmsNorm[IrValue]]
@@ -83,10 +92,6 @@ def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     append_text(graph.module, initializers(isa))
     _CpuScheduler(graph, isa).run()
     graph.remove_dead_calls()
-
-
-def _store_of(attention: Attention) -> CacheStore:
-    return CacheStore(attention.heads, attention.scale, attention.rotary)
 
 
 class _CpuScheduler:
@@ -245,6 +250,13 @@ class _CpuScheduler:
         (result,) = self.graph.launch(op.name, ROW_KERNELS[type(op)], arguments, op.operands)
         call.result.replace_all_uses_with(result)
 
+    def _store_of(self, attention: Attention) -> tuple[CacheStore, list[IrValue]]:
+        """Return an attention's store, and its operands. A module's cache starts empty, so the kernel makes its own."""
+        cache = attention.write.op.cache
+        makes_cache = self.graph.producer(cache, Unshared) is not None
+        operands = [operand for operand in attention.store_operands if not (makes_cache and operand == cache)]
+        return CacheStore(attention.heads, attention.scale, attention.rotary, makes_cache), operands
+
     def _attention(self, call: AttentionCall) -> None:
         """Launch the kernel that attends, after one that writes the cache unless a matmul has done so."""
         attention = find_attention(self.graph, call)
@@ -253,8 +265,8 @@ class _CpuScheduler:
         heads = attention.heads
         stored = self.stored.get(call)
         if stored is None:
-            store_arguments = (attention.leading, _store_of(attention))
-            stored = self.graph.launch(attention.store_label, store_kernel, store_arguments, attention.store_operands)
+            store, operands = self._store_of(attention)
+            stored = self.graph.launch(attention.store_label, store_kernel, (attention.leading, store), operands)
         cache, queries, finished_splits = stored
         attention.replace_cache(cache)
 
@@ -325,7 +337,7 @@ class _CpuScheduler:
         if any(len(list(result.uses)) != 1 for result in results):
             return None
         writes = (self.graph.only_user(result, CacheWrite) for result in results)
-        readers = [call for write in writes if write for call in self.graph.users(write.result, PagedAttention)]
+        readers = list({call for write in writes if write for call in self.graph.users(write.result, PagedAttention)})
         attention = find_attention(self.graph, readers[0]) if len(readers) == 1 else None
         if attention is None or not can_write_heads(attention.heads.size):
             return None
@@ -340,8 +352,9 @@ class _CpuScheduler:
         attention = find_attention(self.graph, call)
         assert attention
         by_result = {chain.last.result: chain for chain in chains}
-        in_order = [by_result[vector] for vector in attention.store_operands[:3]]
-        self.stored[call] = self._launch(rows, in_order, _store_of(attention), attention.store_operands[3:])
+        store, operands = self._store_of(attention)
+        in_order = [by_result[vector] for vector in operands[:3]]
+        self.stored[call] = self._launch(rows, in_order, store, operands[3:])
 
     def _fed_norm(self, last: AnyCall, width: int) -> NormCall | None:
         """Return an RMS norm that a kernel can start, if its only result is that of `last`."""
