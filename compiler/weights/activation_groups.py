@@ -8,6 +8,11 @@ from qcompile.runtime.artifact.formats import WeightFormat
 
 _FEWEST_ACTIVATIONS_TO_A_SCALE = 32
 _MOST_ACTIVATIONS_TO_A_SCALE = 128
+LARGEST_SUM_OF_EIGHT = 248
+"""The bound on the eight magnitudes behind a 16-bit sum, in the bounded form.
+
+Rounding adds up to 4, and that times 128 still fits. As a multiple of 8, it keeps a constant row exact.
+"""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape
 from qcompile.compiler.ops.op import AnyOp
 from qcompile.compiler.ops.rows import RoundToFp8
-from qcompile.compiler.weights.activation_groups import FLOATS, RowForm
+from qcompile.compiler.weights.activation_groups import FLOATS, LARGEST_SUM_OF_EIGHT, RowForm
 from qcompile.compiler.weights.layout import ceil_div
 from qcompile.compiler.weights.numbers import ROUNDING_OFFSET, round_to_fp8
 
@@ -27,8 +27,6 @@ _ROWS_PER_TASK = 4
 FLOAT_CHUNK = 64
 """How many floats of a row are handled at a time, if they are not quantized."""
 _LARGEST_CODE = 127
-_LARGEST_RUN_SUM = 250
-"""The bound on the eight magnitudes behind a 16-bit sum. Rounding adds up to 4, and 255 times 128 still fits."""
 
 
 def quantized_shape(width: int, form: RowForm) -> tuple[int, int]:
@@ -51,7 +49,7 @@ def _scale_of(values: Value, form: RowForm) -> Value:
     pairs = magnitudes + magnitudes.shuffle([lane ^ 1 for lane in range(form.group_size)])
     limits = []
     for run in pairs.split(centring_of(form).run_length):
-        for_sums = fold_to(run, 4, Value.__add__) * (_LARGEST_CODE / _LARGEST_RUN_SUM)
+        for_sums = fold_to(run, 4, Value.__add__) * (_LARGEST_CODE / LARGEST_SUM_OF_EIGHT)
         limits.append(fold_to(run, 4, Value.max).max(for_sums))
     return fold(reduce(Value.max, limits), Value.max).max(1e-30) * (1 / _LARGEST_CODE)
 

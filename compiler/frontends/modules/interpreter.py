@@ -12,6 +12,7 @@ from qcompile.compiler.ops.attention import CacheWrite
 from qcompile.compiler.ops.in_torch import run_target
 from qcompile.compiler.ops.matrices import Matmul
 from qcompile.compiler.sources.parameters import Parameter
+from qcompile.compiler.weights.activation_groups import LARGEST_SUM_OF_EIGHT
 from qcompile.compiler.weights.numbers import FLOAT_CODECS
 from qcompile.compiler.weights.rounding import rounding_error, torch_dtype
 from qcompile.runtime.artifact.formats import WeightFormat
@@ -96,6 +97,8 @@ class GraphRunner(Interpreter):
         """Add the noise with which a kernel rounds the rows that it multiplies by a matrix in `format`."""
         if format.is_quantized:  # A CPU rounds the rows to int8, and a GPU to 16 bits.
             half_step = rows.abs().amax(-1, keepdim=True) / _INT8_STEPS
+            if format.bits == 8:  # The bounded form has coarser steps for a row without a peak.
+                half_step = half_step.maximum(rows.abs().mean(-1, keepdim=True) * (8 / LARGEST_SUM_OF_EIGHT / 2))
             return rows + half_step * self._draw(rows)
         if format.bits == 16:
             return rows * (1 + torch.finfo(_float_dtype(format)).eps * self._draw(rows))

@@ -236,6 +236,28 @@ def test_two_ops_that_write_into_equal_tensors():
     torch.testing.assert_close(compiled(*inputs), Twice()(*inputs), atol=1e-5, rtol=0)
 
 
+class TwoTowers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.projections = nn.ModuleList(nn.Linear(64, 64) for _ in range(3))
+
+    def attend(self, rows):
+        heads = [project(rows).unflatten(-1, (2, 32)).transpose(1, 2) for project in self.projections]
+        return nn.functional.scaled_dot_product_attention(*heads)
+
+    def forward(self, first, second):
+        return self.attend(first), self.attend(second)
+
+
+def test_each_attentions_matmul_writes_a_cache_of_its_own():
+    module = TwoTowers()
+    compiled = qcompile.compile_module(module, tuple(torch.randn(2, 3, 150, 64)), "fp32")
+    (build,) = read_manifest(compiled.path).builds
+    assert build.tuned_kernels == {"matmul_fp32_64x64x64x64_cache_write": 2, "attend": 2}
+    inputs = torch.randn(2, 3, 150, 64)
+    torch.testing.assert_close(compiled(*inputs), module(*inputs), atol=1e-5, rtol=0)
+
+
 class InPlace(nn.Module):
     def forward(self, rows):
         rows[rows > 2] = 0

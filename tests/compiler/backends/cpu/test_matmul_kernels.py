@@ -48,9 +48,9 @@ random_weight = partial(numpy_kernels.random_weight, nf4_values=np.rint(np.array
 
 
 def bounded_scale(groups):
-    """The least scale at which a pair's magnitudes add up to 127, and those behind one 16-bit sum to 250."""
+    """The least scale at which a pair's magnitudes add up to 127, and those behind one 16-bit sum to 248."""
     pairs = np.abs(groups).reshape(*groups.shape[:2], -1, 4, 2, 2).sum(-1)  # Runs, their quads, and halves of a quad.
-    return np.maximum(pairs.max((2, 3, 4)) / 127, pairs.sum(3).max((2, 3)) / 250)[..., None]
+    return np.maximum(pairs.max((2, 3, 4)) / 127, pairs.sum(3).max((2, 3)) / 248)[..., None]
 
 
 def rounded(rows, group_size, is_bounded=False):
@@ -134,6 +134,10 @@ def test_bounded_rows_overflow_no_16_bit_sum(format):
     assert_close(product, rounded(rows, group, is_bounded=True) @ dense.T, 1e-5)
     for count in (1, 3, 8):
         np.testing.assert_array_equal(multiply(rows[35 : 35 + count], packed), product[35 : 35 + count])
+
+    constant = np.full((1, INPUTS), 3, np.float32)
+    constant[:, -8:] = 0  # They share their run with padding.
+    assert_close(multiply(constant, packed), constant @ dense.T, 1e-5)
 
     rows[0, 70], rows[1, 199] = np.nan, np.inf
     assert np.isfinite(multiply(rows[:3], packed)).sum(axis=1).tolist() == [0, 0, OUTPUTS]
