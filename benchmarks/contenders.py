@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -20,6 +21,9 @@ from qcompile.evaluation.session import DEFAULT_WINDOWS, evaluate, reference_of,
 from qcompile.prompt_file import read_documents
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.windows import WINDOW_TOKENS
+
+# Importing the compiler sets this for torch. A peer that inherits it sleeps at each barrier, and decodes far slower.
+os.environ.pop("OMP_WAIT_POLICY", None)
 
 PROMPT_TOKENS = 256
 NEW_TOKENS = 64
