@@ -84,4 +84,5 @@ class LlamaCpp:
         """Let llama.cpp find the libraries beside it, and show it one card, or it would split the model among all."""
         libraries = os.pathsep.join(filter(None, [str(self._folder), os.environ.get("LD_LIBRARY_PATH")]))
         first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-        return os.environ | {"LD_LIBRARY_PATH": libraries, "CUDA_VISIBLE_DEVICES": first_card}
+        inherited = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}  # The compiler's.
+        return inherited | {"LD_LIBRARY_PATH": libraries, "CUDA_VISIBLE_DEVICES": first_card}
