@@ -28,7 +28,7 @@ def tokens_per_second(artifact: Path, prompts: Path, address: str, replicas: int
 
 @click.command(help=__doc__)
 @click.option("--model", default="smollm2-135m", show_default=True)
-@click.option("--prompts", "count", default=512, show_default=True)
+@click.option("--prompts", "count", default=1024, show_default=True)
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--work", type=click.Path(path_type=Path), default="artifacts/benchmarks", show_default=True)
 def main(model: str, count: int, rounds: int, work: Path) -> None:
