@@ -4,8 +4,12 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
+from unittest import mock
 
 import click
 import psutil
@@ -13,7 +17,10 @@ import psutil
 import qcompile
 from llama_7b import write_llama_7b
 from qcompile.files import JsonObject
+from qcompile.runtime.engine.batch import Batch
 from qcompile.runtime.engine.jobs import Generation
+from qcompile.runtime.runners.cpu import CpuStep
+from qcompile.runtime.sampling.sampler import Choice
 
 
 def watch(*arguments: object) -> tuple[float, int]:
@@ -50,24 +57,50 @@ def load_seconds(artifact: Path) -> float:
 def sampling_share(artifact: Path, threads: int) -> float:
     """Measure the part of decoding that goes to sampling with top-p, and to detokenizing."""
     model = qcompile.load(artifact, threads)
-    receive = Generation.receive
-    spent = []
-
-    def timed(job: Generation, logits: object) -> None:
-        start = time.perf_counter()
-        receive(job, logits)
-        spent.append(time.perf_counter() - start)
-
-    Generation.receive = timed
+    settings = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True, "speculate": False}
     shares = []
     for seed in range(5):
-        spent.clear()
-        settings = {"temperature": 0.8, "top_p": 0.95, "seed": seed, "ignore_eos": True}
-        timings = model.generate("Write a story about a lighthouse.", 256, **settings).timings
-        decode_s = timings.total_s - timings.time_to_first_token_s
-        shares.append(sum(spent[1:]) / decode_s)
-    Generation.receive = receive
+        answer = partial(model.generate, "Write a story about a lighthouse.", 256, seed=seed, **settings)
+        with timing(Generation, "choices") as choosing, timing(Generation, "receive_pick") as receiving:
+            step_seconds = 1 / answer().timings.decode_tokens_per_s
+        in_python = mean(choosing[1:]) + mean(receiving[1:])
+        shares.append((in_python + pick_seconds(answer)) / step_seconds)
     return median(shares)
+
+
+@contextmanager
+def timing(owner: type, method: str) -> Iterator[list[float]]:
+    """Yield the list to which each call of a method adds its seconds."""
+    untimed = getattr(owner, method)
+    seconds = []
+
+    def timed(*arguments: object) -> object:
+        start = time.perf_counter()
+        result = untimed(*arguments)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(owner, method, timed):
+        yield seconds
+
+
+def pick_seconds(answer: Callable[[], object]) -> float:
+    """Return how much longer a step takes for its sampling. Each of an answer's steps runs with it and without."""
+    pick = CpuStep.pick
+    differences = []
+
+    def both_ways(step: CpuStep, batch: Batch, choices: Sequence[Choice]) -> object:
+        seconds = {}
+        for samples in (True, False) if len(differences) % 2 else (False, True):
+            start = time.perf_counter()
+            step._replay(step._inputs(batch), choices if samples else ())
+            seconds[samples] = time.perf_counter() - start
+        differences.append(seconds[True] - seconds[False])
+        return pick(step, batch, choices)
+
+    with mock.patch.object(CpuStep, "pick", both_ways):
+        answer()
+    return median(differences)
 
 
 @click.command(help=__doc__)

@@ -17,6 +17,7 @@ from qcompile.runtime.engine.draft import Draft
 from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.job_maker import JobMaker
 from qcompile.runtime.engine.loop import Engine, StepLimits
+from qcompile.runtime.engine.picking import PickingEngine
 from qcompile.runtime.engine.queueing import QueueingEngine
 from qcompile.runtime.engine.rolling_state import RollingState
 from qcompile.runtime.images.tower import Tower
@@ -123,6 +124,8 @@ class Instance:
         )
         if isinstance(self.step, GpuStep):
             return QueueingEngine(self.step, sizes.pages, limits, rolling)
+        if isinstance(self.step, CpuStep) and self.step.can_pick:
+            return PickingEngine(self.step, sizes.pages, limits, rolling)
         if isinstance(self.step, BlockingGpuStep) and self.build.calling_convention == RUNS_AND_CHOOSES:
             return Engine(self.step, sizes.pages, self.step.choose, limits, rolling)
         return Engine(self.step, sizes.pages, limits=limits, rolling=rolling)

@@ -21,6 +21,8 @@ class Job:
     """Whether the logits must come to the host. If not, a GPU may sample by `choices`, for `receive_token`."""
     is_constrained = False
     """Whether a grammar makes its `choices` depend on all the tokens before."""
+    samples_plainly = False
+    """Whether a CPU build may sample by its `choices`, for `receive_pick`. Those then have no mask."""
     is_greedy = False
     """Whether it would only pick the largest logit."""
     lookup: PromptLookup | None = None
@@ -90,7 +92,10 @@ class Job:
 
     def block_at(self, position: int) -> range:
         """Return the block with that position, which most are alone in."""
-        return next((block for block in self.blocks if position in block), range(position, position + 1))
+        for block in self.blocks:
+            if position in block:
+                return block
+        return range(position, position + 1)
 
     def receive(self, logits: Logits) -> None:
         """Take the last token's logits once all tokens are cached, or each chunk's if the job wants every row.
@@ -109,3 +114,7 @@ class Job:
     def receive_token(self, token: int) -> None:
         """Take the next token, which has already been sampled."""
         raise NotImplementedError
+
+    def receive_pick(self, token: int, probability: float) -> None:
+        """Take the next token, which had that probability before any filter."""
+        self.receive_token(token)

@@ -6,7 +6,7 @@ The draft model has an engine of its own. Its prefix cache is all that it keeps 
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from qcompile.runtime.engine.base_job import Job
 from qcompile.runtime.engine.loop import Engine, room_for_draft_tokens
 from qcompile.runtime.engine.step_times import RecentMedian, StepTimes
-from qcompile.runtime.sampling.sampler import Logits, check_finite
+from qcompile.runtime.sampling.sampler import Choice, Logits, check_finite
 
 _log = logging.getLogger("qcompile")
 
@@ -30,6 +30,7 @@ _CALLS_BETWEEN_TRIALS = 64
 _RECENT_TOKENS = 128
 _COVERED_SHARE = 0.95
 _LEAST_EIGHTHS = 4
+_LIKELIEST_WITH_ITS_PROBABILITY = Choice(temperature=1.0, log_min_p=0.0)
 
 
 def _acceptance_rate(confidence: float) -> float:
@@ -69,6 +70,8 @@ class _Costs:
 class _DraftJob(Job):
     """Continues the target's tokens greedily on the draft model, while they are likely enough to be accepted."""
 
+    samples_plainly = True
+
     def __init__(self, target: Job, max_cached: int, costs: _Costs, vocabulary: int) -> None:
         super().__init__(list(target.tokens), max_cached=max_cached, shareable=len(target.tokens))
         self.target = target
@@ -81,8 +84,13 @@ class _DraftJob(Job):
     def receive(self, logits: Logits) -> None:
         row = logits[0, : self._vocabulary]
         token = check_finite(row)
-        confidence = 1 / np.exp(row - row[token]).sum()
-        self._acceptance *= _acceptance_rate(confidence)
+        self.receive_pick(token, 1 / np.exp(row - row[token]).sum())
+
+    def choices(self, position: int, draft_tokens: Sequence[int]) -> list[Choice]:
+        return [_LIKELIEST_WITH_ITS_PROBABILITY]
+
+    def receive_pick(self, token: int, probability: float) -> None:
+        self._acceptance *= _acceptance_rate(probability)
         if self._acceptance >= self._costs.row:
             self.tokens.append(token)
         is_full = len(self.tokens) > self.max_cached

@@ -90,7 +90,8 @@ class Generation(Job):
         self.cache_salt = settings.cache_salt or ""
         self.needs_logits = settings.changes_logits or settings.logprobs is not None
         self.is_constrained = constraint is not None
-        self.is_greedy = not (settings.temperature or self.needs_logits or self.is_constrained)
+        self.samples_plainly = not (self.needs_logits or self.is_constrained)
+        self.is_greedy = self.samples_plainly and not settings.temperature
         self.lookup = PromptLookup(prompt.tokens) if settings.speculate else None
 
         self._sampler = Sampler(settings, prompt.tokens)

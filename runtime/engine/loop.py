@@ -18,7 +18,7 @@ from qcompile.errors import GenerationError, QcompileError
 from qcompile.runtime.artifact.paging import PAGE_SIZE
 from qcompile.runtime.devices.forks import ForkGuard
 from qcompile.runtime.engine.base_job import Job
-from qcompile.runtime.engine.batch import Part, batch_of
+from qcompile.runtime.engine.batch import Batch, Part, batch_of
 from qcompile.runtime.engine.fairness import Fairness
 from qcompile.runtime.engine.page_pool import PagePool
 from qcompile.runtime.engine.rolling_state import RollingState
@@ -30,6 +30,8 @@ MAX_DRAFT_TOKENS = 7
 """The limit for one sequence in one step. Up to 8 rows, the kernels wait on memory and not on arithmetic."""
 
 Tokens = NDArray[np.int32]
+Picks = list[tuple[int, float]]
+"""Sampled tokens, each with its probability."""
 SomeJob = TypeVar("SomeJob", bound=Job)
 
 
@@ -141,17 +143,21 @@ class Engine:
         self.scheduler.recover()
 
     def _advance(self) -> None:
-        parts = self._plan()
-        if not parts:
-            return
+        if parts := self._plan():
+            self._run(parts)
+
+    def _run(self, parts: list[Part]) -> None:
         is_greedy = all(part.job.is_greedy or not part.wanted_rows for part in parts)
         forward = self._choose if self._choose and is_greedy else self._model
         batch = batch_of(parts)
         start = time.perf_counter()
         outputs = forward(*batch)
-        if self._limits.measures_costs and all(len(part.tokens) == 1 for part in parts):
-            self.step_times[len(parts)].add(len(batch.tokens), time.perf_counter() - start)
+        self._note_time(parts, batch, time.perf_counter() - start)
         self._deliver(parts, outputs)
+
+    def _note_time(self, parts: list[Part], batch: Batch, seconds: float) -> None:
+        if self._limits.measures_costs and all(len(part.tokens) == 1 for part in parts):
+            self.step_times[len(parts)].add(len(batch.tokens), seconds)
 
     def _plan(self) -> list[Part]:
         """Schedule the next step's rows, with its draft tokens."""
@@ -200,7 +206,7 @@ class Engine:
         if self.draft:
             self.draft(jobs, min_acceptance)
 
-    def _deliver(self, parts: list[Part], outputs: Logits | Tokens) -> None:
+    def _deliver(self, parts: list[Part], outputs: Logits | Tokens | Picks) -> None:
         """Hand each job its share of `outputs`, which has the logits or the sampled token of each wanted row."""
         next_row = 0
         for part in parts:
@@ -230,11 +236,14 @@ class Engine:
                 self.scheduler.share_full_pages(job)
 
 
-def _sample_and_verify(job: Job, draft_tokens: list[int], outputs: Logits | Tokens) -> None:
+def _sample_and_verify(job: Job, draft_tokens: list[int], outputs: Logits | Tokens | Picks) -> None:
     """Give the job its next token, and one more for each draft token that equals what the job sampled there."""
     job.drafted += len(draft_tokens)
     for row, draft_token in enumerate([*draft_tokens, None]):
-        if outputs.ndim == 1:
+        if isinstance(outputs, list):
+            token, probability = outputs[row]
+            job.receive_pick(check_chosen(token), probability)
+        elif outputs.ndim == 1:
             job.receive_token(check_chosen(cast(int, outputs.item(row))))
         else:
             job.receive(cast(Logits, outputs[row : row + 1]))

@@ -16,13 +16,17 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from qcompile.runtime.artifact.conventions import LIMIT_LOGITS, recorder_of
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Build
+from qcompile.runtime.artifact.picking import PICK, PICK_SETTING_WORDS, PICK_SETTINGS, PICKS
 from qcompile.runtime.artifact.step import LOGITS, PAGES, StateSizes, StepDescription
 from qcompile.runtime.devices.bindings import BufferView, CommandBuffer
 from qcompile.runtime.devices.cores import giving_way_to_workers, placing_workers
 from qcompile.runtime.devices.forks import ForkGuard
 from qcompile.runtime.devices.program import ELEMENTS, Program
 from qcompile.runtime.devices.timeline import Timeline
+from qcompile.runtime.engine.batch import Batch
+from qcompile.runtime.engine.loop import Picks
 from qcompile.runtime.runners.inputs import InputOrder
+from qcompile.runtime.sampling.sampler import Choice
 
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
@@ -80,6 +84,10 @@ class _Recording(NamedTuple):
     commands: CommandBuffer
     inputs: list[NDArray[np.int32]]
     logits: NDArray[np.float32]
+    """`[logit_rows, vocabulary]`, or as many of the first as are computed."""
+    settings: NDArray[np.void]
+    """The `PICK_SETTINGS` of the first logit rows, which are sampled."""
+    picks: NDArray[np.void]
 
 
 _Recordings = dict[tuple[object, ...], _Recording]
@@ -108,10 +116,13 @@ class CpuStep:
         ]
         self._context = np.array([context], np.int32)
         self._can_replay = recorder_of(ENTRY_POINT) in self._program.functions
-        self._logit_limit: int | None = None
+        self.can_pick = recorder_of(PICK) in self._program.functions
+        """Whether this build can sample tokens itself."""
+        self._vocabulary = step.vocabulary
+        self._logit_limit = step.vocabulary
         self._timeline = Timeline(self._device)
         self._recordings: _Recordings = {}
-        """By the limit on the logits and the shapes of the inputs, with the least recently used first."""
+        """By the limit on the logits, the sampled rows and the inputs' shapes. The least recently used is first."""
         weakref.finalize(self, _release, self._timeline, self._recordings, os.getpid())
 
     def __call__(self, *batch: ArrayLike) -> NDArray[np.float32]:
@@ -119,16 +130,24 @@ class CpuStep:
 
         Each row is appended to its sequence's KV cache.
         """
-        inputs = [np.asarray(field, np.int32) for field in self._input_order.arrange(batch, self._context)]
+        inputs = self._inputs(batch)
         with giving_way_to_workers():
-            logits = self._replay(inputs) if self._can_replay else self._run(inputs)
-        return logits[0, :, : self._logit_limit].copy()
+            logits = self._replay(inputs).logits if self._can_replay else self._run(inputs)[0, :, : self._logit_limit]
+        return logits.copy()
+
+    def pick(self, batch: Batch, choices: Sequence[Choice]) -> tuple[Picks, NDArray[np.float32]]:
+        """Run a step, and sample its first logit rows by the `choices`. Return those picks, and the others' logits."""
+        inputs = self._inputs(batch)
+        with giving_way_to_workers():
+            recording = self._replay(inputs, choices)
+        return recording.picks.tolist(), recording.logits[len(choices) :].copy()
 
     def limit_logits(self, count: int) -> None:
-        """Have later steps compute and return only the first `count` logits of a row, if this build can."""
+        """Have later steps give only the first `count` logits of a row. If this build can, it computes no others."""
+        count = min(count, self._vocabulary)
         if LIMIT_LOGITS in self._program.functions and count != self._logit_limit:
             self._program.invoke(LIMIT_LOGITS, [count])
-            self._logit_limit = count
+        self._logit_limit = count
 
     def copy_page(self, source: int, target: int, unit: str = PAGES) -> None:
         """Copy one page onto another, in every state that has such pages."""
@@ -138,33 +157,57 @@ class CpuStep:
                 size = state.unit_bytes
                 self.state_memory[state.name].move(target * size, source * size, size)
 
+    def _inputs(self, batch: Sequence[ArrayLike]) -> list[NDArray[np.int32]]:
+        return [np.asarray(field, np.int32) for field in self._input_order.arrange(batch, self._context)]
+
     def _run(self, inputs: Sequence[NDArray[np.int32]]) -> NDArray[np.float32]:
         typed = map(np.ndarray.view, map(np.ascontiguousarray, inputs), self._input_order.dtypes)
         views = [self._memory.upload(array) for array in typed]
         (logits,) = self._program(ENTRY_POINT, views + self._state_views, self._logits_result)
         return self._memory.read(logits, np.float32)
 
-    def _replay(self, inputs: Sequence[NDArray[np.int32]]) -> NDArray[np.float32]:
+    def _replay(self, inputs: Sequence[NDArray[np.int32]], choices: Sequence[Choice] = ()) -> _Recording:
         self._timeline.wait()  # An interrupted step may still be running.
-        shapes = tuple(array.shape for array in inputs)
-        key = (self._logit_limit, *shapes)
-        recording = self._recordings.pop(key, None) or self._record(shapes)
+        shapes = [array.shape for array in inputs]
+        key = (self._logit_limit, len(choices), *shapes)
+        recording = self._recordings.pop(key, None) or self._record(shapes, len(choices))
         self._recordings[key] = recording
         if len(self._recordings) > _MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
         for memory, array in zip(recording.inputs, inputs, strict=True):
             memory[...] = array
+        for row, (*settings, _mask) in enumerate(choices):
+            recording.settings[row] = (*settings, self._logit_limit)
         self._timeline.wait(self._timeline.submit(recording.commands))
-        return recording.logits
+        return recording
 
-    def _record(self, shapes: Sequence[tuple[int, ...]]) -> _Recording:
+    def _record(self, shapes: Sequence[tuple[int, ...]], sampled_rows: int) -> _Recording:
         inputs = [_aligned_integers(shape) for shape in shapes]
         views = list(map(self._borrow, inputs, shapes, self._input_order.dtypes))
         commands = self._program.reusable_commands()
         arguments = [*views, *self._state_views, commands]
         (logits,) = self._program(recorder_of(ENTRY_POINT), arguments, self._logits_result)
+        settings, picks = np.empty(0, PICK_SETTINGS), np.empty(0, PICKS)
+        if sampled_rows:
+            settings, picks = self._record_pick(logits, sampled_rows, commands)
         commands.end()
-        return _Recording(commands=commands, inputs=inputs, logits=_mapped(logits, np.float32))
+        return _Recording(
+            commands=commands,
+            inputs=inputs,
+            logits=_mapped(logits, np.float32)[0, :, : self._logit_limit],
+            settings=settings,
+            picks=picks,
+        )
+
+    def _record_pick(
+        self, logits: BufferView, rows: int, commands: CommandBuffer
+    ) -> tuple[NDArray[np.void], NDArray[np.void]]:
+        """Record the sampling of the first rows of `logits`. Return the memory of their settings and their picks."""
+        settings = _aligned_integers((rows, PICK_SETTING_WORDS))
+        first_rows = rt.HalBufferView(logits.get_buffer(), [rows, self._vocabulary], ELEMENTS["float32"])
+        arguments = [first_rows, self._borrow(settings, settings.shape, "int32"), commands]
+        (picks,) = self._program(recorder_of(PICK), arguments, 0)
+        return settings.view(PICK_SETTINGS)[:, 0], _mapped(picks, np.int32).view(PICKS)[:, 0]
 
     def _borrow(self, memory: mmap.mmap | np.ndarray, shape: Sequence[int], dtype: str) -> BufferView:
         """Return a view of our own memory, with no copy."""

@@ -11,17 +11,11 @@ from numpy.typing import NDArray
 
 from qcompile.errors import GenerationError
 from qcompile.runtime.artifact.gpu_calls import LEAST_WEIGHT
+from qcompile.runtime.artifact.picking import WEIGHT_FLOORS
 from qcompile.runtime.sampling.settings import Settings
 
 Logits = NDArray[np.float32]
 
-_WEIGHT_FLOORS = (3e-4, 3e-6, LEAST_WEIGHT)
-"""The floors to try in turn. Only the tokens above a floor are sorted.
-
-Nearly always, the few above the first or second decide the filters.
-
-A token's weight is its probability divided by that of the likeliest token.
-"""
 _LEAST_TEMPERATURE = 1e-6
 _MOST_EXPONENT = 70.0
 """Up to this, a million exponentials add up within an f32."""
@@ -157,7 +151,7 @@ class Sampler:
 
         # After top-k, top-p is a share of what top-k leaves, which is known only once the tokens are sorted.
         top_p_weight = 0.0 if top_k else settings.top_p * float(np.add.reduce(weights))
-        for floor in _WEIGHT_FLOORS:
+        for floor in WEIGHT_FLOORS:  # Only the tokens above it are sorted.
             (tokens,) = (weights >= floor * unit).nonzero()
             likeliest_first = weights[tokens].argsort()[::-1]
             tokens = tokens[likeliest_first[: top_k or None]]

@@ -44,8 +44,8 @@ def test_prefill_and_decode_are_timed_apart(tiny_artifact):
     plan = WORKLOAD.plan(tiny_artifact, manifest)
     subject, positions = measure._Artifact(plan), []
     engine = subject._instance.engine
-    step = engine._model
-    engine._model = lambda *inputs: (positions.append(inputs[1]), step(*inputs))[1]
+    pick = engine._model.pick
+    engine._model.pick = lambda batch, choices: (positions.append(batch.positions), pick(batch, choices))[1]
     run = measure._time_batch(subject, plan.batches(subject.jobs)[0], plan.depth, energy.EnergyMeter())
     assert positions == [[*range(70)] * 3, [*range(70, 90)] * 3, *([at] * 3 for at in range(90, 94))]
     assert (run.prompt_tokens, run.decoded_tokens, len(run.step_s)) == (60, 12, 4)

@@ -40,10 +40,11 @@ from qcompile.compiler.backends.cpu.kernel import WORKERS_INITIALIZER
 from qcompile.compiler.backends.cpu.matmul import can_write_heads, is_tuned, matmul_kernel
 from qcompile.compiler.backends.cpu.norms import layer_norm_kernel, norm_start_kernel, rms_norm_kernel
 from qcompile.compiler.backends.cpu.recurrent import convolution_kernel, scan_kernel
+from qcompile.compiler.backends.cpu.sampling import pick_functions
 from qcompile.compiler.mlir.bindings import IrValue
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.ops.attention import CacheWrite, PagedAttention
-from qcompile.compiler.ops.calls import append_text
+from qcompile.compiler.ops.calls import append_text, tensor_type
 from qcompile.compiler.ops.experts import ChooseExperts, ExpertShares, MixSlots, SortSlots
 from qcompile.compiler.ops.matrices import PackedMatmul
 from qcompile.compiler.ops.recurrent import CausalConvolution, Scan
@@ -92,6 +93,9 @@ def use_tuned_kernels(graph: CallGraph, isa: InstructionSet) -> None:
     append_text(graph.module, initializers(isa))
     _CpuScheduler(graph, isa).run()
     graph.remove_dead_calls()
+    if graph.has_state:
+        logits, *_state = graph.function.type.results
+        append_text(graph.module, pick_functions(vocabulary=tensor_type(logits).size(-1)))
 
 
 class _CpuScheduler:

@@ -55,8 +55,8 @@ def test_each_prompt_has_its_own_settings_and_its_answer_alone(tiny):
 def test_sequences_join_as_others_leave(tiny, tiny_artifact):
     model = qcompile.load(tiny_artifact, context=64, cache_tokens=128)
     engine, running = model._instance.engine, []
-    step = engine._model
-    engine._model = lambda *inputs: (running.append(len(inputs[3])), step(*inputs))[1]
+    pick = engine._model.pick
+    engine._model.pick = lambda batch, choices: (running.append(len(batch.page_table)), pick(batch, choices))[1]
     requests = [{"prompt": random_tokens(5, count), "max_new_tokens": count} for count in (12, 3, 4, 5)]
     results = model.generate(requests, ignore_eos=True, speculate=False)
     assert running == [2] * 12  # The first shares each of its steps with one of the other three.

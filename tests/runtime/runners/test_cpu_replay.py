@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import qcompile
+from qcompile.runtime.engine.batch import Batch
 from qcompile.runtime.runners import cpu
+from qcompile.runtime.sampling.sampler import Choice, Sampler
+from sampling_cases import FILTERS
 from tiny import random_tokens
 
 TOKENS = random_tokens(128)
@@ -61,3 +64,21 @@ def test_a_step_after_an_interrupted_one_is_right(step, plain_step, monkeypatch)
     found = step(*second)
     plain_step(*first)
     np.testing.assert_array_equal(found, plain_step(*second))
+
+
+def test_a_step_picks_from_its_first_logit_rows_and_gives_the_others(step, plain_step):
+    for limit, fields in zip([512, 100, 512], batches([5, 5, 5]), strict=True):
+        step.limit_logits(limit)
+        picks, rest = step.pick(Batch(*fields), [Choice(), Choice(temperature=1.0)])
+        logits = plain_step(*fields)[:, :limit]
+        assert [token for token, _ in picks] == logits[:2].argmax(1).tolist()
+        assert picks[1][1] == pytest.approx(1 / np.exp(logits[1] - logits[1].max()).sum(), rel=1e-5)
+        np.testing.assert_array_equal(rest, logits[2:])
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, *FILTERS])
+def test_the_build_samples_the_text_that_numpy_does(tiny, monkeypatch, settings):
+    request = {"prompt": TOKENS[:9] * 3, "max_new_tokens": 24, "ignore_eos": True, "seed": 1, **settings}
+    in_numpy = tiny.generate(**request, logprobs=0)
+    monkeypatch.delattr(Sampler, "pick")
+    assert tiny.generate(**request).tokens == in_numpy.tokens
