@@ -56,12 +56,12 @@ def test_sentence_embeddings(example):
     assert min(short, long) >= 0.995
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_image_classes(example):
     assert values(example("image_classes.py")) == ["military uniform"] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_torch_compile(example, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     eager, compiled = values(example("torch_compile.py"))

@@ -20,7 +20,7 @@ from qcompile.compiler.quantization.saved_work import SavedWork
 from qcompile.compiler.weights.rounding import dequantize, fit_grid, in_groups
 from qcompile.runtime.artifact.formats import WeightFormat
 from qcompile.runtime.artifact.manifest import read_manifest
-from tiers import exhaustive, slow
+from tiers import exhaustive
 from tiny import (
     PROSE,
     expected_logits,
@@ -150,7 +150,7 @@ def test_best_runs_the_weights_that_it_stores(model, tokens, text_file, tmp_path
     assert ("hadamard" in read_manifest(artifact).builds[0].generated_ops) == (kernels == "reference")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_narrow_head_is_calibrated(model, text_file, windows, float_logits, tmp_path):
     def error(**options):
         artifact = qcompile.compile(model, "int8", output=tmp_path / "out", layers={"lm_head": "int3"}, **options)
@@ -160,7 +160,8 @@ def test_a_narrow_head_is_calibrated(model, text_file, windows, float_logits, tm
     assert error(method="best", calibration=text_file) < 0.7 * error()
 
 
-@pytest.mark.parametrize("target", [slow("llvm-cpu"), exhaustive("cuda"), exhaustive("vulkan")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["llvm-cpu", "cuda", "vulkan"])
 def test_a_tied_head_is_rotated_back_for_the_embedding(tmp_path, text_file, tokens, gpu_of, target):
     model = tmp_path / "model"
     random_llama(max_position_embeddings=128, tie_word_embeddings=True).save_pretrained(model)

@@ -13,7 +13,6 @@ from qcompile.compiler.backends.cpu.targets import cpu_level
 from qcompile.compiler.workspace.tools import tool_path
 from qcompile.runtime.artifact.manifest import read_manifest
 from qcompile.runtime.devices import host
-from tiers import exhaustive
 from tiny import edit_json, random_tokens, worst_error
 
 TOKENS = random_tokens(80)
@@ -83,8 +82,8 @@ def test_the_best_level_follows_the_hosts_features(monkeypatch):
     assert named == ["amx", "avx512-vnni", "avx-vnni", "avx2", "x86-64"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["ir/linalg.mlir", exhaustive("ir/linalg.mlirbc")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["ir/linalg.mlir", "ir/linalg.mlirbc"])
 def test_the_linalg_ir_compiles_as_it_stands_and_runs_with_the_weights(tiny, artifact_copy, name):
     vmfb = artifact_copy / "model.vmfb"
     flags = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]

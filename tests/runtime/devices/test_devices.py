@@ -167,7 +167,7 @@ def test_a_rebuild_keeps_the_architectures_that_it_does_not_name(changes, expect
     assert [each.processor for each in BuildRequest(**changes).after(old).options()] == expected
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_plain_cuda_has_a_build_for_old_cards_and_one_for_new(cli, refusal, tiny_model, machine_with, tmp_path, caplog):
     artifact = tmp_path / cli(tiny_model, "--target", "cuda").stdout.strip()
     assert artifact.name == "tiny-int4-cuda"
