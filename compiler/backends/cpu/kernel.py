@@ -227,7 +227,8 @@ class CpuKernel(Dispatch):
             if grid.uneven:
                 own_tasks = code.loop(share, count, step=shares)
             else:
-                own_tasks = code.loop(share * count // shares, (share + 1) * count // shares)
+                # An odd task goes to an earlier share: that starts sooner, and the last matrix often has more bits.
+                own_tasks = code.loop((share * count).ceil_div(shares), ((share + 1) * count).ceil_div(shares))
             with own_tasks as index:
                 yield grid.task(index, self.rows, self._workers)
 

@@ -33,6 +33,8 @@ SPARE_ROWS = 3
 """How far a padded tile can reach past the last row."""
 _LARGE_MATRIX = 1 << 20
 """With this many weights, unpacking them once less is worth the time to compile an instruction set's odd heights."""
+_SHORT_PANEL_WORDS = 4096
+"""Shorter panels are read one after another, as a single stream. Side by side, they come from memory more slowly."""
 
 
 class _GroupProduct(NamedTuple):
@@ -107,9 +109,17 @@ class PanelBlock:
                 has_many_rows ^= takes_tiles
             with code.when(has_many_rows):
                 self._multiply_staged(stage, staged_rows)
-        is_large = self.matrix.inputs * self.matrix.outputs >= _LARGE_MATRIX
-        odd_tiles = dict.fromkeys(self.isa.odd_heights, 1) if is_large and self.matrix.format.bits < 8 else {}
-        self._multiply_directly(staged_rows, self.isa.matmul_tiles | odd_tiles)
+        self._multiply_directly(staged_rows, self._direct_tiles())
+
+    def _direct_tiles(self) -> dict[int, int]:
+        """Return the panels of a tile for few rows, for each number of rows that it can have."""
+        matrix = self.matrix
+        panels_by_height = self.isa.matmul_tiles
+        if self._group_size and matrix.groups * matrix.record_words < _SHORT_PANEL_WORDS:
+            panels_by_height = dict.fromkeys(panels_by_height, 1)
+        if matrix.inputs * matrix.outputs >= _LARGE_MATRIX and matrix.format.bits < 8:
+            return panels_by_height | dict.fromkeys(self.isa.odd_heights, 1)
+        return panels_by_height
 
     def _multiply_directly(self, first: Value, panels_by_height: dict[int, int]) -> None:
         """Multiply the block's rows from `first` on, with the accumulators in registers throughout.
