@@ -136,7 +136,7 @@ def _output_folder(request: CompileRequest) -> Path:
 
 def _compile(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     with _seldom_collecting_garbage():
-        with stages("import"):
+        with stages("import"), _making_lasting_objects():
             from qcompile.compiler.pipelines import encoder, language_model
         with _quiet_libraries():
             if request.recipe.task == "generate":
@@ -171,6 +171,21 @@ def _seldom_collecting_garbage() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, old)
+
+
+@contextmanager
+def _making_lasting_objects() -> Iterator[None]:
+    """Collect no garbage in the block, and then count all objects as old without walking them."""
+    if not gc.isenabled() or gc.get_freeze_count():  # The program that calls us manages the collector itself.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # This puts them into the oldest generation.
+        gc.enable()
 
 
 def _until_stopped(build: Callable[[Path, Path], None]) -> Path:

@@ -18,7 +18,6 @@ from qcompile.compiler.passes.convolutions import convolutions_as_matmuls
 from qcompile.compiler.passes.fusion import fuse
 from qcompile.compiler.pipelines import driver
 from qcompile.compiler.pipelines.emit import emit, layers_of
-from qcompile.compiler.quantization.rescaling import Rescaling
 from qcompile.compiler.quantization.weights_file import QuantizationPlan
 from qcompile.compiler.sources.checkpoint import digest_of
 from qcompile.compiler.workspace.stages import Stages
@@ -101,7 +100,7 @@ def emit_module(
     stages: Stages,
 ) -> Manifest:
     """Write a fused graph's weights, IR and vmfbs into `folder`, and return the manifest for them."""
-    built = emit(skeleton, QuantizationPlan(Rescaling()), builds, folder, stages)
+    built = emit(skeleton, QuantizationPlan(), builds, folder, stages)
     model = ModelInfo(
         architecture=source.model.removesuffix(IN_MEMORY),
         parameters=skeleton.parameter_count,

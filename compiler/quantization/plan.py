@@ -30,10 +30,10 @@ _log = logging.getLogger("qcompile")
 def plan_without_text(skeleton: Skeleton, recipe: Recipe) -> QuantizationPlan:
     """Plan from the weights alone: widen the matrices that are usually sensitive, and equalize the narrow ones."""
     if recipe.imported:
-        return QuantizationPlan(Rescaling())
+        return QuantizationPlan()
     links = find_links(skeleton.graph, skeleton.ends)
     widths.set_widths(skeleton, widths.widened_by_rule(skeleton, links))
-    return QuantizationPlan(_equalized(skeleton, links))
+    return QuantizationPlan(lambda: _equalized(skeleton, links))
 
 
 def plan_with_text(
@@ -65,7 +65,7 @@ def plan_with_text(
         widths.set_widths(skeleton, widths.widened_by_rule(skeleton, links))
 
     if not recipe.calibrates_blocks:
-        return QuantizationPlan(_equalized(skeleton, links))
+        return QuantizationPlan(lambda: _equalized(skeleton, links))
 
     rotations = _rotations(skeleton, recipe)
     rotate_inputs(skeleton, rotations)
@@ -74,7 +74,7 @@ def plan_with_text(
     _warn_of_uncalibrated(skeleton, results.shapes)
     rescaling = Rescaling.rotating(rotations)
     rescaling.factors |= {name: results.read_any(name).clone() for name in results.shapes if Rescaling.is_key(name)}
-    return QuantizationPlan(rescaling, calibrated=results)
+    return QuantizationPlan(lambda: rescaling, calibrated=results)
 
 
 def _rotations(skeleton: Skeleton, recipe: Recipe) -> dict[str, int]:

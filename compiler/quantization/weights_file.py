@@ -1,8 +1,9 @@
 """Writes the weights file: each tensor is read, checked, quantized and packed a few rows at a time."""
 
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import iree.runtime as rt
@@ -25,9 +26,14 @@ from qcompile.runtime.artifact.formats import WeightFormat
 class QuantizationPlan:
     """What is done to the tensors on their way into the weights file, besides rounding to the nearest."""
 
-    rescaling: Rescaling
+    find_rescaling: Callable[[], Rescaling] = Rescaling
+    """Gives the `rescaling`. It may read every weight, so it is called late, once IREE is at work on the code."""
     calibrated: Checkpoint = field(default_factory=lambda: Checkpoint([]))
     """The entries that calibration has already quantized and packed."""
+
+    @cached_property
+    def rescaling(self) -> Rescaling:
+        return self.find_rescaling()
 
 
 def write_weights(path: Path, parameters: Collection[Parameter], plan: QuantizationPlan) -> None:
