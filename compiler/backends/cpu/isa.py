@@ -13,6 +13,8 @@ from qcompile.runtime.artifact.formats import WeightFormat
 Quads = tuple[Value, Value]
 """Eight consecutive inputs of a byte each, as two *quads*. A quad fills a 32-bit word."""
 
+PREFETCH_WORDS = 640
+"""How far ahead of its loads a kernel usually prefetches weights."""
 LONG_RUN = 64
 """How many inputs `Avx2` can add in 16 bits, if their 4-bit codes are centred."""
 
@@ -240,8 +242,8 @@ class InstructionSet:
     """The number of positions, or of value channels, in the tallest tile of attention."""
     byte_shuffle: str
     """The intrinsic that looks each byte up in a table of 16."""
-    most_prefetched_words: int = 1 << 16
-    """The most words of weights that are prefetched ahead, in all the panels that a loop reads together."""
+    least_prefetched_words: int = PREFETCH_WORDS
+    """The fewest words that are prefetched ahead in each panel, however many a loop reads together."""
     has_tiles: bool = False
     """Whether many rows are multiplied by AMX, where the system permits it."""
     bounded_dot: type[Dot] | None = None
@@ -278,7 +280,7 @@ def _x86_256_bits(dot: type[Dot]) -> InstructionSet:
         attention_heights=(6, 3, 2, 1),
         attention_width=16,
         byte_shuffle="x86.avx2.pshuf.b",
-        most_prefetched_words=1024,
+        least_prefetched_words=0,
     )
 
 

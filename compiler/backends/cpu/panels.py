@@ -16,10 +16,8 @@ from qcompile.compiler.weights.planes import planes_of, quad_from
 from qcompile.compiler.weights.sub_blocks import sub_block_factors
 from qcompile.runtime.artifact.formats import WeightFormat
 
-PREFETCH_WORDS = 640
-"""How far ahead of its loads a kernel prefetches weights."""
-_LONE_PREFETCH_WORDS = 1024
-"""The same, for a loop that reads only one panel at a time."""
+_SHARED_PREFETCH_WORDS = 1024
+"""How far ahead a loop prefetches weights, divided among the panels that it reads together."""
 INPUTS_PER_STEP = 8
 """How many inputs `Panel.codes` gives at a time."""
 _INSTEAD_OF_ZERO = 2.0**-60
@@ -164,8 +162,7 @@ class PackedPanel:
         Near the panel's end, that is in the panel which takes its place: the next in memory is already being read.
         """
         groups = self.matrix.groups
-        wanted = _LONE_PREFETCH_WORDS if self.panels_side_by_side == 1 else PREFETCH_WORDS
-        words = min(wanted, self.isa.most_prefetched_words // self.panels_side_by_side)
+        words = max(_SHARED_PREFETCH_WORDS // self.panels_side_by_side, self.isa.least_prefetched_words)
         distance = min(ceil_div(words, self.matrix.record_words), groups)
         ahead = self._weight_group() + distance
         skipped = (ahead < groups).select(ahead.like(0), (self.panels_side_by_side - 1) * groups)

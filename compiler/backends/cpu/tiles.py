@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from qcompile.compiler.backends.cpu.amx import TILE_PANELS, TILE_ROWS, TileUnit
-from qcompile.compiler.backends.cpu.isa import Dot, InstructionSet, Quads
+from qcompile.compiler.backends.cpu.isa import PREFETCH_WORDS, Dot, InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, tiles
 from qcompile.compiler.backends.cpu.panels import (
     INPUTS_PER_STEP,
-    PREFETCH_WORDS,
     Factors,
     PackedPanel,
     Panel,
