@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -136,7 +137,7 @@ def _output_folder(request: CompileRequest) -> Path:
 
 def _compile(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     with _seldom_collecting_garbage():
-        with stages("import"), _making_lasting_objects():
+        with stages("import"), _importing_without_collections():
             from qcompile.compiler.pipelines import encoder, language_model
         with _quiet_libraries():
             if request.recipe.task == "generate":
@@ -164,7 +165,7 @@ def _quiet_libraries() -> Iterator[None]:
 
 @contextmanager
 def _seldom_collecting_garbage() -> Iterator[None]:
-    """Put off the collections of old objects. Importing torch makes millions, and walking them again takes seconds."""
+    """Put off the collections of old objects. torch has millions, and walking them again takes seconds."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young and _YOUNG_OBJECTS, middle, old)
     try:
@@ -174,9 +175,11 @@ def _seldom_collecting_garbage() -> Iterator[None]:
 
 
 @contextmanager
-def _making_lasting_objects() -> Iterator[None]:
-    """Collect no garbage in the block, and then count all objects as old without walking them."""
-    if not gc.isenabled() or gc.get_freeze_count():  # The program that calls us manages the collector itself.
+def _importing_without_collections() -> Iterator[None]:
+    """Collect no garbage while the pipelines are first imported, and then count all objects as old, unwalked."""
+    is_imported = "qcompile.compiler.pipelines.language_model" in sys.modules
+    caller_manages_collector = not gc.isenabled() or gc.get_freeze_count() > 0
+    if is_imported or caller_manages_collector:
         yield
         return
     gc.disable()
