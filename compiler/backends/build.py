@@ -25,6 +25,7 @@ from qcompile.compiler.backends.gpu.targets import GpuTarget, uses_cooperative_m
 from qcompile.compiler.backends.gpu.tensor_cores.schedule import missed_tensor_cores
 from qcompile.compiler.backends.gpu.variants import most_rows, use_gpu_kernels, use_tiled_kernels
 from qcompile.compiler.mlir.bindings import IrFunction
+from qcompile.compiler.mlir.contexts import new_context
 from qcompile.compiler.mlir.text import located_text
 from qcompile.compiler.ops.calls import EDITED, functions
 from qcompile.compiler.ops.rows import Hadamard
@@ -97,7 +98,7 @@ def _file_suffix(options: BuildOptions, builds: Sequence[BuildOptions]) -> str:
 
 def _choose_kernels(linalg: str, options: BuildOptions, suffix: str) -> tuple[Build, str]:
     """Return the build's description, but for what only IREE can tell, and the IR to compile."""
-    with ir.Context(), ir.Location.unknown():
+    with new_context(ir), ir.Location.unknown():
         module = ir.Module.parse(linalg)
         schedule = _schedule_for_cpu if options.cpu else _schedule_for_gpu
         graphs, notes = schedule(CallGraph(module), options)

@@ -6,6 +6,7 @@ from iree.compiler import ir
 
 from qcompile.compiler.lowering.linking import verified
 from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation
+from qcompile.compiler.mlir.contexts import new_context
 from qcompile.compiler.ops.calls import EDITED, OP_ATTRIBUTE, OpFunction, dictionary_text, functions
 from qcompile.errors import InputError
 from qcompile.files import read_text
@@ -16,7 +17,7 @@ _LONGEST_MESSAGE = 300
 
 def checked_ir(path: Path, original: bytes, for_gpu: bool) -> tuple[str, bytes]:
     """Check the IR at `path` against the artifact's `original` bytecode, and return its text and its bytecode."""
-    with ir.Context(), ir.Location.unknown():
+    with new_context(ir), ir.Location.unknown():
         module = _parse(path)
         _check_interface(path, module, ir.Module.parse(original), for_gpu=for_gpu)
         _mark_edited_ops(module)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from qcompile.compiler.mlir.bindings import IrContext, IrFunction, IrOperation
+from qcompile.compiler.mlir.contexts import new_context
 from qcompile.errors import InputError
 from qcompile.runtime.artifact.manifest import FORWARD
 
@@ -56,11 +57,11 @@ def _bindings(stage: str) -> tuple[ModuleType, IrContext]:
     if stage != "torch":
         from iree.compiler import ir
 
-        return ir, ir.Context()
+        return ir, new_context(ir)
     from torch_mlir import ir as torch_ir
     from torch_mlir.dialects import torch
 
-    context = torch_ir.Context()
+    context = new_context(torch_ir)
     torch.register_dialect(context)
     return torch_ir, context
 

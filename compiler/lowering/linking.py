@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from iree.compiler import ir
 
 from qcompile.compiler.mlir.bindings import IrFunction, IrModule, IrOperation, IrType, IrValue
+from qcompile.compiler.mlir.contexts import new_context
 from qcompile.compiler.mlir.tensors import TensorType
 from qcompile.compiler.mlir.text import located_text, place_of
 from qcompile.compiler.ops.attention import CacheWrite
@@ -29,7 +30,7 @@ _SLICE_DESTINATION = 1
 
 def link_reference(linalg: str) -> tuple[str, bytes]:
     """Give each custom op its reference body, and add the entry point. Return text and bytecode."""
-    with ir.Context(), ir.Location.unknown():
+    with new_context(ir), ir.Location.unknown():
         try:
             module = ir.Module.parse(linalg)
         except ir.MLIRError as error:

@@ -24,6 +24,7 @@ from qcompile.compiler.mlir.bindings import (
     IrOperation,
     IrValue,
 )
+from qcompile.compiler.mlir.contexts import new_context
 from qcompile.compiler.mlir.text import located_text, place_of
 from qcompile.compiler.ops.calls import (
     OP_ATTRIBUTE,
@@ -58,8 +59,8 @@ class _Locations(ContextCache):  # type: ignore[misc]
         return ir.Location.name(node.meta.get(MODULE_PATH) or "", place, context=self._c)
 
 
-def _new_context() -> IrContext:
-    context = ir.Context()
+def _torch_context() -> IrContext:
+    context = new_context(ir)
     torch_dialect.register_dialect(context)
     return context
 
@@ -79,7 +80,7 @@ def import_graph(graph: Graph) -> IrModule:
 
     An op with shape functions has no result type yet: that comes from the shape library.
     """
-    context = _new_context()
+    context = _torch_context()
 
     def is_known(node: Node) -> bool:
         return bool(context.is_registered_operation(f"torch.{str(node.target).removesuffix('.default')}"))
@@ -147,7 +148,7 @@ def lower_to_torch_backend(module: IrModule) -> str:
 
 def lower_to_linalg(torch_ir: str, matrices: Mapping[str, PackedMatrix]) -> str:
     """Replace the custom ops with calls, and lower the rest. `matrices` has the packed weights by their names."""
-    with _new_context(), ir.Location.unknown():
+    with _torch_context(), ir.Location.unknown():
         module = ir.Module.parse(torch_ir)
         function = module.body.operations[0]
         declared: dict[str, str] = {}

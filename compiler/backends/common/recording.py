@@ -23,6 +23,7 @@ from iree.compiler import ir
 
 from qcompile.compiler.mlir.bindings import IrOperation, IrType, IrValue
 from qcompile.compiler.mlir.builder import comma_separated
+from qcompile.compiler.mlir.contexts import new_context
 from qcompile.compiler.ops.calls import append_text
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.artifact.conventions import BARRIER, LIMIT_LOGITS, REUSABLE_COMMANDS, SUBSPAN, recorder_of
@@ -165,7 +166,7 @@ def records_commands(vmfb: bytes) -> bool:
 
 def _rewritten(hal: str, *, also_runs: bool) -> str:
     """Return the rewritten IR, or the same if some function needs the host between its kernels."""
-    with ir.Context(), ir.Location.unknown():
+    with new_context(ir), ir.Location.unknown():
         module = ir.Module.parse(hal)
         top_level = [op.operation for op in module.body.operations]
         public_functions = [op for op in top_level if _is_entry_point(op)]

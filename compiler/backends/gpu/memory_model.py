@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from iree.compiler import ir
 
 from qcompile.compiler.mlir.bindings import IrOperation
+from qcompile.compiler.mlir.contexts import new_context
 
 _VERSION = "v1.6"
 """The version of SPIR-V that a build with cooperative matrices asks IREE for."""
@@ -25,7 +26,7 @@ _HOLDERS_OF_SPIRV = ("hal.executable", "hal.executable.variant", "builtin.module
 
 def with_vulkan_memory_model(program: str) -> str:
     """Mend every SPIR-V module in the IR of IREE's phase `executable-targets`, and return that IR."""
-    with ir.Context():
+    with new_context(ir):
         root = ir.Module.parse(program)
         for module in _spirv_modules(root.operation):
             _upgrade(module)
