@@ -25,6 +25,8 @@ class RowForm:
     """The block size of a `Hadamard` that is applied first, or 0."""
     is_bounded: bool = False
     """Whether the scale also keeps short sums of the codes small, so that their products with bytes fit in 16 bits."""
+    is_paired: bool = False
+    """Whether the codes leave room in their byte to add a 4-bit weight. They go from -128 to 112."""
 
 
 FLOATS = RowForm()

@@ -18,6 +18,7 @@ from qcompile.compiler.backends.build import iree_flags_for
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.schedule import initializers
 from qcompile.compiler.backends.cpu.targets import CPU_LEVELS
+from qcompile.compiler.mlir.contexts import new_context
 from qcompile.compiler.ops.calls import append_text, functions
 from qcompile.compiler.workspace.tools import run_tool
 from qcompile.runtime.devices import amx, host
@@ -34,14 +35,14 @@ def host_runs(level):
 
 
 FIRST_LEVEL = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
-SIBLINGS = ("amx", "avx-vnni", "arm-dotprod")
-"""The levels that differ from another in little but one instruction."""
+SIBLINGS = ("amx", "avx-vnni", "arm-dotprod", "avx512-zen5")
+"""The levels that differ from another in little but their dot product."""
 LEVELS = [pytest.param(level, marks=pytest.mark.exhaustive if level in SIBLINGS else []) for level in INSTRUCTION_SETS]
 
 
 def kernel_module(texts):
     """Join the kernels' texts into one module, with every launcher public."""
-    with ir.Context(), ir.Location.unknown():
+    with new_context(ir), ir.Location.unknown():
         module = ir.Module.parse(texts[0])
         for text in texts[1:]:
             append_text(module, [text])

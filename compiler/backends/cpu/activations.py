@@ -1,7 +1,8 @@
 """Kernels that write rows of activations, as floats or quantized for an integer matmul.
 
 A quantized row is `[groups, words]` 32-bit words. A group holds its int8 codes; its scale and the sum of its codes,
-both as f32; and for each whole run of its `isa.Centring`, a word from which AVX2 starts its two 16-bit sums.
+both as f32; and the words from which accumulators start. The paired form has one, the negated surplus of
+`winograd.py`. The others have one for each whole run of their `isa.Centring`, which holds AVX2's two 16-bit sums.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from qcompile.compiler.backends.cpu.isa import centring_of
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
 from qcompile.compiler.backends.cpu.tasks import TaskGrid
 from qcompile.compiler.backends.cpu.vector_math import exp, fold, fold_to, hadamard, largest_magnitude, sum_of_lanes
+from qcompile.compiler.backends.cpu.winograd import activation_surplus
 from qcompile.compiler.mlir.builder import I8, I16, I32, Index, Value, concatenate
 from qcompile.compiler.mlir.functions import activate
 from qcompile.compiler.mlir.tensors import Shape
@@ -27,12 +29,15 @@ _ROWS_PER_TASK = 4
 FLOAT_CHUNK = 64
 """How many floats of a row are handled at a time, if they are not quantized."""
 _LARGEST_CODE = 127
+_LOWEST_PAIRED_CODE = -128
+_HIGHEST_PAIRED_CODE = 112
 
 
 def quantized_shape(width: int, form: RowForm) -> tuple[int, int]:
     """Return the shape, in words, of one quantized row of `width` activations."""
     size = form.group_size
-    return ceil_div(width, size), size // 4 + 2 + size // centring_of(form).run_length
+    starts = 1 if form.is_paired else size // centring_of(form).run_length
+    return ceil_div(width, size), size // 4 + 2 + starts
 
 
 def _sums_by_half_of_quad(codes: Value) -> Value:
@@ -41,8 +46,24 @@ def _sums_by_half_of_quad(codes: Value) -> Value:
     return quad.shuffle([0, 2]) + quad.shuffle([1, 3])
 
 
+def _paired_scale(values: Value) -> Value:
+    """Return a group's scale in the paired form. Its sign turns the largest magnitude to the longer side of the range.
+
+    The other side seldom comes near it, so the steps are about as fine as those of the plain form.
+    """
+    highest = fold(values, Value.max)
+    lowest = fold(values, Value.min)
+    is_flipped = highest > -lowest
+    peak = is_flipped.select(-highest, lowest)
+    opposite = is_flipped.select(-lowest, highest)
+    scale = (peak * (1 / _LOWEST_PAIRED_CODE)).max(opposite * (1 / _HIGHEST_PAIRED_CODE)).max(1e-32)
+    return is_flipped.select(-scale, scale)
+
+
 def _scale_of(values: Value, form: RowForm) -> Value:
     """Return the least scale for a group. In the bounded form, the magnitudes of a pair add up to a code at most."""
+    if form.is_paired:
+        return _paired_scale(values)
     if not form.is_bounded:
         return largest_magnitude(values).max(1e-30) * (1 / _LARGEST_CODE)
     magnitudes = values.apply("math.absf")
@@ -97,7 +118,9 @@ class RowWriter:
         self.buffer.store([row, group, 0], rounded.bitcast(I32).to(I8).bitcast(I32))
         self.buffer.store([row, group, code_words], scale.bitcast(I32))
         self.buffer.store([row, group, code_words + 1], code_sum.bitcast(I32))
-        if self.group_size >= run_length:
+        if self._form.is_paired:
+            self.buffer.store([row, group, code_words + 2], (-activation_surplus(codes)).to(I32))
+        elif self.group_size >= run_length:
             starts = (concatenate(runs) * -float(middle_code)).to(I32).to(I16)
             self.buffer.store([row, group, code_words + 2], starts.bitcast(I32))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from qcompile.compiler.mlir.builder import I8, I16, I32, I64, Code, Value, concatenate
-from qcompile.compiler.weights.activation_groups import RowForm, activation_group_size
+from qcompile.compiler.weights.activation_groups import FLOATS, RowForm, activation_group_size
 from qcompile.compiler.weights.layout import PANEL
 from qcompile.runtime.artifact.formats import WeightFormat
 
@@ -248,12 +248,23 @@ class InstructionSet:
     """Whether many rows are multiplied by AMX, where the system permits it."""
     bounded_dot: type[Dot] | None = None
     """A faster dot product for 8-bit codes, which needs activations in the bounded form."""
+    pairs_inputs: bool = False
+    """Whether staged codes of up to 4 bits are multiplied as in `winograd.py`."""
 
     def input_form(self, *formats: WeightFormat) -> RowForm:
         """Return the form in which matrices of these formats can share their rows."""
         group_size = activation_group_size(*formats)
-        has_bytes = all(format.bits == 8 for format in formats)
-        return RowForm(group_size, is_bounded=bool(group_size and has_bytes and self.bounded_dot))
+        if not group_size:
+            return FLOATS
+        return RowForm(
+            group_size,
+            is_bounded=self.bounded_dot is not None and all(format.bits == 8 for format in formats),
+            is_paired=any(self.can_pair(format) for format in formats),
+        )
+
+    def can_pair(self, format: WeightFormat) -> bool:
+        """Whether many rows of this format are multiplied as in `winograd.py`. Its rows are then in the paired form."""
+        return self.pairs_inputs and format.is_integer and format.bits <= 4
 
     def dot_for(self, form: RowForm) -> type[Dot]:
         """Return the dot product for rows in that form."""
@@ -309,6 +320,7 @@ _AVX512_VNNI = InstructionSet(
 
 INSTRUCTION_SETS = {
     "avx512-vnni": _AVX512_VNNI,
+    "avx512-zen5": replace(_AVX512_VNNI, pairs_inputs=True),
     "amx": replace(_AVX512_VNNI, has_tiles=True),
     "avx-vnni": _x86_256_bits(Vnni),
     "avx2": replace(_x86_256_bits(Avx2), bounded_dot=BoundedAvx2),

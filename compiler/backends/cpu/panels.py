@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from qcompile.compiler.backends.cpu.isa import InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, CpuKernel
+from qcompile.compiler.backends.cpu.winograd import add_weight_surplus
 from qcompile.compiler.mlir.builder import F32, I32, Index, Type, Value
 from qcompile.compiler.weights.codecs import LOW_NIBBLES, TableCodec, quantized_codec, weight_codec
 from qcompile.compiler.weights.layout import PANEL, PackedMatrix, ceil_div
@@ -190,7 +191,8 @@ class PackedPanel:
 # The vectors of one panel in a stage.
 _STAGED_SCALE = 0
 _STAGED_ZERO_POINT = 1
-_FIRST_STAGED_QUAD = 2
+_STAGED_SURPLUS = 2
+_FIRST_STAGED_QUAD = 3
 
 
 def make_stage(kernel: CpuKernel, panels: int, group_size: int) -> Buffer:
@@ -207,14 +209,25 @@ class StagedPanel:
     index: Index
     """The index of this panel in the stage."""
 
-    def fill(self, source: Panel, group_size: int) -> None:
-        """Unpack `source` into the stage."""
+    def fill(self, source: Panel, group_size: int, *, with_surplus: bool) -> None:
+        """Unpack `source` into the stage, and sum its surplus if `winograd.py` is to multiply it."""
         scale, minus_zero_point = source.factors()
         self.stage.store([self.index, _STAGED_SCALE, 0], scale.bitcast(I32))
         self.stage.store([self.index, _STAGED_ZERO_POINT, 0], minus_zero_point.bitcast(I32))
-        with self.stage.code.loop(0, group_size // INPUTS_PER_STEP) as step:
-            for half, quad in enumerate(source.codes(step)):
+        code = self.stage.code
+        surplus = [code.constant(0, I32 * PANEL)] if with_surplus else []
+        with code.loop(0, group_size // INPUTS_PER_STEP, carry=surplus) as step:
+            quads = source.codes(step)
+            for half, quad in enumerate(quads):
                 self.stage.store([self.index, step * 2 + _FIRST_STAGED_QUAD + half, 0], quad)
+            if with_surplus:
+                surplus[0] = add_weight_surplus(surplus[0], quads)
+        if with_surplus:
+            self.stage.store([self.index, _STAGED_SURPLUS, 0], surplus[0])
+
+    def surplus(self) -> Value:
+        """Return the weights' surplus in Winograd's inner product."""
+        return self._load(_STAGED_SURPLUS)
 
     def place_of_quad(self, quad: int) -> list[Index]:
         """Return where in the stage the nth four inputs start. The next four follow them."""

@@ -25,6 +25,8 @@ class CpuLevel:
     """The CPU that LLVM generates code for."""
     features: tuple[str, ...] = ()
     """The features that a machine must have, by LLVM's names."""
+    marks: tuple[str, ...] = ()
+    """More features, which tell the CPUs that the level is tuned for. A build runs without them."""
 
     @property
     def iree_flags(self) -> list[str]:
@@ -45,10 +47,12 @@ def _target_flags(architecture: str, llvm_cpu: str) -> list[str]:
 _X86_V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _X86_VNNI = (*_X86_V4, "avx512vnni")
+_ZEN_5 = ("sse4a", "avx512vp2intersect")  # Only AMD has the first, and the second since Zen 5.
 
 # The best of each architecture comes first. Its last has no tuned kernels.
 _LEVELS = (
     CpuLevel(name="amx", architecture="x86_64", llvm_cpu="x86-64-v4", features=(*_X86_VNNI, *host.AMX_FEATURES)),
+    CpuLevel(name="avx512-zen5", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI, marks=_ZEN_5),
     CpuLevel(name="avx512-vnni", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI),
     CpuLevel(name="avx-vnni", architecture="x86_64", llvm_cpu="x86-64-v3", features=(*_X86_V3, "avxvnni")),
     CpuLevel(name="avx2", architecture="x86_64", llvm_cpu="x86-64-v3", features=_X86_V3),
@@ -87,6 +91,6 @@ def cpu_level(name: str) -> CpuLevel:
 
 def _best_level(architecture: str, features: frozenset[str]) -> CpuLevel:
     for level in CPU_LEVELS.values():
-        if level.architecture == architecture and features.issuperset(level.features):
+        if level.architecture == architecture and features.issuperset(level.features + level.marks):
             return level
     raise InputError(f"{architecture} CPUs are not supported. Pass --target-cpu to compile for x86-64 or aarch64")

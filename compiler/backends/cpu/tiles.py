@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from qcompile.compiler.backends.cpu import winograd
 from qcompile.compiler.backends.cpu.amx import TILE_PANELS, TILE_ROWS, TileUnit
 from qcompile.compiler.backends.cpu.isa import PREFETCH_WORDS, Dot, InstructionSet, Quads
 from qcompile.compiler.backends.cpu.kernel import Buffer, tiles
@@ -85,6 +86,11 @@ class PanelBlock:
         return ceil_div(self.matrix.inputs, self._group_size)
 
     @property
+    def _is_paired(self) -> bool:
+        """Whether staged tiles take Winograd's inner product."""
+        return self.isa.can_pair(self.matrix.format)
+
+    @property
     def _pads_staged_tiles(self) -> bool:
         """Whether the last tile repeats a row. Most experts have rows left over, and few to share a second pass."""
         return self.matrix.experts > 0 and self.isa.staged_tile.rows <= SPARE_ROWS + 1
@@ -152,6 +158,7 @@ class PanelBlock:
         """
         code = self._code
         height, width = self.isa.staged_tile
+        multiply_group = self._paired_products if self._is_paired else self._group_products
         with self._staged_groups(stage, row_count) as group, code.loop(0, row_count, step=height) as row:
             rows = self._tile_rows(row, height, padding=height - 1 if self._pads_staged_tiles else 0)
             # A narrow tile uses the same rows for several turns, which hides the wait for them.
@@ -163,7 +170,7 @@ class PanelBlock:
                     self.destination.prefetch([self.first_row + row + down, column], from_memory=True)
             with code.loop(0, self.panel_count, step=width) as panel:
                 panels = [StagedPanel(stage, panel + across) for across in range(width)]
-                products = self._group_products(rows, panels, group)
+                products = multiply_group(rows, panels, group)
                 self._accumulate(self._result_places(row, height, panel, width), products)
 
     def _multiply_on_tiles(self, stage: Buffer, unit: TileUnit) -> None:
@@ -210,7 +217,7 @@ class PanelBlock:
         with code.loop(0, self._groups) as group:
             with code.loop(0, self.panel_count) as panel:
                 packed = self._packed_panel(panel, group, side_by_side=self.panel_count)
-                StagedPanel(stage, panel).fill(packed, self._group_size)
+                StagedPanel(stage, panel).fill(packed, self._group_size, with_surplus=self._is_paired)
             yield group
 
     def _accumulate(self, places: Sequence[list[Index]], products: Iterator[_GroupProduct]) -> None:
@@ -317,6 +324,17 @@ class PanelBlock:
             middle = float(dot.centring.middle_code)
             factors = [Factors(scale, minus_zero_point + middle) for scale, minus_zero_point in factors]
         return self._scaled(dots, rows, factors, group)
+
+    def _paired_products(
+        self, rows: Sequence[Value], panels: Sequence[StagedPanel], group: Value
+    ) -> Iterator[_GroupProduct]:
+        """Return what `_group_products` does, in fewer multiplications."""
+        row_starts = [self.activations.load([row, group, self._group_size // 4 + 2]) for row in rows]
+        sums = winograd.start_sums(row_starts, [panel.surplus() for panel in panels])
+        with self._code.loop(0, self._group_size // INPUTS_PER_STEP, carry=sums) as step:
+            activations = [self._activation_quads(row, group, step) for row in rows]
+            winograd.add_products(sums, [panel.codes(step) for panel in panels], activations)
+        return self._scaled(sums, rows, [panel.factors() for panel in panels], group)
 
     def _scaled(
         self, dots: Sequence[Value], rows: Sequence[Value], factors: Sequence[Factors], group: Value

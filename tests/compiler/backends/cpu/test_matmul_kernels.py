@@ -53,13 +53,30 @@ def bounded_scale(groups):
     return np.maximum(pairs.max((2, 3, 4)) / 127, pairs.sum(3).max((2, 3)) / 248)[..., None]
 
 
-def rounded(rows, group_size, is_bounded=False):
+def paired_scale(groups):
+    """Of both signs, the scale nearest to 0 at which every code is from -128 to 112."""
+    positive, negative = (np.maximum(side / -128, side / 112).max(-1, keepdims=True) for side in (groups, -groups))
+    return np.where(positive <= negative, positive, -negative)
+
+
+def rounded(rows, form):
     """Rows as a matmul sees them: in int8, with a scale for each group."""
-    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % group_size)))
-    groups = padded.reshape(len(rows), -1, group_size).astype(np.float64)
-    scale = bounded_scale(groups) if is_bounded else np.abs(groups).max(-1, keepdims=True) / 127
-    scale = scale.clip(1e-30)
+    if not form.group_size:
+        return rows
+    padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % form.group_size)))
+    groups = padded.reshape(len(rows), -1, form.group_size).astype(np.float64)
+    if form.is_paired:
+        scale = paired_scale(groups)
+    elif form.is_bounded:
+        scale = bounded_scale(groups)
+    else:
+        scale = np.abs(groups).max(-1, keepdims=True) / 127
+    scale[scale == 0] = 1
     return (np.rint(groups / scale) * scale).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def int4_form(level, group_size=64):
+    return INSTRUCTION_SETS[level].input_form(WeightFormat("int4", group_size, "int"))
 
 
 def assert_close(found, expected, tolerance):
@@ -94,6 +111,7 @@ def matmul_cases():
             usual |= format in (INT4, INT8) or (format == NF4 and level not in SIBLINGS)
             usual |= level == "avx2" and format.precision in ("int3", "q6_k") and format.group_size != 128
             usual &= level != "amx"  # test_amx.py has its usual cases.
+            usual &= level != "avx512-zen5" or format == INT4  # Wider codes take the kernels of avx512-vnni.
             yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
 
 
@@ -102,7 +120,7 @@ def test_matmul(level, format):
     inputs = 2 * format.group_size if format.sub_blocks else INPUTS
     random = np.random.default_rng(0)
     matrix = PackedMatrix(format, OUTPUTS, inputs)
-    group = INSTRUCTION_SETS[level].input_form(format).group_size
+    form = replace(INSTRUCTION_SETS[level].input_form(format), is_bounded=False)
     multiply = plain_matmul(level, matrix)
     packed, dense = random_weight(matrix, random)
 
@@ -110,7 +128,7 @@ def test_matmul(level, format):
     rows = random.normal(size=(79, inputs)).astype(np.float32)
     rows[0], rows[1], rows[2] = 3, -3, 0
     product = multiply(rows, packed)
-    assert_close(product, (rounded(rows, group) if group else rows) @ dense.T, 1e-5)
+    assert_close(product, rounded(rows, form) @ dense.T, 1e-5)
     assert_close(multiply(np.eye(inputs, dtype=np.float32), packed), dense.T, 1e-5)
     for count in (1, 3, 7, 8, 9):
         np.testing.assert_array_equal(multiply(rows[5 : 5 + count], packed), product[5 : 5 + count])
@@ -130,8 +148,7 @@ def test_bounded_rows_overflow_no_16_bit_sum(format):
     magnitudes = random.uniform(1, 2, (40, INPUTS)) * (random.random((40, INPUTS)) < np.linspace(0.02, 1, 40)[:, None])
     rows = np.concatenate([magnitudes, -magnitudes, random.normal(size=(9, INPUTS))], dtype=np.float32)
     product = multiply(rows, packed)
-    group = INSTRUCTION_SETS["avx2"].input_form(format).group_size
-    assert_close(product, rounded(rows, group, is_bounded=True) @ dense.T, 1e-5)
+    assert_close(product, rounded(rows, INSTRUCTION_SETS["avx2"].input_form(format)) @ dense.T, 1e-5)
     for count in (1, 3, 8):
         np.testing.assert_array_equal(multiply(rows[35 : 35 + count], packed), product[35 : 35 + count])
 
@@ -143,13 +160,29 @@ def test_bounded_rows_overflow_no_16_bit_sum(format):
     assert np.isfinite(multiply(rows[:3], packed)).sum(axis=1).tolist() == [0, 0, OUTPUTS]
 
 
+@pytest.mark.parametrize(
+    "format", [WeightFormat("int4", 128, "none"), exhaustive(WeightFormat("int3", 32, "int"))], ids=str
+)
+def test_paired_rows_overflow_no_byte(format):
+    random, matrix = np.random.default_rng(0), PackedMatrix(format, OUTPUTS, INPUTS)
+    multiply = plain_matmul("avx512-zen5", matrix)
+    packed, dense = random_weight(matrix, random)
+
+    # Every value is at one end of the range or near it, with either sign as the larger.
+    sides = random.uniform(0.8, 1, (2, 32, 1))
+    rows = np.where(random.random((32, INPUTS)) < 0.5, sides[0], -sides[1]).astype(np.float32)
+    product = multiply(rows, packed)
+    assert_close(product, rounded(rows, RowForm(format.group_size, is_paired=True)) @ dense.T, 1e-5)
+    np.testing.assert_array_equal(multiply(rows[:8], packed), product[:8])  # So few take the plain dot product.
+
+
 def test_a_large_matrix_takes_any_number_of_rows_in_tiles_of_odd_heights():
     random, matrix = np.random.default_rng(0), PackedMatrix(INT4, 1024, 1024)
     multiply = plain_matmul("avx2", matrix)
     packed, dense = random_weight(matrix, random)
     rows = random.normal(size=(18, 1024)).astype(np.float32)
     product = multiply(rows, packed)
-    assert_close(product, rounded(rows, 64) @ dense.T, 1e-5)
+    assert_close(product, rounded(rows, RowForm(64)) @ dense.T, 1e-5)
     for count in range(1, 18):
         np.testing.assert_array_equal(multiply(rows[:count], packed), product[:count])
 
@@ -161,7 +194,7 @@ def test_wide_matrix_gets_tall_tasks(level):
     multiply, (packed, dense) = plain_matmul(level, matrix), random_weight(matrix, random)
     rows = random.normal(size=(300, 128)).astype(np.float32)
     product = multiply(rows, packed)
-    assert_close(product, rounded(rows, 64) @ dense.T, 1e-5)
+    assert_close(product, rounded(rows, int4_form(level)) @ dense.T, 1e-5)
     np.testing.assert_array_equal(multiply(rows[250:261], packed), product[250:261])
 
 
@@ -169,12 +202,12 @@ def test_wide_matrix_gets_tall_tasks(level):
 def test_siblings_of_different_formats_share_their_input(level):
     random, matrices = np.random.default_rng(2), [PackedMatrix(each, OUTPUTS, INPUTS) for each in (INT4, INT8, NF4)]
     outputs = [Output((Projection(matrix),)) for matrix in matrices]
-    quantize = quantize_kernel("q", ROWS, INPUTS, RowForm(64))
+    quantize = quantize_kernel("q", ROWS, INPUTS, int4_form(level))
     texts = [matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, outputs), quantize]
     kernels, rows = Kernels(level, texts), random.normal(size=(13, INPUTS)).astype(np.float32)
     packed, dense = zip(*(random_weight(matrix, random) for matrix in matrices), strict=True)
     for found, weights in zip(kernels("matmul", kernels("q", rows), *packed, results=3), dense, strict=True):
-        assert_close(found, rounded(rows, 64) @ weights.T, 1e-5)
+        assert_close(found, rounded(rows, int4_form(level)) @ weights.T, 1e-5)
 
 
 @on_the_first_level
@@ -186,14 +219,14 @@ def test_each_row_gets_its_own_expert(level):
     packed = np.concatenate([packed for packed, _ in weights])
     dense = np.stack([dense for _, dense in weights])
     matmul = matmul_kernel("matmul", INSTRUCTION_SETS[level], ROWS, [Output((Projection(stack),))])
-    kernels = Kernels(level, [matmul, quantize_kernel("quantize", ROWS, 128, RowForm(64))])
+    kernels = Kernels(level, [matmul, quantize_kernel("quantize", ROWS, 128, int4_form(level))])
     all_counts = [[0, 0, 0, 0, 0, 1], [1] * 6, [0, 600, 0, 0, 0, 0], [255, 1, 1, 0, 255, 3]]
     all_counts += random.integers(0, 40, (5, 6)).tolist()
     for counts in all_counts:
         experts = np.repeat(np.arange(6, dtype=np.int32), counts)
         rows = random.normal(size=(len(experts), 128)).astype(np.float32)
         found = kernels("matmul", kernels("quantize", rows), experts, packed)
-        by_every_expert = rounded(rows, 64) @ dense.transpose(0, 2, 1)
+        by_every_expert = rounded(rows, int4_form(level)) @ dense.transpose(0, 2, 1)
         assert_close(found, by_every_expert[experts, np.arange(len(rows))], 1e-5)
 
 
@@ -216,15 +249,16 @@ def test_fused_mlp(level, activation, hidden, group):
     A width of 160 ends halfway through a task, whose second group must not spill into the next row.
     """
     random, isa = np.random.default_rng(1), INSTRUCTION_SETS[level]
+    form, hidden_form = int4_form(level), int4_form(level, group)
     matrices = PackedMatrix(INT4, hidden, INPUTS), PackedMatrix(WeightFormat("int4", 64, "float"), hidden, INPUTS)
-    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, form=RowForm(group))
+    gated = Output(tuple(Projection(each, has_bias=True) for each in matrices), activation, form=hidden_form)
     down = Output((Projection(PackedMatrix(WeightFormat("int4", group, "int"), INPUTS, hidden)),), has_residual=True)
     kernels = Kernels(
         level,
         [
-            norm_start_kernel("norm", ROWS, INPUTS, RowForm(64)),
+            norm_start_kernel("norm", ROWS, INPUTS, form),
             matmul_kernel("gated", isa, ROWS, [gated], epsilon=0.1),
-            matmul_kernel("down", isa, ROWS, [down], ending=NextNorm(RowForm(64))),
+            matmul_kernel("down", isa, ROWS, [down], ending=NextNorm(form)),
         ],
     )
     (gate_packed, gate), (up_packed, up) = (random_weight(each, random) for each in matrices)
@@ -235,8 +269,8 @@ def test_fused_mlp(level, activation, hidden, group):
     quantized = kernels("gated", *kernels("norm", rows, weight, results=2), gate_packed, up_packed, gate_bias, up_bias)
     *started, found = kernels("down", quantized, down_packed, rows * 100, weight, results=3)
 
-    normed = rounded(rms_norm(rows, weight, 0.1), 64)
+    normed = rounded(rms_norm(rows, weight, 0.1), form)
     activated = activate(activation, normed @ gate.T + gate_bias)
-    assert_close(found, rounded(activated * (normed @ up.T + up_bias), group) @ down_dense.T + rows * 100, 1e-3)
+    assert_close(found, rounded(activated * (normed @ up.T + up_bias), hidden_form) @ down_dense.T + rows * 100, 1e-3)
     for fused, alone in zip(started, kernels("norm", found, weight, results=2), strict=True):
         np.testing.assert_array_equal(fused, alone)
