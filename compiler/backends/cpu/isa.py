@@ -234,6 +234,8 @@ class InstructionSet:
     """The panels of a matmul's tile, for each number of rows that it can have: tallest first, and ending in 1."""
     odd_heights: tuple[int, ...] = ()
     """More numbers of rows, for tiles of one panel. They spare a pass over the weights, and take time to compile."""
+    single_stream_heights: tuple[int, ...] = ()
+    """The numbers of rows whose tiles read one panel of integers at a time, however long the panels are."""
     staged_tile: MatmulTile
     """The tile for many rows, whose weights are first unpacked into a stage."""
     attention_heights: tuple[int, ...]
@@ -320,7 +322,7 @@ _AVX512_VNNI = InstructionSet(
 
 INSTRUCTION_SETS = {
     "avx512-vnni": _AVX512_VNNI,
-    "avx512-zen5": replace(_AVX512_VNNI, pairs_inputs=True),
+    "avx512-zen5": replace(_AVX512_VNNI, pairs_inputs=True, single_stream_heights=(4, 2, 1)),
     "amx": replace(_AVX512_VNNI, has_tiles=True),
     "avx-vnni": _x86_256_bits(Vnni),
     "avx2": replace(_x86_256_bits(Avx2), bounded_dot=BoundedAvx2),

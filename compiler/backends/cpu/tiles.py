@@ -120,8 +120,10 @@ class PanelBlock:
         """Return the panels of a tile for few rows, for each number of rows that it can have."""
         matrix = self.matrix
         panels_by_height = self.isa.matmul_tiles
-        if self._group_size and matrix.groups * matrix.record_words < _SHORT_PANEL_WORDS:
-            panels_by_height = dict.fromkeys(panels_by_height, 1)
+        if self._group_size:
+            is_short = matrix.groups * matrix.record_words < _SHORT_PANEL_WORDS
+            streamed = panels_by_height if is_short else self.isa.single_stream_heights
+            panels_by_height = panels_by_height | dict.fromkeys(streamed, 1)
         if matrix.inputs * matrix.outputs >= _LARGE_MATRIX and matrix.format.bits < 8:
             return panels_by_height | dict.fromkeys(self.isa.odd_heights, 1)
         return panels_by_height
