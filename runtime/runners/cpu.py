@@ -1,6 +1,5 @@
 """Runs a step on the CPU, and owns the memory of its state."""
 
-import contextlib
 import math
 import mmap
 import os
@@ -16,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from qcompile.runtime.artifact.conventions import LIMIT_LOGITS, recorder_of
 from qcompile.runtime.artifact.manifest import ENTRY_POINT, Build
+from qcompile.runtime.artifact.paging import PAGE_SIZE
 from qcompile.runtime.artifact.picking import PICK, PICK_SETTING_WORDS, PICK_SETTINGS, PICKS
 from qcompile.runtime.artifact.step import LOGITS, PAGES, StateSizes, StepDescription
 from qcompile.runtime.devices.bindings import BufferView, CommandBuffer
@@ -26,6 +26,7 @@ from qcompile.runtime.devices.timeline import Timeline
 from qcompile.runtime.engine.batch import Batch
 from qcompile.runtime.engine.loop import Picks
 from qcompile.runtime.runners.inputs import InputOrder
+from qcompile.runtime.runners.lazy_memory import PagedMemory, Prefaulter, untouched_memory
 from qcompile.runtime.sampling.sampler import Choice
 
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
@@ -70,14 +71,6 @@ def _mapped(view: BufferView, dtype: DTypeLike) -> np.ndarray:
     return mapped.view(dtype).reshape(view.shape)
 
 
-def _untouched_memory(size: int) -> mmap.mmap:
-    """Map `size` bytes of zeros, which take up no memory until they are written."""
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(OSError, AttributeError):  # A hint, which only Linux with huge pages takes.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
-
-
 class _Recording(NamedTuple):
     """A step of certain sizes as a command buffer, with the memory that it reads and writes."""
 
@@ -108,9 +101,12 @@ class CpuStep:
         self._program = Program(self._device, (folder / build.vmfb).read_bytes(), folder / build.weights)
         self._input_order = InputOrder(step)
         self._logits_result = step.output(LOGITS).result
-        self.state_memory = {state.name: _untouched_memory(state.bytes_with(sizes)) for state in step.state}
+        self.state_memory = {state.name: untouched_memory(state.bytes_with(sizes)) for state in step.state}
         """The memory of each state, by its name. IREE only borrows it."""
         self._units = [(state, state.table_with(sizes)) for state in step.state]
+        paged = [state for state, unit in self._units if unit == PAGES]
+        layers = [PagedMemory(self.state_memory[state.name], state.unit_bytes) for state in paged]
+        self._prefaulter = Prefaulter(layers, threads)
         self._state_views = [
             self._borrow(self.state_memory[state.name], state.shape_with(sizes), state.dtype) for state in step.state
         ]
@@ -130,14 +126,14 @@ class CpuStep:
 
         Each row is appended to its sequence's KV cache.
         """
-        inputs = self._inputs(batch)
+        inputs = self._prepare(batch)
         with giving_way_to_workers():
             logits = self._replay(inputs).logits if self._can_replay else self._run(inputs)[0, :, : self._logit_limit]
         return logits.copy()
 
     def pick(self, batch: Batch, choices: Sequence[Choice]) -> tuple[Picks, NDArray[np.float32]]:
         """Run a step, and sample its first logit rows by the `choices`. Return those picks, and the others' logits."""
-        inputs = self._inputs(batch)
+        inputs = self._prepare(batch)
         with giving_way_to_workers():
             recording = self._replay(inputs, choices)
         return recording.picks.tolist(), recording.logits[len(choices) :].copy()
@@ -157,7 +153,11 @@ class CpuStep:
                 size = state.unit_bytes
                 self.state_memory[state.name].move(target * size, source * size, size)
 
-    def _inputs(self, batch: Sequence[ArrayLike]) -> list[NDArray[np.int32]]:
+    def _prepare(self, batch: Sequence[ArrayLike]) -> list[NDArray[np.int32]]:
+        """Make the pages that a step writes resident, and return its inputs."""
+        _tokens, positions, sequences, page_table = map(np.asarray, batch[:4])
+        if page_table.size:
+            self._prefaulter.prepare(page_table[sequences, positions // PAGE_SIZE].tolist())
         return [np.asarray(field, np.int32) for field in self._input_order.arrange(batch, self._context)]
 
     def _run(self, inputs: Sequence[NDArray[np.int32]]) -> NDArray[np.float32]:
