@@ -39,7 +39,7 @@ class Dot(ABC):
     """Emits exact integer dot products for a tile: `rows` rows of activations by `panels` panels of weight codes.
 
     Call `start`, then `add` for every eight inputs, then `finish`. The accumulators are a flat list of registers of
-    `lanes` i32 each, so that a loop can carry them. `bits` is the width of the codes, from 2 to 8.
+    `lanes` i32 each, so that a loop can carry them. `bits` is the width of the codes, from 2 to 6, or 8.
     """
 
     signed_bytes = False
@@ -105,7 +105,7 @@ class Avx2(Dot):
     """Uses x86's `vpmaddubsw`, which adds pairs of products in 16 bits, and saturates.
 
     With 4-bit codes eight such results fit in 16 bits, or sixteen if the codes are centred, before they are widened.
-    Sixteen of narrower codes do too. The sums may wrap on the way. Those of wider codes are widened at once. With 8-bit
+    Sixteen of narrower codes do too. The sums may wrap on the way. With 5 or 6 bits, two results fit. With 8-bit
     codes a pair fits only if the codes are signed, so their signs move to the activations.
     """
 
@@ -125,12 +125,24 @@ class Avx2(Dot):
     def _has_narrow_sums(self) -> bool:
         return self.bits <= 4
 
+    def add(self, sums: list[Value], weights: Sequence[Quads], activations: Sequence[Quads]) -> None:
+        if self._has_narrow_sums or self.bits == 8:
+            super().add(sums, weights, activations)
+            return
+        registers: list[Quads] = []
+        for first, second in weights:
+            registers += zip(first.split(self.lanes), second.split(self.lanes), strict=True)
+        for row, quads in enumerate(activations):
+            first_activations, second_activations = (quad.broadcast(self.lanes).bitcast(I8) for quad in quads)
+            for index, (first, second) in enumerate(registers, start=row * len(registers)):
+                pairs = self._multiply_pairs(first.bitcast(I8), first_activations)
+                pairs += self._multiply_pairs(second.bitcast(I8), second_activations)
+                sums[index] += self._widen(pairs)
+
     def multiply_add(self, total: Value, weights: Value, activations: Value) -> Value:
         if self._has_narrow_sums:
             narrow_total = total.bitcast(I16) + self._multiply_pairs(weights, activations)
             return narrow_total.bitcast(I32)
-        if self.bits < 8:
-            return total + self._widen(self._multiply_pairs(weights, activations))
         signed_activations = self.code.intrinsic("x86.avx2.psign.b", weights.type, activations, weights)
         magnitudes = weights.apply("math.absi")
         return total + self._widen(self._multiply_pairs(magnitudes, signed_activations))
