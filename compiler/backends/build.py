@@ -14,7 +14,9 @@ from iree.compiler import ir, passmanager
 
 from qcompile.compiler.backends.common.call_graph import CallGraph
 from qcompile.compiler.backends.common.recording import ALSO_RUNS, RECORDS_COMMANDS, compile_to_record, records_commands
+from qcompile.compiler.backends.cpu.hollowing import HOST_PHASE, through_host_phases
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
+from qcompile.compiler.backends.cpu.kernel import ENDS_IN_TASKS
 from qcompile.compiler.backends.cpu.matmul import TUNED_GROUP_STEP
 from qcompile.compiler.backends.cpu.schedule import use_tuned_kernels
 from qcompile.compiler.backends.cpu.targets import CPU_LEVELS, CpuLevel
@@ -38,6 +40,7 @@ from qcompile.runtime.devices import host
 WEIGHTS = "weights.irpa"
 EXECUTABLES = "ir/executables"
 _AFTER_CODEGEN = "executable-targets"
+_DUMP_PHASES = "--dump-compilation-phases-to"
 _DUMPED_KINDS = ("sources", "intermediates", "binaries")
 
 IREE_FLAGS = (
@@ -188,7 +191,7 @@ def _iree_flags(options: BuildOptions, phases: Path | None) -> list[str]:
     overridden = {flag.partition("=")[0] for flag in options.iree_flags}
     flags = [flag for flag in iree_flags_for(target) if flag.partition("=")[0] not in overridden]
     if phases:
-        flags.append(f"--dump-compilation-phases-to={phases}")
+        flags.append(f"{_DUMP_PHASES}={phases}")
     return [*flags, *options.iree_flags]
 
 
@@ -206,13 +209,18 @@ def compile_vmfb(source: str, flags: Sequence[str], dump_to: Path | None) -> tup
         ]
         if dump_to:
             outputs += [f"--iree-hal-dump-executable-{kind}-to={dump_to}" for kind in _DUMPED_KINDS]
-        wants_recording = RECORDS_COMMANDS in source
+        wants_recording = RECORDS_COMMANDS in source  # IREE's first phases drop these attributes.
+        also_runs = ALSO_RUNS in source
+        dumps_phases = any(flag.startswith(_DUMP_PHASES) for flag in flags)
+        if ENDS_IN_TASKS in source and not dumps_phases:  # Dumps should show whole kernels.
+            source = through_host_phases(source, flags, outputs)
+            flags = [*flags, f"--compile-from={HOST_PHASE}"]
         if uses_cooperative_matrices(flags):
             generated = run_tool("iree-compile", source, [*flags, f"--compile-to={_AFTER_CODEGEN}"], outputs)
             source = with_vulkan_memory_model(generated)
             flags = [*flags, f"--compile-from={_AFTER_CODEGEN}"]
         if wants_recording:
-            compile_to_record(source, flags, outputs, vmfb)
+            compile_to_record(source, flags, outputs, vmfb, also_runs=also_runs)
         else:
             run_tool("iree-compile", source, flags, [*outputs, f"-o={vmfb}"])
         return vmfb.read_bytes(), _count_dispatches(statistics.read_text(encoding="utf-8"))

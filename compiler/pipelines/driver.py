@@ -138,7 +138,10 @@ def _output_folder(request: CompileRequest) -> Path:
 def _compile(request: CompileRequest, source_folder: Path, folder: Path, work: Path, stages: Stages) -> None:
     with _seldom_collecting_garbage():
         with stages("import"), _importing_without_collections():
-            from qcompile.compiler.pipelines import encoder, language_model
+            from qcompile.compiler.pipelines import language_model
+
+            if request.recipe.task != "generate":
+                from qcompile.compiler.pipelines import encoder
         with _quiet_libraries():
             if request.recipe.task == "generate":
                 language_model.run_pipeline(request, source_folder, folder, work, stages)

@@ -150,11 +150,13 @@ util.func public @{name}({declared}) -> ({result_types}) {{
 """
 
 
-def compile_to_record(source: str, flags: Sequence[str], outputs: Sequence[str], vmfb: Path) -> None:
+def compile_to_record(
+    source: str, flags: Sequence[str], outputs: Sequence[str], vmfb: Path, *, also_runs: bool
+) -> None:
     """Run `iree-compile` in two halves, with the rewrite between them. `outputs` are flags for the first half."""
     first_half = ["--iree-hal-indirect-command-buffers=false", *flags, "--compile-to=hal"]
     hal = run_tool("iree-compile", source, first_half, outputs)
-    rewritten = _rewritten(hal, also_runs=ALSO_RUNS in source)
+    rewritten = _rewritten(hal, also_runs=also_runs)
     run_tool("iree-compile", rewritten, [*flags, "--compile-from=hal"], [f"-o={vmfb}"])
 
 

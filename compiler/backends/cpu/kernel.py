@@ -11,6 +11,8 @@ from qcompile.compiler.mlir.builder import F32, I1, I64, INDEX, Code, Index, Typ
 from qcompile.compiler.mlir.dispatch import Dispatch
 from qcompile.compiler.mlir.tensors import Shape, TensorType, shape_of, shape_text
 
+ENDS_IN_TASKS = "qcompile.ends_in_tasks"
+"""The attribute of a kernel's function whose last op holds the loop over its tasks."""
 WORKERS_INITIALIZER = """
 util.global private @workers : index
 util.initializer {
@@ -206,13 +208,14 @@ class CpuKernel(Dispatch):
 
     @contextmanager
     def tasks(self, grid: TaskGrid, *, limit: str | None = None) -> Iterator[Task]:
-        """Emit the loop over this workgroup's tasks, and yield the task.
+        """Emit the loop over this workgroup's tasks, which ends the kernel, and yield the task.
 
         A share has neighbouring tasks, so that it reads memory in order, or, if their cost is uneven, every nth.
         No result depends on which worker computes it. `limit` names a mutable global that may lower the grid's parts.
         """
         code = self.code
         self._host_grid = grid
+        self.attributes.append(ENDS_IN_TASKS)
         if limit:
             parts = self._load_global(limit, "mutable").min(grid.parts)
             self._host_grid = replace(grid, parts=parts)
