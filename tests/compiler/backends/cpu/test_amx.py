@@ -73,7 +73,9 @@ def test_tiles_give_the_vector_kernels_bits(stand_in, format):
 
 @pytest.mark.slow
 @needs_vnni
-def test_a_model_has_the_same_logits_with_tiles_and_without(stand_in, cli, tiny, artifact_copy, monkeypatch, caplog):
+def test_a_model_has_the_same_logits_with_tiles_and_without(stand_in, cli, artifact_copy, monkeypatch, caplog):
+    cli("rebuild", artifact_copy, "--target-cpu", "avx512-vnni")
+    expected = qcompile.load(artifact_copy).logits(TOKENS)
     assert "tuned for amx" in cli("rebuild", artifact_copy, "--target-cpu", "amx").stderr
     vector_features = host.cpu_features().difference(host.AMX_FEATURES)
     for is_permitted in (True, False):
@@ -83,7 +85,7 @@ def test_a_model_has_the_same_logits_with_tiles_and_without(stand_in, cli, tiny,
         monkeypatch.setattr(amx, "is_refused", lambda is_permitted=is_permitted: not is_permitted)
         products = stand_in.products
         caplog.clear()
-        np.testing.assert_array_equal(qcompile.load(artifact_copy).logits(TOKENS), tiny.logits(TOKENS))
+        np.testing.assert_array_equal(qcompile.load(artifact_copy).logits(TOKENS), expected)
         assert (stand_in.products > products) == is_permitted
         assert ("no permission to use AMX" in caplog.text) != is_permitted
 
