@@ -24,7 +24,6 @@ _LLVM_NAMES = {
     "amx_tile": "amx-tile",
     "asimddp": "dotprod",
     "avx512_vnni": "avx512vnni",
-    "avx512_vp2intersect": "avx512vp2intersect",
     "avx_vnni": "avxvnni",
     "bmi1": "bmi",
 }

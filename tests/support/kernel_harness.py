@@ -35,7 +35,7 @@ def host_runs(level):
 
 
 FIRST_LEVEL = next(filter(host_runs, INSTRUCTION_SETS), "avx2")
-SIBLINGS = ("amx", "avx-vnni", "arm-dotprod", "avx512-zen5")
+SIBLINGS = ("amx", "avx-vnni", "arm-dotprod", "avx512-zen")
 """The levels that differ from another in little but their dot product."""
 LEVELS = [pytest.param(level, marks=pytest.mark.exhaustive if level in SIBLINGS else []) for level in INSTRUCTION_SETS]
 

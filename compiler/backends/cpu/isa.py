@@ -334,7 +334,7 @@ _AVX512_VNNI = InstructionSet(
 
 INSTRUCTION_SETS = {
     "avx512-vnni": _AVX512_VNNI,
-    "avx512-zen5": replace(_AVX512_VNNI, pairs_inputs=True, single_stream_heights=(4, 2, 1)),
+    "avx512-zen": replace(_AVX512_VNNI, pairs_inputs=True, single_stream_heights=(4, 2, 1)),
     "amx": replace(_AVX512_VNNI, has_tiles=True),
     "avx-vnni": _x86_256_bits(Vnni),
     "avx2": replace(_x86_256_bits(Avx2), bounded_dot=BoundedAvx2),

@@ -47,12 +47,12 @@ def _target_flags(architecture: str, llvm_cpu: str) -> list[str]:
 _X86_V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _X86_V4 = (*_X86_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 _X86_VNNI = (*_X86_V4, "avx512vnni")
-_ZEN_5 = ("sse4a", "avx512vp2intersect")  # Only AMD has the first, and the second since Zen 5.
+_AMD = ("sse4a",)  # No Intel CPU has it.
 
 # The best of each architecture comes first. Its last has no tuned kernels.
 _LEVELS = (
     CpuLevel(name="amx", architecture="x86_64", llvm_cpu="x86-64-v4", features=(*_X86_VNNI, *host.AMX_FEATURES)),
-    CpuLevel(name="avx512-zen5", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI, marks=_ZEN_5),
+    CpuLevel(name="avx512-zen", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI, marks=_AMD),
     CpuLevel(name="avx512-vnni", architecture="x86_64", llvm_cpu="x86-64-v4", features=_X86_VNNI),
     CpuLevel(name="avx-vnni", architecture="x86_64", llvm_cpu="x86-64-v3", features=(*_X86_V3, "avxvnni")),
     CpuLevel(name="avx2", architecture="x86_64", llvm_cpu="x86-64-v3", features=_X86_V3),

@@ -5,9 +5,9 @@
 The last two terms are the *surplus* of the activations and that of the weights. Each is summed once for many tiles,
 and is taken off where the accumulators start. So the dot products are exact.
 
-It pays on Zen 5, where two of the four vector pipes can add but not multiply. Each factor must fit in a byte, so the
-weights have at most 4 bits, and the activations are in the paired form. `vpdpbusd` takes the first factor as unsigned,
-so 128 is added to it, and is counted in both surpluses.
+It pays on Zen 4 and 5, where two of the four vector pipes can add but not multiply. Each factor must fit in a byte, so
+the weights have at most 4 bits, and the activations are in the paired form. `vpdpbusd` takes the first factor as
+unsigned, so 128 is added to it, and is counted in both surpluses.
 """
 
 from collections.abc import Sequence

@@ -23,7 +23,7 @@ _build_options = option_group(
         "--target-cpu",
         metavar="CPU",
         default="host",
-        help="A level (amx, avx512-zen5, avx512-vnni, avx-vnni, avx2, arm-i8mm, arm-dotprod) or an LLVM CPU name."
+        help="A level (amx, avx512-zen, avx512-vnni, avx-vnni, avx2, arm-i8mm, arm-dotprod) or an LLVM CPU name."
         "  [default: host]",
     ),
     click.option(

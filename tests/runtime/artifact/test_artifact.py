@@ -73,11 +73,11 @@ def test_any_other_cpu_gets_the_reference_path_and_is_told(cli, tiny, artifact_c
     assert worst_error(qcompile.load(artifact_copy).logits(TOKENS), tiny.logits(TOKENS)) < ACTIVATION_ROUNDING
 
 
-def test_a_build_for_zen_5_needs_no_more_than_vnni(monkeypatch):
+def test_a_build_for_zen_needs_no_more_than_vnni(monkeypatch):
     flags = "avx avx2 bmi1 bmi2 f16c fma abm movbe avx512bw avx512cd avx512dq avx512f avx512vl avx512_vnni"
     monkeypatch.setattr(host, "architecture", lambda: "x86_64")
-    monkeypatch.setattr(host, "cpuinfo", lambda: {"flags": f"{flags} sse4a avx512_vp2intersect"})
-    assert cpu_level("host").name == "avx512-zen5"
+    monkeypatch.setattr(host, "cpuinfo", lambda: {"flags": f"{flags} sse4a"})
+    assert cpu_level("host").name == "avx512-zen"
     assert cpu_level("host").features == cpu_level("avx512-vnni").features
 
 
@@ -90,7 +90,7 @@ def test_the_best_level_follows_the_hosts_features(monkeypatch):
         cpu_level(name).name
         for name in ("sapphirerapids", "znver5", "znver4", "tigerlake", "alderlake", "haswell", "nehalem")
     ]
-    assert named == ["amx", "avx512-zen5", "avx512-vnni", "avx512-vnni", "avx-vnni", "avx2", "x86-64"]
+    assert named == ["amx", "avx512-zen", "avx512-zen", "avx512-vnni", "avx-vnni", "avx2", "x86-64"]
 
 
 @pytest.mark.exhaustive

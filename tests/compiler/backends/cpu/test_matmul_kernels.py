@@ -111,7 +111,7 @@ def matmul_cases():
             usual |= format in (INT4, INT8) or (format == NF4 and level not in SIBLINGS)
             usual |= level == "avx2" and format.precision in ("int3", "q6_k") and format.group_size != 128
             usual &= level != "amx"  # test_amx.py has its usual cases.
-            usual &= level != "avx512-zen5" or format == INT4  # Wider codes take the kernels of avx512-vnni.
+            usual &= level != "avx512-zen" or format == INT4  # Wider codes take the kernels of avx512-vnni.
             yield pytest.param(level, format, marks=[] if usual else pytest.mark.exhaustive, id=f"{level}-{format}")
 
 
@@ -165,7 +165,7 @@ def test_bounded_rows_overflow_no_16_bit_sum(format):
 )
 def test_paired_rows_overflow_no_byte(format):
     random, matrix = np.random.default_rng(0), PackedMatrix(format, OUTPUTS, INPUTS)
-    multiply = plain_matmul("avx512-zen5", matrix)
+    multiply = plain_matmul("avx512-zen", matrix)
     packed, dense = random_weight(matrix, random)
 
     # Every value is at one end of the range or near it, with either sign as the larger.
