@@ -93,7 +93,7 @@ def pick_seconds(answer: Callable[[], object]) -> float:
         seconds = {}
         for samples in (True, False) if len(differences) % 2 else (False, True):
             start = time.perf_counter()
-            step._replay(step._inputs(batch), choices if samples else ())
+            step._replay(step._prepare(batch), choices if samples else ())
             seconds[samples] = time.perf_counter() - start
         differences.append(seconds[True] - seconds[False])
         return pick(step, batch, choices)
