@@ -79,11 +79,12 @@ def test_a_bad_edit_changes_nothing(refusal, plain_artifact, old, new, cause):
     assert (plain_artifact / "ir/linalg.mlir").read_text() == original
 
 
-def test_an_invalid_op_in_a_nested_module_is_reported(plain_artifact):
+def test_an_invalid_op_in_a_nested_module_is_reported(plain_artifact, tmp_path):
     """MLIR's threads would hang on it for good, so the command has a process of its own."""
     body = '(%a: i32) { %b = "arith.negf"(%a) : (i32) -> i32\n return }\n'
-    Path("edited.mlir").write_text(f"module {{ func.func @f{body} func.func @g{body} }}\nmodule {{}}")
-    command = [sys.executable, "-m", "qcompile", "rebuild", plain_artifact, "--from-ir", "edited.mlir"]
+    edited = tmp_path / "edited.mlir"
+    edited.write_text(f"module {{ func.func @f{body} func.func @g{body} }}\nmodule {{}}")
+    command = [sys.executable, "-m", "qcompile", "rebuild", plain_artifact, "--from-ir", edited]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert refused.returncode == 1
     assert "edited.mlir:1:" in refused.stderr
