@@ -55,13 +55,15 @@ def test_a_file_of_zeros_is_refused(refusal, artifact_copy, name):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("level", INSTRUCTION_SETS)
-def test_rebuild_moves_an_artifact_to_another_cpu(cli, refusal, tiny, artifact_copy, level):
+def test_rebuild_moves_an_artifact_to_another_cpu(cli, refusal, artifact_copy, level):
     edit_json(artifact_copy / "manifest.json", lambda manifest: manifest["source"].update(model="/gone"))
     weights = (artifact_copy / "weights.irpa").read_bytes()
+    cli("rebuild", artifact_copy, "--target-cpu", "generic")
+    reference = qcompile.load(artifact_copy).logits(TOKENS)
     assert f"tuned for {level}" in cli("rebuild", artifact_copy, "--target-cpu", level).stderr
     assert (artifact_copy / "weights.irpa").read_bytes() == weights
     if host_runs(level):
-        assert worst_error(qcompile.load(artifact_copy).logits(TOKENS), tiny.logits(TOKENS)) < 0.03
+        assert worst_error(qcompile.load(artifact_copy).logits(TOKENS), reference) < ACTIVATION_ROUNDING
     else:
         assert "qcompile rebuild" in refusal("run", artifact_copy, "-p", "The")
 
