@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qcompile
-from kernel_harness import host_runs
+from kernel_harness import FIRST_LEVEL, host_runs
 from qcompile.compiler.backends.cpu.isa import INSTRUCTION_SETS
 from qcompile.compiler.backends.cpu.targets import cpu_level
 from qcompile.compiler.workspace.tools import tool_path
@@ -63,7 +63,11 @@ def test_rebuild_moves_an_artifact_to_another_cpu(cli, refusal, artifact_copy, l
     assert f"tuned for {level}" in cli("rebuild", artifact_copy, "--target-cpu", level).stderr
     assert (artifact_copy / "weights.irpa").read_bytes() == weights
     if host_runs(level):
-        assert worst_error(qcompile.load(artifact_copy).logits(TOKENS), reference) < ACTIVATION_ROUNDING
+        logits = qcompile.load(artifact_copy).logits(TOKENS)
+        assert worst_error(logits, reference) < ACTIVATION_ROUNDING
+        if not INSTRUCTION_SETS[level].pairs_inputs:  # All other levels round their activations alike.
+            cli("rebuild", artifact_copy, "--target-cpu", FIRST_LEVEL)
+            assert worst_error(logits, qcompile.load(artifact_copy).logits(TOKENS)) < 0.03
     else:
         assert "qcompile rebuild" in refusal("run", artifact_copy, "-p", "The")
 
